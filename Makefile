@@ -1,0 +1,26 @@
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test lint bench protocol
+
+demo: $(READY)
+	$(BIN)/fedexec demo
+
+test: $(READY)
+	$(BIN)/pytest -q
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Run after editing protocol.proto. The generated module is committed.
+protocol: $(READY)
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. fedexec/transport/protocol.proto
+
+$(READY): requirements.txt setup.py
+	test -x $(BIN)/python || { python=$$(sh scripts/find-python) && "$$python" -m venv .venv; }
+	$(BIN)/python -m pip install --quiet --no-deps -r requirements.txt
+	$(BIN)/python -m pip install --quiet --no-deps --no-build-isolation --editable .
+	touch $@

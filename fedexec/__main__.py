@@ -1,0 +1,5 @@
+import sys
+
+from fedexec.cli.main import main
+
+sys.exit(main())

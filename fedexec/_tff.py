@@ -1,0 +1,35 @@
+"""TensorFlow and TFF, and the only imports of TFF's private modules.
+
+Later versions of TFF move most of these names, so they stand in one place.
+"""
+
+import importlib.util
+
+if importlib.util.find_spec("tensorflow_federated") is None:
+    raise ModuleNotFoundError(
+        "fedexec needs TensorFlow Federated, which has to be installed without its "
+        "requirements. Run:\n\n    pip install --no-deps tensorflow-federated==0.87.0",
+        name="tensorflow_federated",
+    )
+
+import tensorflow as tf
+import tensorflow_federated as tff
+from tensorflow_federated.proto.v0 import computation_pb2, executor_pb2
+from tensorflow_federated.python.core.impl.compiler import array
+from tensorflow_federated.python.core.impl.executors.executor_base import Executor
+from tensorflow_federated.python.core.impl.executors.executor_value_base import ExecutorValue
+from tensorflow_federated.python.core.impl.executors.remote_executor import RemoteValue
+
+Struct = tff.structure.Struct
+
+__all__ = [
+    "Executor",
+    "ExecutorValue",
+    "RemoteValue",
+    "Struct",
+    "array",
+    "computation_pb2",
+    "executor_pb2",
+    "tf",
+    "tff",
+]

@@ -1,0 +1,1 @@
+"""The `fedexec` command, one subcommand a file."""

@@ -1,0 +1,41 @@
+"""Parses the command line and runs one subcommand."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Sequence
+
+from absl.flags import argparse_flags
+
+from fedexec._version import __version__
+from fedexec.errors import FedexecError
+
+# Each has `register(subparsers)`, which sets the default `run`. None imports TensorFlow until it
+# runs, so that --help is quick.
+COMMANDS = ()
+
+
+def build_parser() -> argparse_flags.ArgumentParser:
+    parser = argparse_flags.ArgumentParser(
+        prog="fedexec",
+        description="Runs TensorFlow Federated programs on workers that keep their own data.",
+        inherited_absl_flags=None,
+    )
+    parser.add_argument("--version", action="version", version=f"fedexec {__version__}")
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in COMMANDS:
+        command.register(subparsers)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    try:
+        arguments = build_parser().parse_args(argv)
+        return arguments.run(arguments)
+    except (FedexecError, ModuleNotFoundError) as error:
+        print(f"fedexec: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,1 @@
+"""The researcher's end: connecting, routing clients and running calls."""

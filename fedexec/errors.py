@@ -1,0 +1,69 @@
+"""The errors that fedexec raises."""
+
+from __future__ import annotations
+
+
+class FedexecError(Exception):
+    """The root of fedexec's errors.
+
+    Attributes:
+        worker: The name of the worker concerned, if there is one.
+        client_id: The ID of the client concerned, if there is one.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        worker: str | None = None,
+        client_id: str | None = None,
+        _detail: str = "",
+    ) -> None:
+        super().__init__(message)
+        self.worker = worker
+        self.client_id = client_id
+        self._message = message
+        # Text that may quote a site's data. It leaves a worker only under --share-errors.
+        self._detail = _detail
+        # Which of an executor's clients failed. Only the coordinator can turn that into an ID.
+        self._position: int | None = None
+
+    def __str__(self) -> str:
+        text = f"{self._message}\n{self._detail}" if self._detail else self._message
+        places = []
+        if self.worker is not None and self.worker not in self._message:
+            places.append(f"worker {self.worker}")
+        if self.client_id is not None:
+            if repr(self.client_id) not in self._message:
+                places.append(f"client {self.client_id!r}")
+        elif self._position is not None:
+            places.append(f"the client at position {self._position}")
+        return f"On {', '.join(places)}: {text}" if places else text
+
+
+class ArgumentError(FedexecError, TypeError, ValueError):
+    """An argument or an option is not what was needed. No work was started."""
+
+
+class UnknownClientError(FedexecError):
+    """No worker holds a client's ID, or several do."""
+
+
+class DataError(FedexecError):
+    """A site's data cannot be read as the computation asked."""
+
+
+class ComputationError(FedexecError):
+    """A computation failed while running, or is of a kind that fedexec cannot run."""
+
+
+class PolicyError(FedexecError):
+    """A rule or a limit forbids the request."""
+
+
+class WorkerUnavailableError(FedexecError):
+    """A worker cannot be reached, has gone silent, or cannot be spoken to."""
+
+
+class DeadlineExceededError(FedexecError):
+    """A call took longer than its deadline, and was stopped."""

@@ -1,0 +1,1 @@
+"""The executor layers. They know nothing of gRPC, files or Keras."""

@@ -1,0 +1,1 @@
+"""Checks, rewrites and loads TensorFlow graphs."""

@@ -1,0 +1,1 @@
+"""The site's end: the gRPC service and its rules."""
