@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Callable
 
 from fedexec._tff import tf
+from fedexec.graphs.nodes import NodeDef
 
 OP = "EagerPyFunc"
 TOKEN_PREFIX = "fedexec:"
@@ -22,3 +23,11 @@ def site_call(service: str, inputs: Sequence[Any], dtypes: Sequence[tf.DType]) -
     """Adds a request to the graph being traced. Its results have unknown shapes."""
     tensors = [tf.convert_to_tensor(value) for value in inputs]
     return tf.raw_ops.EagerPyFunc(input=tensors, token=TOKEN_PREFIX + service, Tout=list(dtypes))
+
+
+def service_of(node: NodeDef) -> str | None:
+    """The service that a node asks for, if it is a request."""
+    if node.op != OP or "token" not in node.attr:
+        return None
+    token = node.attr["token"].s.decode(errors="replace")
+    return token[len(TOKEN_PREFIX) :] if token.startswith(TOKEN_PREFIX) else None

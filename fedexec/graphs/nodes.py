@@ -1,0 +1,92 @@
+"""Walks and edits the nodes of a `GraphDef` and of its functions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, MutableSequence
+from typing import Any
+
+from tensorflow.core.framework import attr_value_pb2, function_pb2, graph_pb2, node_def_pb2
+
+GraphDef = graph_pb2.GraphDef
+NodeDef = node_def_pb2.NodeDef
+FunctionDef = function_pb2.FunctionDef
+AttrValue = attr_value_pb2.AttrValue
+
+CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+
+
+def bodies(graph: GraphDef) -> Iterator[tuple[MutableSequence[NodeDef], bool]]:
+    """Yields each list of nodes, and whether it is a function's: those name tensors differently."""
+    yield graph.node, False
+    for function in graph.library.function:
+        yield function.node_def, True
+
+
+def all_nodes(graph: GraphDef) -> Iterator[NodeDef]:
+    for nodes, _ in bodies(graph):
+        yield from nodes
+
+
+def functions_by_name(graph: GraphDef) -> dict[str, FunctionDef]:
+    return {function.signature.name: function for function in graph.library.function}
+
+
+def function_attrs(holder: Any) -> Iterator[Any]:
+    """Yields every reference to a function among the attributes of a node."""
+    for value in holder.attr.values():
+        kind = value.WhichOneof("value")
+        references = [value.func] if kind == "func" else value.list.func if kind == "list" else ()
+        for reference in references:
+            yield reference
+            yield from function_attrs(reference)
+
+
+def reachable_functions(nodes: Iterable[NodeDef], library: Mapping[str, FunctionDef]) -> set[str]:
+    found: set[str] = set()
+    pending = list(nodes)
+    while pending:
+        node = pending.pop()
+        for name in (node.op, *(reference.name for reference in function_attrs(node))):
+            if name in library and name not in found:
+                found.add(name)
+                pending.extend(library[name].node_def)
+    return found
+
+
+def producer(tensor: str) -> str:
+    """The name of the node behind an input, be it data or control."""
+    return tensor.lstrip("^").partition(":")[0]
+
+
+def ancestors(names: Iterable[str], nodes: Mapping[str, NodeDef]) -> set[str]:
+    """The given nodes and all that they depend on."""
+    found: set[str] = set()
+    pending = list(names)
+    while pending:
+        name = pending.pop()
+        if name in nodes and name not in found:
+            found.add(name)
+            pending.extend(map(producer, nodes[name].input))
+    return found
+
+
+def keep_only(items: Any, wanted: Iterable[bool]) -> None:
+    """Filters a repeated field in place, without copying the large constants that it keeps."""
+    for index, keep in reversed(list(enumerate(wanted))):
+        if not keep:
+            del items[index]
+
+
+def add_node(nodes: Any, name: str, op: str, inputs: Iterable[str], **attrs: AttrValue) -> NodeDef:
+    node = nodes.add(name=name, op=op, input=inputs)
+    for key, value in attrs.items():
+        node.attr[key].CopyFrom(value)
+    return node
+
+
+def types_attr(dtypes: Iterable[int]) -> AttrValue:
+    return AttrValue(list={"type": list(dtypes)})
+
+
+def unknown_shapes_attr(count: int) -> AttrValue:
+    return AttrValue(list={"shape": [{"unknown_rank": True}] * count})
