@@ -1,0 +1,104 @@
+"""A client's pipeline, from its stored examples to a loop over batches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, Callable, NamedTuple
+
+from fedexec._tff import tf
+from fedexec.errors import ArgumentError
+
+Preprocess = Callable[[tf.data.Dataset, Any], tf.data.Dataset]
+
+_SHUFFLE_BYTES = 2**30
+# TensorFlow allocates the buffer's slots at once, however few examples then come.
+_SHUFFLE_SLOTS_IF_UNCOUNTED = 100_000
+
+
+class Batch(NamedTuple):
+    x: Any
+    y: Any
+    sample_weight: Any = None
+
+    @property
+    def size(self) -> tf.Tensor:
+        first = tf.nest.flatten(self.x)[0]
+        if isinstance(first, tf.RaggedTensor):
+            return first.nrows(tf.int64)
+        return tf.shape(first, tf.int64)[0]
+
+
+def prepare(
+    examples: tf.data.Dataset, metadata: Any, preprocess: Preprocess | None
+) -> tf.data.Dataset:
+    """Applies `preprocess`, and checks that the result can be learnt from."""
+    if preprocess is not None:
+        examples = preprocess(examples, metadata)
+        if not isinstance(examples, tf.data.Dataset):
+            raise ArgumentError(
+                "preprocess(examples, metadata) must return a tf.data.Dataset, such as "
+                f"examples.map(...), but returned a {type(examples).__name__}."
+            )
+    _as_batch(examples.element_spec)
+    tf.debugging.Assert(
+        tf.not_equal(examples.cardinality(), tf.data.INFINITE_CARDINALITY),
+        ["The client's examples never end. Leave out repeat(), or follow it with take()."],
+    )
+    return examples
+
+
+def shuffled(examples: tf.data.Dataset, seed: tf.Tensor) -> tf.data.Dataset:
+    """Shuffles all the examples if memory allows, since files are often sorted by label."""
+    count = examples.cardinality()
+    slots = tf.where(count < 0, tf.constant(_SHUFFLE_SLOTS_IF_UNCOUNTED, tf.int64), count)
+    example_bytes = sum(
+        spec.dtype.size * math.prod(size or 1 for size in spec.shape or ())
+        for spec in tf.nest.flatten(examples.element_spec)
+    )
+    most = max(1, _SHUFFLE_BYTES // example_bytes)
+    return examples.shuffle(tf.maximum(tf.minimum(slots, most), 1), seed=seed)
+
+
+def batched(examples: tf.data.Dataset, batch_size: tf.Tensor) -> tf.data.Dataset:
+    # A batch reserves room for its full size, and a huge size is how people ask for one batch.
+    count = examples.cardinality()
+    batch_size = tf.where(count > 0, tf.minimum(batch_size, count), batch_size)
+    specs = tf.nest.flatten(examples.element_spec)
+    dense = all(isinstance(spec, tf.TensorSpec) for spec in specs)
+    if dense and not all(spec.shape.is_fully_defined() for spec in specs):
+        return examples.padded_batch(batch_size)
+    return examples.batch(batch_size)
+
+
+def fold(batches: tf.data.Dataset, state: Any, step: Callable[[Any, Batch], Any]) -> Any:
+    """`batches.reduce(state, step)`, without the function that it instantiates on every call."""
+    # On a client's small dataset, tuning and rewriting the pipeline cost more than they save.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    options.experimental_optimization.apply_default_optimizations = False
+    options.experimental_optimization.inject_prefetch = False
+    iterator = iter(batches.with_options(options))
+
+    def body(upcoming: tf.experimental.Optional, state: Any) -> Any:
+        state = step(state, _as_batch(upcoming.get_value()))
+        return iterator.get_next_as_optional(), state
+
+    return tf.while_loop(
+        lambda upcoming, _: upcoming.has_value(),
+        body,
+        (iterator.get_next_as_optional(), state),
+        parallel_iterations=1,
+    )[1]
+
+
+def _as_batch(element: Any) -> Batch:
+    fields = element._asdict() if hasattr(element, "_asdict") else element
+    if isinstance(fields, Mapping) and {"x", "y"} <= set(fields) <= set(Batch._fields):
+        return Batch(**fields)
+    if isinstance(element, tuple) and len(element) in (2, 3):
+        return Batch(*element)
+    raise ArgumentError(
+        "An example must be (x, y), (x, y, sample_weight) or a mapping with those keys, but is "
+        f"{element}. Rearrange it with preprocess=lambda examples, metadata: examples.map(...)."
+    )

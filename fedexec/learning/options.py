@@ -1,0 +1,35 @@
+"""Checks of the options that several of this package's functions take."""
+
+from __future__ import annotations
+
+import numbers
+from typing import Any
+
+from fedexec._tff import tff
+from fedexec.errors import ArgumentError
+
+
+def whole_number(value: Any, name: str, *, least: int | None = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise ArgumentError(f"{name} must be an integer, but is {value!r}.")
+    if least is not None and int(value) < least:
+        raise ArgumentError(f"{name} must be at least {least}, but is {value}.")
+    return int(value)
+
+
+def optional_function(value: Any, name: str, example: str) -> None:
+    if value is not None and not callable(value):
+        raise ArgumentError(f"{name} must be a function, such as `{example}`, but is {value!r}.")
+
+
+def optimizer_or_sgd(value: Any, name: str, *, rate: float) -> tff.learning.optimizers.Optimizer:
+    if value is None:
+        return tff.learning.optimizers.build_sgdm(rate)
+    if isinstance(value, tff.learning.optimizers.Optimizer):
+        return value
+    kind = type(value)
+    found = f"Keras's {kind.__name__}" if "keras" in kind.__module__ else repr(value)
+    raise ArgumentError(
+        f"{name} must be one of TFF's optimizers, but is {found}. Pass, for example, "
+        f"tff.learning.optimizers.build_sgdm({rate}) or tff.learning.optimizers.build_adam(0.001)."
+    )

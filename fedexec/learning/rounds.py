@@ -1,0 +1,115 @@
+"""The two halves of a round of FedAvg, as functions for TFF's TensorFlow computations."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Callable, NamedTuple
+
+from fedexec._tff import tf, tff
+from fedexec.learning import randomness
+from fedexec.learning.aggregation import Aggregated, FactoryAggregation, Tally, WeightedSum
+from fedexec.learning.clients import ClientFormat
+from fedexec.learning.local_training import LocalTraining
+from fedexec.learning.personal import PersonalLayers
+from fedexec.learning.updates import UpdateRule
+
+
+class FedAvgState(NamedTuple):
+    """The server's state. `round` counts finished rounds; `run` is empty without local layers."""
+
+    global_model_weights: Any
+    round: Any
+    run: Any
+    optimizer: Any
+    aggregator: Any
+
+
+class Report(NamedTuple):
+    update: Any
+    tally: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Round:
+    clients: ClientFormat
+    training: LocalTraining
+    personal: PersonalLayers
+    rule: UpdateRule
+    aggregation: WeightedSum | FactoryAggregation
+    report_metrics: Callable[[Sequence[tf.Tensor], tf.Tensor], dict[str, Any]]
+    seed: int
+
+    def at_client(self, broadcast: Any, value: Any) -> Report:
+        weights, finished, run = broadcast
+        client = self.clients.open(value)
+        before = tf.nest.flatten(weights)
+        if self.personal.positions:
+            before = self.personal.load(before, client, run, finished)
+        seed = randomness.client_seed(self.seed, finished + 1, client.id_text)
+        after, count, totals = self.training(before, client, seed)
+
+        weight = self.clients.setting(client.metadata, "weight", count)
+        update = [
+            self.aggregation.contribution(u, weight) for u in self.rule.between(before, after)
+        ]
+        empty = tf.equal(count, 0)
+        finite = _all_finite([*update, *(after[i] for i in self.personal.positions)])
+        weight = tf.where(finite & ~empty, weight, 0.0)
+        # A branch hands its tensors on untouched, where tf.where would copy the model.
+        update = tf.cond(weight > 0, lambda: update, lambda: _zeros_like(update))
+        count, totals = tf.cond(
+            finite, lambda: (count, totals), lambda: _zeros_like((count, totals))
+        )
+
+        if self.personal.positions:
+            kept = tf.cond(finite, lambda: after, lambda: before)
+            with tf.control_dependencies([self.personal.save(kept, client, run, finished + 1)]):
+                weight = tf.identity(weight)
+        tally = Tally(
+            weight=weight,
+            clients=tf.constant(1, tf.int64),
+            weighing_clients=tf.cast(weight > 0, tf.int64),
+            empty_clients=tf.cast(empty, tf.int64),
+            non_finite_clients=tf.cast(~finite & ~empty, tf.int64),
+            num_examples=count,
+            totals=totals,
+        )
+        return Report(tuple(tf.nest.flatten(update)), tally)
+
+    def at_server(self, state: FedAvgState, aggregated: Aggregated) -> Any:
+        tally = aggregated.tally
+        before = tf.nest.flatten(state.global_model_weights)
+
+        def step() -> Any:
+            mean = [self.aggregation.mean(update, tally) for update in aggregated.update]
+            return self.rule.apply(before, state.optimizer, mean)
+
+        after, optimizer = tf.cond(
+            tally.weighing_clients > 0, step, lambda: (before, state.optimizer)
+        )
+        state = state._replace(
+            global_model_weights=tf.nest.pack_sequence_as(state.global_model_weights, after),
+            round=state.round + 1,
+            optimizer=optimizer,
+            aggregator=aggregated.state,
+        )
+        metrics = collections.OrderedDict(
+            self.report_metrics(tally.totals, tally.num_examples),
+            empty_clients=tally.empty_clients,
+            non_finite_clients=tally.non_finite_clients,
+            aggregator=aggregated.measurements,
+        )
+        return tff.learning.templates.LearningProcessOutput(state, metrics)
+
+
+def _all_finite(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    # Any NaN or infinity survives a sum, which reads the tensor once and allocates nothing.
+    floats = [tensor for tensor in tensors if tensor.dtype.is_floating]
+    return tf.math.is_finite(tf.add_n([tf.cast(tf.reduce_sum(t), tf.float64) for t in floats]))
+
+
+def _zeros_like(tensors: Any) -> Any:
+    # With a known shape, the zeros would be folded into a constant as large as the model.
+    return tf.nest.map_structure(lambda t: tf.raw_ops.ZerosLike(x=t), tensors)
