@@ -6,7 +6,7 @@ import collections
 from collections.abc import Mapping
 from typing import Any
 
-from fedexec._tff import tf, tff
+from fedexec._tff import tff
 from fedexec.errors import ArgumentError
 
 

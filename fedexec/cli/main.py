@@ -9,11 +9,12 @@ from collections.abc import Sequence
 from absl.flags import argparse_flags
 
 from fedexec._version import __version__
+from fedexec.cli import demo
 from fedexec.errors import FedexecError
 
 # Each has `register(subparsers)`, which sets the default `run`. None imports TensorFlow until it
 # runs, so that --help is quick.
-COMMANDS = ()
+COMMANDS = (demo,)
 
 
 def build_parser() -> argparse_flags.ArgumentParser:

@@ -54,7 +54,9 @@ class Callbacks:
             raise PolicyError(f"The node name {name!r} is reserved.")
         string = types_attr([tf.string.as_datatype_enum])
         token = AttrValue(s=self._guards[kind].token)
-        add_node(nodes, name, site_calls.OP, [node.input[index]], token=token, Tin=string, Tout=string)
+        add_node(
+            nodes, name, site_calls.OP, [node.input[index]], token=token, Tin=string, Tout=string
+        )
         node.input[index] = f"{name}:output:0" if in_function else name
 
 
@@ -65,7 +67,9 @@ class _Callback(script_ops.EagerFunc):
         self._function = function
         self.token = script_ops._py_funcs.insert(self).encode()
 
-    def __call__(self, device: str | None, token: str, args: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    def __call__(
+        self, device: str | None, token: str, args: Sequence[tf.Tensor]
+    ) -> list[tf.Tensor]:
         with failures.carried():
             return list(self._function(*args))
 

@@ -25,7 +25,7 @@ ALLOWED_OPS = frozenset(
     re.sub("#.*", "", Path(__file__).with_name("allowed_ops.txt").read_text()).split()
 )
 PRINT_OPS = frozenset({"Print", "PrintV2"})
-_PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
+PYTHON_OPS = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 _CONSOLES = frozenset({b"", b"stdout", b"stderr", b"log(info)", b"log(warning)", b"log(error)"})
 
 
@@ -70,7 +70,7 @@ def check(graph: GraphDef, limits: Limits) -> None:
 def _check_op(node: NodeDef) -> None:
     if site_calls.service_of(node) is not None:
         return
-    if node.op in _PYTHON_OPS:
+    if node.op in PYTHON_OPS:
         raise PolicyError(
             f"The op {node.op} calls Python, which cannot travel in a graph. Write that step in "
             "TensorFlow, or have the site run it through its worker's --loader."

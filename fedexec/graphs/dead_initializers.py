@@ -40,7 +40,9 @@ def drop_dead_initializers(graph: GraphDef, function: FunctionDef, initializer: 
         later = [node for node in users if node.name not in first]
         if (
             [node.op for node in initial] == ["AssignVariableOp"]
-            and all(nodes[n].op in _HARMLESS for n in ancestors([producer(initial[0].input[1])], nodes))
+            and all(
+                nodes[n].op in _HARMLESS for n in ancestors([producer(initial[0].input[1])], nodes)
+            )
             and handle not in function.ret.values()
             and _assigns_first(handle, later, nodes, library)
         ):
@@ -69,7 +71,8 @@ def _assigns_first(
 
 def _assigns(handle: str, node: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
     if node.op == "AssignVariableOp":
-        return node.input[0] == handle and not node.attr["validate_shape"].b
+        validates = "validate_shape" in node.attr and node.attr["validate_shape"].b
+        return node.input[0] == handle and not validates
     if node.op not in CALL_OPS or list(node.input).count(handle) != 1:
         return False
     callee = library[node.attr["f"].func.name]

@@ -34,7 +34,7 @@ class LoadedGraph:
     """Runs a graph on flat lists of eager tensors. Any number of threads may call it at once."""
 
     def __init__(self, graph: GraphDef, name: str, outputs: int, callbacks: Callbacks) -> None:
-        self._name, self._outputs = name, outputs
+        self.name, self._outputs = name, outputs
         self._callbacks = callbacks  # TensorFlow holds them only weakly.
         self._ops_by_node = {node.name: node.op for node in all_nodes(graph)}
         self.size = graph.ByteSize() + _BYTES_PER_NODE * len(self._ops_by_node)
@@ -52,7 +52,7 @@ class LoadedGraph:
         try:
             with call.calling(manager.start_cancel):
                 return execute.execute_with_cancellation(
-                    self._name, self._outputs, inputs, _ATTRS, self._context, manager
+                    self.name, self._outputs, inputs, _ATTRS, self._context, manager
                 )
         except tf.errors.OpError as error:
             call.check()

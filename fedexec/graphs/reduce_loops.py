@@ -87,7 +87,11 @@ class _Loop:
 
     def _body(self) -> AttrValue:
         function, (iterator, optional, *rest) = self._function("_body", self._carried)
-        nodes, state, captured = function.node_def, rest[: len(self._state)], rest[len(self._state) :]
+        nodes, state, captured = (
+            function.node_def,
+            rest[: len(self._state)],
+            rest[len(self._state) :],
+        )
         add_node(nodes, "element", "OptionalGetValue", [optional], **self._element_attrs)
         element = [f"element:components:{index}" for index in range(len(self._element))]
         add_node(

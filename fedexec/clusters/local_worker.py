@@ -1,0 +1,121 @@
+"""One worker process of a `LocalCluster`."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import fedexec
+from fedexec.errors import ArgumentError, FedexecError, WorkerUnavailableError
+from fedexec.worker.options import WorkerOptions
+
+_START_SECONDS = 300
+_READY = b"listening on "
+# Not `-m`, which would let files in the working folder shadow the worker's modules.
+_LAUNCH = (
+    "import sys; del sys.path[0]; sys.path.append(sys.argv[1]); "
+    "from fedexec.clusters.child import main; main()"
+)
+
+
+class LocalWorker:
+    """A worker process.
+
+    Attributes:
+        name: What federations call it.
+        address: Where it listens, also after a restart.
+        log_path: The file with all that it has printed.
+    """
+
+    def __init__(self, name: str, options: WorkerOptions, log_path: Path) -> None:
+        self.name, self.address, self.log_path = name, options.host, log_path
+        self._options = options
+        self._output_lock = threading.Lock()
+        self._relayed = 0
+        self._ready = False
+        self._start()
+
+    @property
+    def pid(self) -> int:
+        """The ID of the current process."""
+        return self._process.pid
+
+    def restart(self) -> None:
+        """Kills the process if it is running, and returns once a new one is listening."""
+        if not self.log_path.exists():
+            raise FedexecError("This cluster is closed. Start a new one.")
+        self._kill()
+        self._relay_output()
+        self._start()
+        self._wait_until_ready()
+
+    def __repr__(self) -> str:
+        return f"<LocalWorker {self.name!r}, pid {self.pid}, {self._state}>"
+
+    @property
+    def _state(self) -> str:
+        return "running" if self._process.poll() is None else "ended"
+
+    def _start(self) -> None:
+        self._ready = False
+        with self.log_path.open("ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-c", _LAUNCH, str(Path(fedexec.__file__).parents[1])],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"},
+                start_new_session=True,  # Ctrl-C is for the call, not for the workers.
+            )
+        settings = {
+            "name": self.name,
+            "folder": str(self.log_path.parent),
+            "path": [os.path.abspath(entry) for entry in sys.path],
+            "options": dataclasses.asdict(self._options),
+        }
+        assert self._process.stdin is not None
+        self._process.stdin.write(json.dumps(settings).encode() + b"\n")
+        self._process.stdin.flush()
+
+    def _wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _START_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            self._relay_output()
+            if self._ready:
+                return
+            time.sleep(0.02)
+        last_words = self.log_path.read_bytes()[self._relayed :][-2000:].decode(errors="replace")
+        self._relayed = self.log_path.stat().st_size
+        kind = ArgumentError if self._process.poll() == 1 else WorkerUnavailableError
+        raise kind(f"Worker {self.name} did not start. {last_words.strip()}", worker=self.name)
+
+    def _relay_output(self) -> None:
+        """Prints the log's new lines. Those of a worker that is starting wait for the outcome."""
+        with self._output_lock, contextlib.suppress(OSError, ValueError):
+            if self.log_path.stat().st_size == self._relayed:
+                return
+            with self.log_path.open("rb") as log:
+                log.seek(self._relayed)
+                lines = [line for line in log if line.endswith(b"\n")]
+            self._ready = self._ready or any(line.startswith(_READY) for line in lines)
+            if self._ready:
+                self._relayed += sum(map(len, lines))
+                shown = [
+                    line.decode(errors="replace") for line in lines if not line.startswith(_READY)
+                ]
+                sys.stderr.write("".join(f"[{self.name}] {line}" for line in shown))
+                sys.stderr.flush()
+
+    def _kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        assert self._process.stdin is not None
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()

@@ -1,0 +1,133 @@
+"""TFF contexts that check their arguments, and stop their work when interrupted."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+from typing import Any, Callable
+
+from fedexec._tff import Executor, ExecutorValue, Struct, tff
+from fedexec.coordinator.recording import client_lists
+from fedexec.errors import ArgumentError, FedexecError
+from fedexec.executors import arguments, values
+from fedexec.executors.base import struct_of
+from fedexec.executors.threads import finish, interruptibly
+
+Compiler = Callable[[tff.Computation], Any]
+
+
+class AsyncExecutionContext(tff.framework.AsyncExecutionContext):
+    """Calls return coroutines. Cancelling one stops its work."""
+
+    def __init__(
+        self, executor_fn: tff.framework.ExecutorFactory, compiler_fn: Compiler | None = None
+    ) -> None:
+        if not isinstance(executor_fn, tff.framework.ExecutorFactory):
+            raise ArgumentError(
+                f"executor_fn must be an ExecutorFactory, not {executor_fn!r}. Make one from a "
+                "function with fedexec.framework.create_executor_factory."
+            )
+        super().__init__(executor_fn)
+        self._compile = functools.lru_cache(maxsize=64)(compiler_fn) if compiler_fn else None
+
+    async def invoke(self, comp: tff.Computation, arg: Any) -> Any:
+        if inspect.iscoroutine(arg):
+            arg = await arg
+        return await self._run(comp, _Argument.of(comp, arg))
+
+    async def _run(self, comp: tff.Computation, argument: _Argument | None) -> Any:
+        cardinalities = argument.cardinalities() if argument else {}
+        executor = self.executor_factory.create_executor(dict(cardinalities))
+        try:
+            compiled = self._compile(comp) if self._compile else comp
+            function = await executor.create_value(compiled, comp.type_signature)
+            embedded = await argument.embed(executor) if argument else None
+            result = await (await executor.create_call(function, embedded)).compute()
+        except (Exception, asyncio.CancelledError):
+            self.executor_factory.clean_up_executor(dict(cardinalities))
+            raise
+        return values.to_python(result, comp.type_signature.result)
+
+
+class ExecutionContext(tff.framework.SyncExecutionContext):
+    """Runs computations on the executors of a factory. Calls block, also inside an event loop.
+
+    Ctrl-C returns at once and cancels the call. Any number of threads may call at the same time.
+
+    Args:
+        executor_fn: From `create_executor_factory` or `remote_executor_factory`.
+        compiler_fn: Transforms each computation once, before fedexec's own compilation.
+    """
+
+    def __init__(
+        self, executor_fn: tff.framework.ExecutorFactory, compiler_fn: Compiler | None = None
+    ) -> None:
+        # TFF's constructor would start a thread that never ends.
+        self._async_context = AsyncExecutionContext(executor_fn, compiler_fn)
+        self._executor_factory = executor_fn
+
+    def invoke(self, comp: tff.Computation, arg: Any) -> Any:
+        try:
+            argument = _Argument.of(comp, arg)
+            return interruptibly(lambda: finish(self._async_context._run(comp, argument)))
+        except (FedexecError, KeyboardInterrupt) as error:
+            # The message has the cause; the executors' frames would only bury it.
+            raise error.with_traceback(None) from None
+
+
+class _Argument:
+    """A checked argument. Parts that ingest themselves, such as `DataDescriptor`s, stay apart."""
+
+    def __init__(self, value: Any, type_: tff.Type, path: str) -> None:
+        self._type, self._path = type_, path
+        self._parts: list[_Argument] | None = None
+        if isinstance(value, tff.framework.Ingestable):
+            if not type_.is_assignable_from(value.type_signature):
+                raise ArgumentError(
+                    f"For {path}, expected {type_}, but got {value.type_signature}."
+                )
+            self._value = value
+        elif isinstance(type_, tff.StructType) and _holds_ingestable(value):
+            self._parts = [_Argument(*field) for field in arguments.fields(value, type_, path)]
+        else:
+            self._value = arguments.conform(value, type_, path)
+
+    @classmethod
+    def of(cls, comp: tff.Computation, value: Any) -> _Argument | None:
+        type_ = comp.type_signature.parameter
+        return None if type_ is None else cls(value, type_, "argument")
+
+    def cardinalities(self) -> dict[Any, int]:
+        lengths = self._lengths()
+        if len(set(lengths.values())) > 1:
+            found = ", ".join(f"{path} has {length}" for path, length in lengths.items())
+            raise ArgumentError(
+                f"Expected the same number of clients in every client-placed argument, but {found}. "
+                "Give each list one entry for each client."
+            )
+        return {tff.CLIENTS: length for length in lengths.values()}
+
+    def _lengths(self) -> dict[str, int]:
+        if self._parts is not None:
+            return {path: n for part in self._parts for path, n in part._lengths().items()}
+        if isinstance(self._value, tff.framework.Ingestable):
+            count = getattr(self._value, "cardinality", {}).get(tff.CLIENTS)
+            return {} if count is None else {self._path: count}
+        lists = client_lists(self._value, self._type, self._path)
+        return {found.path: len(found.members) for found in lists}
+
+    async def embed(self, executor: Executor) -> ExecutorValue:
+        if self._parts is not None:
+            parts = [await part.embed(executor) for part in self._parts]
+            names = tff.structure.name_list_with_nones(self._type)
+            return await executor.create_struct(struct_of(names, parts))
+        if isinstance(self._value, tff.framework.Ingestable):
+            return await self._value.ingest(executor)
+        return await executor.create_value(self._value, self._type)
+
+
+def _holds_ingestable(value: Any) -> bool:
+    if isinstance(value, (dict, tuple, list, Struct)):
+        return any(map(_holds_ingestable, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, tff.framework.Ingestable)

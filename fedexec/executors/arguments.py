@@ -1,0 +1,193 @@
+"""Checks a value against its type, and says how to mend one that does not fit."""
+
+from __future__ import annotations
+
+import dataclasses
+import reprlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import attrs
+import numpy as np
+
+from fedexec._tff import Struct, tf, tff
+from fedexec.errors import ArgumentError
+from fedexec.executors import dataset_arguments, datasets, syntax, values
+
+_TEXT = (str, bytes)
+
+
+def conform(value: Any, type_: tff.Type, path: str = "the argument") -> Any:
+    """Returns the value in the form that passes between executors, or raises `ArgumentError`."""
+    if isinstance(type_, tff.TensorType):
+        return _tensor(value, type_, path)
+    if isinstance(type_, tff.StructType):
+        return tuple([conform(*field) for field in fields(value, type_, path)])
+    if isinstance(type_, tff.FederatedType):
+        if type_.all_equal:
+            return conform(value, type_.member, path)
+        return _clients(value, type_, path)
+    if isinstance(type_, tff.SequenceType):
+        return _sequence(value, type_, path)
+    if (function := syntax.as_function(value)) is None:
+        raise mismatch(path, f"a computation {type_}", value, "Pass a TFF computation.")
+    return function
+
+
+def mismatch(path: str, expected: object, value: object, mend: str) -> ArgumentError:
+    return ArgumentError(f"For {path}, expected {expected}, but got {_describe(value)}. {mend}")
+
+
+def _describe(value: object) -> str:
+    if isinstance(value, tf.data.Dataset):
+        return "one dataset"
+    if isinstance(value, np.ndarray):
+        return f"an array of {value.dtype} with shape {value.shape}"
+    if isinstance(value, (list, tuple)):
+        return f"a {type(value).__name__} of {len(value)}"
+    return f"the {type(value).__name__} {reprlib.repr(value)}"
+
+
+def fields(value: Any, type_: tff.StructType, path: str) -> list[tuple[Any, tff.Type, str]]:
+    """Pairs a struct's parts with their types and paths. Names match by name, not by position."""
+    wanted = tff.structure.to_elements(type_)
+    names = [name for name, _ in wanted]
+    given = None if type(value) in (tuple, list) else _by_name(value)
+    if given is not None and all(names):
+        problems = [f"{key!r} is missing" for key in names if key not in given]
+        problems += [f"{key!r} is unknown" for key in given if key not in names]
+        if problems:
+            raise ArgumentError(
+                f"For {path}, expected the keys {names}, but got {list(given)}: "
+                f"{', '.join(problems)}. Give exactly the expected keys, in any order."
+            )
+        parts = [given[name] for name in names]
+    elif isinstance(value, (list, tuple, Struct)) and len(value) == len(wanted):
+        parts = list(value)
+    elif given is not None and len(given) == len(wanted):
+        parts = list(given.values())
+    else:
+        form = f"a mapping with the keys {names}" if all(names) and names else "a tuple"
+        raise mismatch(path, type_, value, f"Pass {form}, with {len(wanted)} elements.")
+    return [
+        (part, field, f"{path}.{name}" if name else f"{path}[{index}]")
+        for index, (part, (name, field)) in enumerate(zip(parts, wanted))
+    ]
+
+
+def _by_name(value: Any) -> Mapping[str, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, Struct):
+        named = {name: part for name, part in tff.structure.iter_elements(value) if name}
+        return named if len(named) == len(value) else None
+    if isinstance(value, tuple):
+        return value._asdict() if hasattr(value, "_asdict") else None
+    if isinstance(value, tf.SparseTensor):
+        names = ["indices", "values", "dense_shape"]
+    elif isinstance(value, tf.RaggedTensor):
+        names = ["flat_values", "nested_row_splits"]
+    elif attrs.has(type(value)):
+        names = [field.name for field in attrs.fields(type(value))]
+    elif dataclasses.is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value)]
+    else:
+        return None
+    return {name: getattr(value, name) for name in names}
+
+
+def _clients(value: Any, type_: tff.FederatedType, path: str) -> list[Any]:
+    expected = f"a list with one {type_.member} for each client"
+    if isinstance(value, (*_TEXT, tf.data.Dataset, Mapping)) or not _is_iterable(value):
+        raise mismatch(path, expected, value, "For a single client, put it in a list: [value].")
+    members = list(value)
+    try:
+        return [conform(member, type_.member, f"{path}[{i}]") for i, member in enumerate(members)]
+    except ArgumentError:
+        if _is_transposed(members, type_.member):
+            got = f"{len(members)} lists, one for each field"
+            raise ArgumentError(
+                f"For {path}, expected {expected}, but got {got}. Pair them up client by "
+                "client: list(zip(datasets, metadata))."
+            ) from None
+        raise
+
+
+def _is_iterable(value: Any) -> bool:
+    if isinstance(value, (np.ndarray, tf.Tensor)):
+        return len(value.shape) > 0
+    return isinstance(value, Iterable)
+
+
+def _is_transposed(columns: list[Any], member: tff.Type) -> bool:
+    if not isinstance(member, tff.StructType) or len(columns) != len(member):
+        return False
+    if not all(isinstance(column, (list, tuple)) and column for column in columns):
+        return False
+    try:
+        conform(tuple(column[0] for column in columns), member)
+    except ArgumentError:
+        return False
+    return True
+
+
+def _sequence(value: Any, type_: tff.SequenceType, path: str) -> Any:
+    if isinstance(value, (datasets.SerializedDataset, datasets.LiveDataset)):
+        return value
+    if isinstance(value, tf.data.Dataset):
+        return dataset_arguments.conform_dataset(value, type_.element, path)
+    if isinstance(value, list):
+        elements = [
+            values.flatten(conform(element, type_.element, f"{path}[{index}]"))
+            for index, element in enumerate(value)
+        ]
+        return datasets.LiveDataset(datasets.from_elements(elements, type_.element), type_.element)
+    mend = "Pass a tf.data.Dataset, or a list of elements."
+    if isinstance(value, _TEXT):
+        mend = (
+            "To pass client IDs, build the computation on fedexec.client_dataset, for instance "
+            "with tff.simulation.compose_dataset_computation_with_learning_process."
+        )
+    raise mismatch(path, f"a dataset {type_}", value, mend)
+
+
+def _tensor(value: Any, type_: tff.TensorType, path: str) -> np.ndarray:
+    if isinstance(value, (tf.Tensor, tf.Variable)):
+        value = value.numpy()
+    if isinstance(value, (tf.data.Dataset, Mapping)):
+        raise mismatch(path, type_, value, "Pass a number, a string or an array.")
+    array = (
+        _strings(value, type_, path) if type_.dtype.kind in "SU" else _numbers(value, type_, path)
+    )
+    if not values.has_shape(array.shape, type_):
+        raise mismatch(path, type_, array, f"Give it the shape {type_.shape}.")
+    return array
+
+
+def _strings(value: Any, type_: tff.TensorType, path: str) -> np.ndarray:
+    array = np.array(value, dtype=object)
+    for index, text in enumerate(array.flat):
+        if not isinstance(text, _TEXT):
+            raise mismatch(path, type_, text, "Pass str or bytes; a number needs str(value).")
+        array.flat[index] = text.encode() if isinstance(text, str) else bytes(text)
+    return array
+
+
+def _numbers(value: Any, type_: tff.TensorType, path: str) -> np.ndarray:
+    wanted = type_.dtype
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise mismatch(path, type_, value, "Give all its rows the same length.") from None
+    if array.dtype == wanted:
+        return array
+    integers = array.dtype.kind in "iu" or all(type(number) is int for number in array.flat)
+    if wanted.kind in "iu" and integers:
+        low, high = np.iinfo(wanted).min, np.iinfo(wanted).max
+        for number in (array.min(), array.max()) if array.size else ():
+            if not low <= int(number) <= high:
+                mend = f"It must be from {low} to {high}; a larger one needs a wider type."
+                raise mismatch(path, type_, int(number), mend)
+    elif array.size and (wanted.kind in "biu" or array.dtype.kind not in "iuf" + wanted.kind):
+        raise mismatch(path, type_, value, f"Convert it to {wanted} first.")
+    return array.astype(wanted)

@@ -1,0 +1,154 @@
+"""The strategy with an executor for each group of clients."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import itertools
+import weakref
+from collections.abc import Sequence
+from typing import Any, Callable
+
+import numpy as np
+
+from fedexec._tff import Executor, ExecutorValue, tff
+from fedexec.errors import FedexecError
+from fedexec.executors import plan, syntax, terms
+from fedexec.executors.stage_program import StageProgram
+from fedexec.executors.strategy import Stage, Strategy
+
+
+class FederatedComposingStrategy(Strategy):
+    """Sends each stage to every group as one computation, and merges the partial aggregates.
+
+    Every group starts an aggregate from its zero, so the zero must be the identity of `merge`.
+    """
+
+    @classmethod
+    def factory(
+        cls, server_executor: Executor, target_executors: Sequence[Executor]
+    ) -> Callable[[Executor], Strategy]:
+        """Returns the `strategy_factory` for a `FederatingExecutor`.
+
+        Args:
+            server_executor: Runs what is placed at the server.
+            target_executors: A federated stack for each group. Clients fill them in order.
+        """
+        return functools.partial(cls, server=server_executor, children=list(target_executors))
+
+    def __init__(
+        self,
+        unplaced: Executor,
+        server: Executor,
+        children: Sequence[Executor],
+        positions: Sequence[Sequence[int]] | None = None,
+    ) -> None:
+        """`positions` says which clients each child has. Without it, the children are asked."""
+        super().__init__(unplaced, server, children)
+        self._positions = positions
+        # So that a value which several stages need travels once.
+        self._sent: weakref.WeakKeyDictionary[plan.Node, dict[int, ExecutorValue]]
+        self._sent = weakref.WeakKeyDictionary()
+
+    async def count_clients(self) -> int:
+        return sum(map(len, await self._groups()))
+
+    async def _groups(self) -> Sequence[Sequence[int]]:
+        if self._positions is None:
+            sizes = await asyncio.gather(*map(_count_clients, self._children))
+            ends = itertools.accumulate(sizes)
+            self._positions = [range(end - size, end) for size, end in zip(sizes, ends)]
+        return self._positions
+
+    async def _run_stage(self, stage: Stage) -> dict[plan.Node, Any]:
+        groups = {child: group for child, group in enumerate(await self._groups()) if group}
+        program = StageProgram(stage)
+        merges = [aggregate.inputs[3] for aggregate in stage.aggregates]
+        await self._settle([*program.parameters, *merges] if groups else stage.sinks)
+        clients = await self.count_clients()
+        results: dict[plan.Node, Any] = {node: [None] * clients for node in stage.gathers}
+        results.update({node: {} for node in stage.kept})
+        if not groups:
+            return results | {node: plan.value_of(node.inputs[1]) for node in stage.aggregates}
+
+        tasks = {c: asyncio.ensure_future(self._run_child(c, groups[c], program)) for c in groups}
+        try:
+            # In a fixed order, so that the result does not depend on who replies first.
+            for child, group in groups.items():
+                fetched, kept = await _result_or_any_failure(tasks, child)
+                for node, partial in zip(stage.aggregates, fetched):
+                    first = node not in results
+                    results[node] = (
+                        partial if first else await self._merge(node, results[node], partial)
+                    )
+                for node, members in zip(stage.gathers, list(fetched)[len(stage.aggregates) :]):
+                    for position, member in zip(group, members):
+                        results[node][position] = member
+                for index, node in enumerate(stage.kept):
+                    results[node][child] = (kept, index)
+        finally:
+            for task in tasks.values():
+                task.cancel()
+            await asyncio.gather(*tasks.values(), return_exceptions=True)
+        return results
+
+    async def _run_child(
+        self, child: int, group: Sequence[int], program: StageProgram
+    ) -> tuple[Any, ExecutorValue]:
+        executor = self._children[child]
+        try:
+            inputs = [await self._input(child, group, node) for node in program.parameters]
+            function = await executor.create_value(
+                program.function, program.function.type_signature
+            )
+            result = await executor.create_call(function, await executor.create_struct(inputs))
+            kept = await executor.create_selection(result, 1)
+            return await (await executor.create_selection(result, 0)).compute(), kept
+        except FedexecError as error:
+            if error._position is not None:
+                error._position = group[error._position] if error._position < len(group) else None
+            raise
+
+    async def _input(self, child: int, group: Sequence[int], node: plan.Node) -> ExecutorValue:
+        executor = self._children[child]
+        if node.per_client and node.done:
+            return await executor.create_selection(*node.value[child])
+        sent = self._sent.setdefault(node, {})
+        if child not in sent:
+            source = node.inputs[0] if node.per_client else node
+            value = [source.value[i] for i in group] if node.per_client else source.value
+            sent[child] = await executor.create_value(value, source.type)
+        return sent[child]
+
+    async def _merge(self, aggregate: plan.Aggregate, total: Any, partial: Any) -> Any:
+        pair = plan.Pack([None, None], [plan.Source(v, aggregate.type) for v in (total, partial)])
+        merged = await plan.embed(self._server, plan.Call(aggregate.inputs[3], pair), {})
+        return await merged.compute()
+
+
+async def _result_or_any_failure(tasks: dict[int, asyncio.Future], wanted: int) -> Any:
+    """Takes out one task's result, but does not wait for it once another has failed."""
+    while not tasks[wanted].done():
+        for task in tasks.values():
+            if task.done() and (error := task.exception()) is not None:
+                raise error
+        running = [task for task in tasks.values() if not task.done()]
+        await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+    return tasks.pop(wanted).result()
+
+
+async def _count_clients(executor: Executor) -> int:
+    function = _one_for_each_client()
+    embedded = await executor.create_value(function, function.type_signature)
+    one = await executor.create_value(1, tff.TensorType(np.int32))
+    return len(await (await executor.create_call(embedded, one)).compute())
+
+
+@functools.cache
+def _one_for_each_client() -> syntax.Lambda:
+    one = terms.reference("one", tff.TensorType(np.int32))
+    everywhere = tff.FederatedType(np.int32, tff.CLIENTS, all_equal=True)
+    placed = terms.intrinsic("federated_value_at_clients", one, everywhere)
+    argument = terms.struct([terms.identity(one.type), placed])
+    listed = terms.intrinsic("federated_map", argument, tff.FederatedType(np.int32, tff.CLIENTS))
+    return syntax.Lambda(terms.function(one, listed).proto)

@@ -1,0 +1,198 @@
+"""The layer that runs TensorFlow."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedexec import cancellation
+from fedexec._tff import Executor, ExecutorValue, computation_pb2, tf, tff
+from fedexec.errors import ArgumentError, ComputationError
+from fedexec.executors import datasets, syntax, values
+from fedexec.executors.arguments import conform
+from fedexec.executors.base import LayerValue, named_elements, struct_type, type_of
+from fedexec.executors.reference_resolving import ReferenceResolvingExecutor
+from fedexec.graphs import failures
+from fedexec.graphs.as_function import Signature
+from fedexec.graphs.loader import GraphLoader, LoadedGraph
+
+default_loader = functools.cache(GraphLoader)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Partial:
+    """A lambda that returns a function, with the arguments that it has had so far."""
+
+    function: syntax.Lambda
+    arguments: tuple[LayerValue | None, ...]
+
+
+class EagerTFExecutor(Executor):
+    """Runs unplaced computations in this process, on the calling thread.
+
+    Every run of a graph has fresh variables and tables, so threads may share one executor.
+
+    Args:
+        device: The TensorFlow device for graphs to run on. By default TensorFlow chooses.
+    """
+
+    def __init__(self, device: Any = None) -> None:
+        self._device = getattr(device, "name", device)
+        self._loader = default_loader()
+        if self._device is not None:
+            wanted = tf.DeviceSpec.from_string(self._device)
+            known = [logical.name for logical in tf.config.list_logical_devices()]
+            if f"/device:{wanted.device_type}:{wanted.device_index or 0}" not in known:
+                raise ArgumentError(f"There is no device {self._device!r}. Choose from {known}.")
+
+    @classmethod
+    def _with_loader(cls, loader: GraphLoader, device: str | None = None) -> EagerTFExecutor:
+        executor = cls(device)
+        executor._loader = loader
+        return executor
+
+    async def create_value(self, value: object, type_spec: Any = None) -> ExecutorValue:
+        type_ = type_of(value, type_spec)
+        if isinstance(value, syntax.Function):
+            return LayerValue(self, value, type_)
+        return LayerValue(self, self._to_tensors(conform(value, type_), type_), type_)
+
+    async def create_call(self, comp: LayerValue, arg: LayerValue | None = None) -> ExecutorValue:
+        function, type_ = comp.content, comp.type_signature.result
+        if isinstance(function, syntax.Graph):
+            inputs = [] if arg is None else values.flatten(arg.content)
+            with tf.device(self._device) if self._device else contextlib.nullcontext():
+                outputs = self._load(function)(inputs)
+            return LayerValue(self, values.unflatten(iter(outputs), type_), type_)
+        if isinstance(function, syntax.Intrinsic) and arg is not None:
+            return LayerValue(self, await self._run_intrinsic(function, arg.content), type_)
+        partial = function if isinstance(function, _Partial) else _Partial(function, ())
+        arguments = (*partial.arguments, arg)
+        if isinstance(type_, tff.FunctionType):
+            return LayerValue(self, _Partial(partial.function, arguments), type_)
+        return await ReferenceResolvingExecutor(self)._apply(partial.function, arguments)
+
+    async def create_struct(self, elements: Any) -> ExecutorValue:
+        names, parts = named_elements(elements)
+        return LayerValue(self, tuple([part.content for part in parts]), struct_type(names, parts))
+
+    async def create_selection(self, source: LayerValue, index: int) -> ExecutorValue:
+        return LayerValue(self, source.content[index], source.type_signature[index])
+
+    def close(self) -> None:
+        """Does nothing: values are freed with their handles, and loaded graphs are shared."""
+
+    async def _compute(self, value: LayerValue) -> Any:
+        type_ = value.type_signature
+        leaves = map(_to_array, values.flatten(value.content), datasets.leaf_types(type_))
+        return values.with_names(values.unflatten(leaves, type_), type_)
+
+    def _to_tensors(self, value: Any, type_: tff.Type) -> Any:
+        if isinstance(type_, tff.TensorType):
+            return _to_tensor(value, type_)
+        if isinstance(type_, tff.StructType):
+            return tuple([self._to_tensors(part, field) for part, field in zip(value, type_)])
+        if isinstance(value, datasets.SerializedDataset):
+            return self._loader.dataset(value.graph)
+        if isinstance(type_, tff.SequenceType):
+            return tf.data.experimental.to_variant(value)
+        if isinstance(type_, tff.FederatedType):
+            raise ArgumentError(f"A value of type {type_} needs a FederatingExecutor.")
+        return value
+
+    def _load(self, graph: syntax.Graph, on_elements: bool = False) -> LoadedGraph:
+        key = graph.digest + bytes([on_elements])
+        return self._loader.cached(key) or self._loader.load(
+            key, graph.proto.tensorflow.graph_def.value, _signature(graph, on_elements)
+        )
+
+    async def _run_intrinsic(self, intrinsic: syntax.Intrinsic, argument: Any) -> Any:
+        parameter, result = intrinsic.type_signature.parameter, intrinsic.type_signature.result
+        if intrinsic.uri == "sequence_map":
+            return await self._map(LayerValue(self, argument[0], parameter[0]), argument[1], result)
+        if intrinsic.uri != "sequence_reduce":
+            raise ComputationError(f"{intrinsic.uri} cannot run on unplaced values.")
+        sequence, state, step = argument
+        for element in _elements(sequence, parameter[0].element):
+            pair = LayerValue(self, (state, element), parameter[2].parameter)
+            state = (await self.create_call(LayerValue(self, step, parameter[2]), pair)).content
+        return state
+
+    async def _map(self, function: LayerValue, sequence: tf.Tensor, result: tff.Type) -> tf.Tensor:
+        if isinstance(function.content, syntax.Graph):  # Stays lazy, so it may be endless.
+            return tf.raw_ops.MapDataset(
+                input_dataset=sequence,
+                other_arguments=[],
+                f=self._load(function.content, on_elements=True).name,
+                preserve_cardinality=True,
+                **datasets.structure_attrs(result.element),
+            )
+        element_type = function.type_signature.parameter
+        mapped = [
+            await self.create_call(function, LayerValue(self, element, element_type))
+            for element in _elements(sequence, element_type)
+        ]
+        return datasets.from_elements([values.flatten(m.content) for m in mapped], result.element)
+
+
+def _to_tensor(array: np.ndarray, type_: tff.TensorType) -> tf.Tensor:
+    # Converting copies. DLPack shares, if the memory is laid out as TensorFlow's own is.
+    large = array.nbytes > 2**16 and array.dtype.kind == "f"
+    if large and array.flags.carray and array.ctypes.data % 64 == 0:
+        return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
+    return tf.convert_to_tensor(array, datasets.tensor_dtype(type_))
+
+
+def _to_array(content: Any, type_: tff.Type) -> Any:
+    if isinstance(type_, tff.SequenceType):
+        return datasets.LiveDataset(content, type_.element)
+    if not isinstance(type_, tff.TensorType):
+        raise ComputationError(f"A function, here {type_}, cannot be a call's result.")
+    # Unlike numpy(), this shares the tensor's memory.
+    return np.asarray(content._numpy(), object if content.dtype == tf.string else None)
+
+
+def _elements(sequence: tf.Tensor, element_type: tff.Type) -> Iterator[Any]:
+    described = datasets.structure_attrs(element_type)
+    positions = np.argsort(datasets.component_order(element_type))
+    iterator = tf.raw_ops.AnonymousIteratorV3(**described)
+    try:
+        tf.raw_ops.MakeIterator(dataset=sequence, iterator=iterator)
+        while True:
+            cancellation.current().check()
+            components = tf.raw_ops.IteratorGetNext(iterator=iterator, **described)
+            yield values.unflatten((components[position] for position in positions), element_type)
+    except tf.errors.OutOfRangeError:
+        return
+    except tf.errors.OpError as error:
+        raise failures.translate(error, {}) from None
+
+
+def _signature(graph: syntax.Graph, on_elements: bool) -> Signature:
+    """With `on_elements`, tensors come and go in the order in which datasets keep them."""
+    proto, type_ = graph.proto.tensorflow, graph.type_signature
+    inputs, outputs = _tensor_names(proto.parameter), _tensor_names(proto.result)
+    dtypes = [
+        (datasets.tensor_dtype(leaf) if isinstance(leaf, tff.TensorType) else tf.variant)
+        for leaf in datasets.leaf_types(type_.result)
+    ]
+    if len(dtypes) != len(outputs):
+        raise ComputationError("A graph's results do not match its type.")
+    if on_elements:
+        inputs = [inputs[i] for i in datasets.component_order(type_.parameter)]
+        order = datasets.component_order(type_.result)
+        outputs, dtypes = [outputs[i] for i in order], [dtypes[i] for i in order]
+    return Signature(inputs, outputs, [d.as_datatype_enum for d in dtypes], proto.initialize_op)
+
+
+def _tensor_names(binding: computation_pb2.TensorFlow.Binding) -> Sequence[str]:
+    if binding.HasField("tensor"):
+        return [binding.tensor.tensor_name]
+    if binding.HasField("sequence"):
+        return [binding.sequence.variant_tensor_name]
+    return [name for element in binding.struct.element for name in _tensor_names(element)]

@@ -1,0 +1,153 @@
+"""Writes a stage as one TFF computation, for a group of clients to run in one go.
+
+The computation takes the stage's inputs, and returns `<<aggregates and gathers>, <kept values>>`.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cachetools
+
+from fedexec._tff import tff
+from fedexec.executors import plan, syntax, terms
+from fedexec.executors.strategy import Stage
+from fedexec.limits import GIB
+
+
+class _Line(NamedTuple):
+    """One step of the computation, free of values, so that every round gives the same lines."""
+
+    kind: str
+    detail: Any
+    inputs: tuple[int, ...] = ()
+
+
+class StageProgram:
+    """A stage's computation.
+
+    Attributes:
+        parameters: The nodes whose values it takes: shared ones, lists to deal out, and
+            per-client ones that an earlier stage kept.
+    """
+
+    def __init__(self, stage: Stage) -> None:
+        self.parameters: list[plan.Node] = []
+        self._lines: list[_Line] = []
+        self._numbers: dict[plan.Node, int] = {}
+        for step in stage.steps:
+            self._number(step)
+        results = tuple(map(self._sink, (*stage.aggregates, *stage.gathers)))
+        kept = tuple(self._numbers[node] for node in stage.kept)
+        self.function = _write(tuple(self._lines), results, kept)
+
+    def _add(self, kind: str, detail: Any, inputs: Sequence[int] = ()) -> int:
+        self._lines.append(_Line(kind, detail, tuple(inputs)))
+        return len(self._lines) - 1
+
+    def _sink(self, sink: plan.Sink) -> int:
+        value = self._number(sink.inputs[0])
+        if isinstance(sink, plan.Gather):
+            return self._add("gather", None, [value])
+        zero = self._number(sink.inputs[1], unevaluated=_is_closed(sink.inputs[1]))
+        return self._add("aggregate", sink.type, [value, zero, *map(self._number, sink.inputs[2:])])
+
+    def _number(self, node: plan.Node, unevaluated: bool = False) -> int:
+        if unevaluated:  # Not remembered: another use of this node must get its one true value.
+            return self._line_for(node, unevaluated)
+        if node not in self._numbers:
+            self._numbers[node] = self._line_for(node, unevaluated)
+        return self._numbers[node]
+
+    def _line_for(self, node: plan.Node, unevaluated: bool) -> int:
+        if isinstance(node.value, syntax.Function):
+            return self._add("function", node.value)
+        spelled_out = (
+            node.per_client or node.functions or unevaluated or isinstance(node, plan.Pack)
+        )
+        if node.done or isinstance(node, plan.Scatter) or not spelled_out:
+            self.parameters.append(node)
+            return self._add("parameter", (node.type, node.per_client))
+        inputs = [self._number(source, unevaluated) for source in node.inputs]
+        if isinstance(node, plan.Pack):
+            return self._add("pack", node.names, inputs)
+        if isinstance(node, plan.Pick):
+            return self._add("pick", node.index, inputs)
+        return self._add("map" if node.per_client else "call", None, inputs)
+
+
+def _is_closed(node: plan.Node) -> bool:
+    """Whether a value is made from functions alone, as the zero of a sum is."""
+    if node.done:
+        return bool(node.functions)
+    return isinstance(node, (plan.Pack, plan.Pick, plan.Call)) and all(map(_is_closed, node.inputs))
+
+
+@cachetools.cached(
+    cachetools.LRUCache(GIB, getsizeof=lambda function: min(function.size, GIB)),
+    lock=threading.Lock(),
+)
+def _write(lines: Sequence[_Line], results: Sequence[int], kept: Sequence[int]) -> syntax.Lambda:
+    types = [
+        _at_clients(line.detail[0]) if line.detail[1] else line.detail[0]
+        for line in lines
+        if line.kind == "parameter"
+    ]
+    parameter = terms.reference("inputs", tff.StructType(types))
+    arguments = (terms.selection(parameter, index) for index in range(len(types)))
+    bindings, references = [], []
+    for number, line in enumerate(lines):
+        inputs = [references[source] for source in line.inputs]
+        term = next(arguments) if line.kind == "parameter" else _term(line, inputs)
+        bindings.append((f"v{number}", term))
+        references.append(terms.reference(f"v{number}", term.type))
+    result = terms.struct([terms.struct([references[n] for n in part]) for part in (results, kept)])
+    return syntax.Lambda(terms.function(parameter, terms.block(bindings, result)).proto)
+
+
+def _term(line: _Line, inputs: list[terms.Term]) -> terms.Term:
+    if line.kind == "function":
+        return terms.existing(line.detail)
+    if line.kind == "call":
+        return terms.call(*inputs)
+    if line.kind == "map":
+        return _map(*inputs)
+    if line.kind == "gather":
+        value = _placed(inputs[0])
+        return _map(terms.identity(value.type.member), value) if value.type.all_equal else value
+    if line.kind == "aggregate":
+        argument = terms.struct([_placed(inputs[0]), *inputs[1:], terms.identity(line.detail)])
+        result = tff.FederatedType(line.detail, tff.SERVER)
+        return terms.intrinsic("federated_aggregate", argument, result)
+    placed = any(isinstance(term.type, tff.FederatedType) for term in inputs)
+    if line.kind == "pick":
+        if not placed:
+            return terms.selection(inputs[0], line.detail)
+        member = terms.reference("x", inputs[0].type.member)
+        return _map(terms.function(member, terms.selection(member, line.detail)), inputs[0])
+    if not placed:
+        return terms.struct(inputs, line.detail)
+    parts = [_placed(term) for term in inputs]
+    members = tff.StructType([(name, part.type.member) for name, part in zip(line.detail, parts)])
+    zipped = terms.struct(parts, line.detail)
+    return terms.intrinsic("federated_zip_at_clients", zipped, _at_clients(members))
+
+
+def _map(function: terms.Term, argument: terms.Term | None = None) -> terms.Term:
+    result = _at_clients(function.type.result)
+    if argument is None:
+        return terms.intrinsic("federated_eval_at_clients", function, result)
+    return terms.intrinsic("federated_map", terms.struct([function, _placed(argument)]), result)
+
+
+def _placed(term: terms.Term) -> terms.Term:
+    if isinstance(term.type, tff.FederatedType):
+        return term
+    type_ = tff.FederatedType(term.type, tff.CLIENTS, all_equal=True)
+    return terms.intrinsic("federated_value_at_clients", term, type_)
+
+
+def _at_clients(member: tff.Type) -> tff.FederatedType:
+    return tff.FederatedType(member, tff.CLIENTS, all_equal=False)

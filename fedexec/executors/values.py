@@ -1,0 +1,102 @@
+"""Values as they pass between executors, and as they reach the user.
+
+Between executors a tensor is a NumPy array, a struct a tuple or `Struct`, a sequence one of the
+forms in `datasets`, and a value that differs between clients a list.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Callable
+
+import attrs
+import numpy as np
+
+from fedexec._tff import Struct, tf, tff
+from fedexec.executors import datasets
+
+
+def is_per_client(type_: tff.Type) -> bool:
+    return isinstance(type_, tff.FederatedType) and not type_.all_equal
+
+
+def contains(type_: tff.Type, kinds: type | tuple[type, ...]) -> bool:
+    """Whether a value of this type is, or holds, a value of one of those kinds of type."""
+    if isinstance(type_, kinds):
+        return True
+    if isinstance(type_, tff.FederatedType):
+        return contains(type_.member, kinds)
+    return isinstance(type_, tff.StructType) and any(contains(part, kinds) for part in type_)
+
+
+def has_shape(shape: tuple[int, ...], type_: tff.TensorType) -> bool:
+    wanted = type_.shape
+    if wanted is None or shape == wanted:
+        return True
+    return len(shape) == len(wanted) and all(w in (None, size) for size, w in zip(shape, wanted))
+
+
+def map_parts(value: Any, type_: tff.Type, kind: type, change: Callable[[Any, Any], Any]) -> Any:
+    """Replaces each outermost part whose type is of a kind by `change(part, its_type)`."""
+    if isinstance(type_, kind):
+        return change(value, type_)
+    if not contains(type_, kind):
+        return value
+    if is_per_client(type_):
+        return [map_parts(member, type_.member, kind, change) for member in value]
+    if isinstance(type_, tff.FederatedType):
+        return map_parts(value, type_.member, kind, change)
+    return tuple([map_parts(part, field, kind, change) for part, field in zip(value, type_)])
+
+
+def flatten(value: Any) -> list[Any]:
+    if not isinstance(value, (tuple, Struct)):
+        return [value]
+    return [leaf for element in value for leaf in flatten(element)]
+
+
+def unflatten(leaves: Iterator[Any], type_: tff.Type) -> Any:
+    if isinstance(type_, tff.StructType):
+        return tuple([unflatten(leaves, element) for element in type_])
+    return next(leaves)
+
+
+def with_names(value: Any, type_: tff.Type) -> Any:
+    """The form that TFF's contexts expect from `compute`."""
+    if isinstance(type_, tff.FederatedType):
+        if type_.all_equal:
+            return with_names(value, type_.member)
+        return [with_names(member, type_.member) for member in value]
+    if isinstance(type_, tff.StructType):
+        fields = zip(tff.structure.iter_elements(type_), value)
+        return Struct([(name, with_names(part, field)) for (name, field), part in fields])
+    return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
+
+
+def to_python(value: Any, type_: tff.Type) -> Any:
+    """A result in the containers that the computation was written with, sharing no memory."""
+    if isinstance(type_, tff.FederatedType):
+        if type_.all_equal:
+            return to_python(value, type_.member)
+        return [to_python(member, type_.member) for member in value]
+    if isinstance(type_, tff.SequenceType):
+        variant = tf.data.experimental.to_variant(value)
+        return tf.data.experimental.from_variant(variant, datasets.element_spec(type_.element))
+    if not isinstance(type_, tff.StructType):
+        return value.copy() if isinstance(value, np.ndarray) else value
+    parts = [to_python(part, field) for part, field in zip(value, type_)]
+    names, container = tff.structure.name_list_with_nones(type_), type_.python_container
+    if container is tf.SparseTensor:
+        return tf.SparseTensor(*parts)
+    if container is tf.RaggedTensor:
+        return tf.RaggedTensor.from_nested_row_splits(*parts)
+    if not any(names):
+        return (container or tuple)(parts)
+    if not all(names) or container in (Struct, list, tuple):
+        return Struct(zip(names, parts))
+    container = container or collections.OrderedDict
+    if hasattr(container, "_fields") or attrs.has(container) or dataclasses.is_dataclass(container):
+        return container(**dict(zip(names, parts)))
+    return container(zip(names, parts))

@@ -1,0 +1,86 @@
+"""Which addresses are on this machine, and how to reach one."""
+
+from __future__ import annotations
+
+import ipaddress
+import os
+import re
+from typing import Any
+
+import grpc
+
+from fedexec.errors import ArgumentError
+
+# TFF's plain protocol sends a value as one message.
+MESSAGE_SIZE_OPTIONS = [
+    ("grpc.max_receive_message_length", 2**31 - 1),
+    ("grpc.max_send_message_length", 2**31 - 1),
+]
+
+
+class ClusterAddress(str):
+    """An address that keeps its cluster alive."""
+
+    cluster: Any
+
+    def __new__(cls, address: str, cluster: Any) -> ClusterAddress:
+        self = super().__new__(cls, address)
+        self.cluster = cluster
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return str, ("".join(self),)
+
+
+def is_unix(address: str) -> bool:
+    return address.startswith("unix:")
+
+
+def is_local_host(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost" or is_unix(host)
+
+
+def is_local(address: str) -> bool:
+    return is_unix(address) or is_local_host(address.rpartition(":")[0])
+
+
+def check(address: str, insecure: bool) -> None:
+    parts = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", address)
+    if not is_unix(address) and not (parts and 0 < int(parts[2]) < 2**16):
+        raise ArgumentError(f"{address!r} is not an address. Write HOST:PORT, as in clinic-a:8470.")
+    if not is_local(address) and not insecure:
+        raise ArgumentError(
+            f"{address} is not on this machine, and the connection would be neither encrypted nor "
+            "authenticated. On a network that you trust, pass insecure=True."
+        )
+
+
+def open_channel(address: str) -> grpc.Channel:
+    options = [
+        *MESSAGE_SIZE_OPTIONS,
+        # Otherwise a new channel would inherit a dead connection, or an old one's backoff.
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+        ("grpc.enable_http_proxy", int(not is_local(address))),
+    ]
+    return grpc.insecure_channel(address, options)
+
+
+def proxy_hint(address: str) -> str:
+    names = [name for name in ("grpc_proxy", "https_proxy", "http_proxy") if os.environ.get(name)]
+    if not names or is_local(address):
+        return ""
+    return (
+        f" The connection goes through the proxy in ${names[0]}, unless $no_proxy lists the host."
+    )
+
+
+def of_channel(channel: grpc.Channel) -> str:
+    try:
+        return channel._channel.target().decode().removeprefix("dns:///")
+    except AttributeError:  # An intercepted channel does not say.
+        return f"channel-{id(channel):x}"

@@ -1,0 +1,167 @@
+"""Values on the stream. Large tensors travel beside the message, straight from their memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Container, Iterator, Sequence
+from typing import Any, Callable
+
+import numpy as np
+
+from fedexec._tff import computation_pb2, tff
+from fedexec.errors import ArgumentError
+from fedexec.executors import datasets, syntax, values
+from fedexec.limits import MAX_NESTING, Limits
+from fedexec.transport.link import ProtocolError
+from fedexec.transport.protocol_pb2 import Leaf, Value
+
+_INLINE_BYTES = 2**14
+
+
+@functools.lru_cache(maxsize=1024)
+def encode_type(type_: tff.Type) -> bytes:
+    if _nesting(type_) > MAX_NESTING:
+        raise ArgumentError(
+            f"Structures may be nested {MAX_NESTING} deep at most. Flatten this one."
+        )
+    return tff.types.serialize_type(type_).SerializeToString()
+
+
+@functools.lru_cache(maxsize=1024)
+def decode_type(serialized: bytes) -> tff.Type:
+    return tff.types.deserialize_type(computation_pb2.Type.FromString(serialized))
+
+
+def _nesting(type_: tff.Type) -> int:
+    return isinstance(type_, tff.StructType) + max(map(_nesting, type_.children()), default=0)
+
+
+def _packs_in_columns(member: tff.Type) -> bool:
+    """Lists of scalars, such as IDs and metadata, travel as one tensor for each field."""
+    leaves = datasets.leaf_types(member)
+    return all(isinstance(leaf, tff.TensorType) and leaf.shape == () for leaf in leaves)
+
+
+class Encoder:
+    """Writes the values of one message. Computations in `known` travel as their digest alone."""
+
+    def __init__(self, known: Container[bytes] = ()) -> None:
+        self.blobs: list[Any] = []
+        self.digests: set[bytes] = set()
+        self._known = known
+
+    def write(self, value: Any, type_: tff.Type, into: Value) -> None:
+        if isinstance(type_, tff.TensorType):
+            self._tensor(value, type_, into.leaves.add())
+        elif isinstance(type_, tff.StructType):
+            for part, field in zip(value, type_):
+                self.write(part, field, into)
+        elif isinstance(type_, tff.SequenceType):
+            self._content(datasets.serialize(value).graph, into.leaves.add())
+        elif isinstance(type_, tff.FunctionType):
+            leaf = into.leaves.add(digest=value.digest)
+            if value.digest not in self._known and value.digest not in self.digests:
+                self._content(value.proto.SerializeToString(deterministic=True), leaf)
+            self.digests.add(value.digest)
+        elif type_.all_equal:
+            self.write(value, type_.member, into)
+        else:
+            into.leaves.add(shape=[len(value)])
+            if _packs_in_columns(type_.member):
+                rows = [values.flatten(member) for member in value]
+                for index, leaf_type in enumerate(datasets.leaf_types(type_.member)):
+                    column = [np.asarray(row[index], _dtype(leaf_type))[()] for row in rows]
+                    self._tensor(column, leaf_type, into.leaves.add())
+            else:
+                for member in value:
+                    self.write(member, type_.member, into)
+
+    def _tensor(self, value: Any, type_: tff.TensorType, leaf: Leaf) -> None:
+        array = np.asarray(value, _dtype(type_), order="C")
+        leaf.shape.extend(array.shape)
+        if array.dtype == object:
+            leaf.strings.extend(array.flat)
+        else:
+            self._content(array.reshape(-1).view(np.uint8), leaf)
+
+    def _content(self, content: Any, leaf: Leaf) -> None:
+        if len(content) <= _INLINE_BYTES:
+            leaf.inline = bytes(content)
+        else:
+            leaf.blob = len(self.blobs)
+            self.blobs.append(content)
+
+
+def _dtype(type_: tff.TensorType) -> np.dtype:
+    return np.dtype(object) if type_.dtype.kind in "SU" else type_.dtype
+
+
+class Decoder:
+    """Reads the values of one message, and runs nothing. Raises `ProtocolError`.
+
+    Args:
+        load_function: From a digest and the content, if that was sent, to a computation.
+    """
+
+    def __init__(
+        self,
+        blobs: Sequence[np.ndarray],
+        limits: Limits,
+        load_function: Callable[[bytes, bytes | None], syntax.Function] | None = None,
+    ) -> None:
+        self._blobs, self._limits, self._load_function = blobs, limits, load_function
+
+    def read(self, encoded: Value, type_: tff.Type) -> Any:
+        leaves = iter(encoded.leaves)
+        value = self._read(leaves, type_)
+        if next(leaves, None) is not None:
+            raise ProtocolError("a value with more parts than its type")
+        return value
+
+    def _read(self, leaves: Iterator[Leaf], type_: tff.Type) -> Any:
+        if isinstance(type_, tff.StructType):
+            return tuple([self._read(leaves, field) for field in type_])
+        if isinstance(type_, tff.FederatedType) and type_.all_equal:
+            return self._read(leaves, type_.member)
+        if (leaf := next(leaves, None)) is None:
+            raise ProtocolError("a value with fewer parts than its type")
+        if isinstance(type_, tff.TensorType):
+            return self._tensor(leaf, type_)
+        if isinstance(type_, tff.SequenceType):
+            return datasets.SerializedDataset(self._content(leaf).tobytes())
+        if isinstance(type_, tff.FunctionType) and self._load_function is not None:
+            sent = leaf.WhichOneof("content") is not None
+            return self._load_function(leaf.digest, self._content(leaf).tobytes() if sent else None)
+        if not isinstance(type_, tff.FederatedType) or len(leaf.shape) != 1:
+            raise ProtocolError("a value of a kind that cannot travel")
+        count, member = leaf.shape[0], type_.member
+        self._limits.check("clients", count, "The number of clients")
+        if not _packs_in_columns(member):
+            return [self._read(leaves, member) for _ in range(count)]
+        columns = [
+            self._read(leaves, tff.TensorType(leaf_type.dtype, [count]))
+            for leaf_type in datasets.leaf_types(member)
+        ]
+        return [values.unflatten((c[row, ...] for c in columns), member) for row in range(count)]
+
+    def _tensor(self, leaf: Leaf, type_: tff.TensorType) -> np.ndarray:
+        shape, dtype = tuple(leaf.shape), _dtype(type_)
+        if not values.has_shape(shape, type_):
+            raise ProtocolError("a tensor of another shape than its type")
+        try:
+            if dtype.hasobject:
+                return np.array(list(leaf.strings), dtype).reshape(shape)
+            content = self._content(leaf)
+            if len(content) != math.prod(shape) * dtype.itemsize:
+                raise ValueError
+            return content.view(dtype).reshape(shape)
+        except ValueError:
+            raise ProtocolError("a tensor whose size does not match its shape") from None
+
+    def _content(self, leaf: Leaf) -> np.ndarray:
+        if leaf.WhichOneof("content") != "blob":
+            return np.frombuffer(leaf.inline, np.uint8)
+        if leaf.blob >= len(self._blobs):
+            raise ProtocolError("a reference to a blob that was not sent")
+        return self._blobs[leaf.blob]

@@ -1,0 +1,32 @@
+"""fedexec's errors on the wire."""
+
+from __future__ import annotations
+
+from fedexec import errors
+from fedexec.transport.protocol_pb2 import Error
+
+# Where the plain protocol carries an `Error`, beside gRPC's status.
+METADATA_KEY = "fedexec-error-bin"
+
+_KINDS = {kind.__name__: kind for kind in errors.FedexecError.__subclasses__()}
+
+
+def to_proto(error: errors.FedexecError, message: str) -> Error:
+    kind = next((name for name, kind in _KINDS.items() if isinstance(error, kind)), "")
+    client_id = None if error.client_id is None else printable(error.client_id)
+    return Error(
+        kind=kind, message=printable(message), client_id=client_id, position=error._position
+    )
+
+
+def from_proto(proto: Error, worker: str) -> errors.FedexecError:
+    client_id = printable(proto.client_id) if proto.HasField("client_id") else None
+    kind = _KINDS.get(proto.kind, errors.FedexecError)
+    error = kind(printable(proto.message), worker=worker, client_id=client_id)
+    error._position = proto.position if proto.HasField("position") else None
+    return error
+
+
+def printable(text: str, keep: str = "\n\t") -> str:
+    """Spells out control characters, so that the other end's text cannot steer a terminal."""
+    return "".join(c if c.isprintable() or c in keep else ascii(c)[1:-1] for c in text)

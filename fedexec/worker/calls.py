@@ -1,0 +1,100 @@
+"""Admits a worker's calls, and sees to it that they end."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import threading
+import time
+from collections.abc import Iterator
+
+from absl import logging
+
+from fedexec.cancellation import Cancellation, Cancelled
+from fedexec.errors import DeadlineExceededError, WorkerUnavailableError
+from fedexec.limits import Limits
+
+# TensorFlow cannot stop a running kernel. After this long, only ending the process does.
+STOP_SECONDS = 60.0
+EXIT_STUCK = 70
+
+
+@dataclasses.dataclass(eq=False)
+class _Call:
+    stop: Cancellation
+    started: float = dataclasses.field(default_factory=time.monotonic)
+    stopped: float | None = None
+    overdue: bool = False
+
+
+class Calls:
+    def __init__(self, limits: Limits) -> None:
+        self.last_ended = time.monotonic()
+        self._limits = limits
+        self._changed = threading.Condition()
+        self._running: set[_Call] = set()
+        self._waiting = 0
+        self._draining = False
+
+    @property
+    def idle(self) -> bool:
+        return not self._running
+
+    @contextlib.contextmanager
+    def admitted(self, stop: Cancellation) -> Iterator[None]:
+        """Waits for a turn, and runs the block under `stop`. Refuses if too many are waiting."""
+        with stop.calling(self._notify), self._changed:
+            if self._draining:
+                raise WorkerUnavailableError("The worker is shutting down.")
+            if not self._has_room():
+                self._limits.check(
+                    "waiting_calls", self._waiting + 1, "The number of waiting calls"
+                )
+            self._waiting += 1
+            self._changed.wait_for(lambda: stop.cancelled or self._has_room())
+            self._waiting -= 1
+            self._running.add(call := _Call(stop))
+        try:
+            with stop.applied():
+                stop.check()
+                yield
+        except Cancelled:
+            if not call.overdue:
+                raise
+            raise DeadlineExceededError(
+                f"The call ran past the limit call_seconds of {self._limits.call_seconds}. Raise it "
+                "with the worker's --limit call_seconds=N."
+            ) from None
+        finally:
+            with self._changed:
+                self._running.remove(call)
+                self.last_ended = time.monotonic()
+                self._changed.notify_all()
+
+    def enforce_deadlines(self) -> None:
+        now = time.monotonic()
+        with self._changed:
+            running = list(self._running)
+        for call in running:
+            if now - call.started > self._limits.call_seconds:
+                call.overdue = True
+                call.stop.cancel()
+            if call.stop.cancelled:
+                call.stopped = call.stopped or now
+                if now - call.stopped > STOP_SECONDS:
+                    logging.error("A cancelled call will not stop, so the worker exits to end it.")
+                    os._exit(EXIT_STUCK)
+
+    def drain(self, seconds: float) -> None:
+        """Takes no new calls, and waits for those that were taken."""
+        with self._changed:
+            self._draining = True
+            self._changed.wait_for(lambda: not self._running and not self._waiting, seconds)
+
+    def _has_room(self) -> bool:
+        return len(self._running) < self._limits.running_calls
+
+    def _notify(self) -> None:
+        with self._changed:
+            self._changed.notify_all()

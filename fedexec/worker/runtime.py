@@ -1,0 +1,126 @@
+"""What all of a worker's coordinators share: its data, its rules and its loaded graphs."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import secrets
+import threading
+import traceback
+from pathlib import Path
+
+import cachetools
+from absl import logging
+
+from fedexec._tff import tff
+from fedexec.data.site import Site
+from fedexec.errors import ArgumentError, ComputationError, FedexecError
+from fedexec.executors import syntax
+from fedexec.executors.compiling import lower
+from fedexec.executors.eager import EagerTFExecutor
+from fedexec.executors.federating import FederatingExecutor
+from fedexec.executors.reference_resolving import ReferenceResolvingExecutor
+from fedexec.executors.resolving_strategy import FederatedResolvingStrategy
+from fedexec.graphs.files import FileAccess
+from fedexec.graphs.loader import GraphLoader
+from fedexec.transport import wire_errors
+from fedexec.transport.link import ProtocolError
+from fedexec.transport.protocol_pb2 import Error
+from fedexec.worker.calls import Calls
+from fedexec.worker.options import WorkerOptions
+from fedexec.worker.session import Session
+
+
+class MissingComputation(Exception):
+    """A computation was named by its digest, and is not here."""
+
+
+class Runtime:
+    """With `trusted`, a worker without data reads whatever its user can, as TFF does."""
+
+    def __init__(self, options: WorkerOptions, *, trusted: bool = False) -> None:
+        self.options, self.limits = options, options.limits()
+        self.instance = secrets.token_hex(16)
+        self.calls = Calls(self.limits)
+        self.site, services = None, {}
+        if options.has_data:
+            self.site = Site(options, name=options.name, cache_bytes=self.limits.data_cache_bytes)
+            services.update(self.site.services)
+        if options.state_dir is not None:
+            from fedexec.worker.client_state import ClientState
+
+            services.update(ClientState(options.state_dir).services)
+        confined = not trusted or options.has_data or options.allow_read
+        access = self._file_access() if confined else None
+        loader = GraphLoader(self.limits, services=services, access=access)
+        self._eager = EagerTFExecutor._with_loader(loader)
+        self._computations: cachetools.LRUCache = cachetools.LRUCache(
+            self.limits.graph_cache_bytes, getsizeof=lambda entry: entry[1]
+        )
+        self._lock = threading.Lock()
+
+    def _file_access(self) -> FileAccess:
+        readable = [Path(folder) for folder in self.options.allow_read]
+        for folder in readable:
+            if not folder.exists():
+                raise ArgumentError(f"--allow-read names {str(folder)!r}, which does not exist.")
+        root = self.site.root if self.site else None
+        if root is None:
+            return FileAccess(readable)
+        return FileAccess([root, *readable], base=root if root.is_dir() else root.parent)
+
+    def new_session(self, clients: int) -> Session:
+        self.limits.check("clients", clients, "The number of clients")
+        strategy = functools.partial(
+            FederatedResolvingStrategy,
+            server=self._eager,
+            clients=[self._eager] * clients,
+            cores=self.options.cores,
+        )
+        return Session(
+            ReferenceResolvingExecutor(FederatingExecutor(strategy, self._eager)),
+            exports_datasets=self.site is None or self.options.allow_dataset_export,
+        )
+
+    def computation(self, digest: bytes, serialized: bytes | None) -> syntax.Function:
+        with self._lock:
+            if (entry := self._computations.get(digest)) is not None:
+                return entry[0]
+        if serialized is None:
+            raise MissingComputation
+        self.limits.check(
+            "computation_bytes", len(serialized), "The size of a computation in bytes"
+        )
+        # Checked, or one coordinator could plant a computation under another's digest.
+        if hashlib.sha256(serialized).digest() != digest:
+            raise ProtocolError("a computation that does not match its digest")
+        function = syntax.as_function(syntax.Proto.FromString(serialized))
+        if function is None or not isinstance(function.type_signature, tff.FunctionType):
+            raise ProtocolError("a computation that is not a function")
+        function = lower(function)
+        if len(serialized) <= self._computations.maxsize:
+            with self._lock:
+                self._computations[digest] = (function, len(serialized))
+        return function
+
+    def explain(self, failure: Exception) -> Error:
+        """What a coordinator is told of a failure. What may quote data goes to the log instead."""
+        if isinstance(failure, FedexecError):
+            error = failure
+        elif isinstance(failure, ProtocolError):
+            error = ComputationError(f"The worker received {failure}.")
+        else:
+            error = ComputationError(
+                f"The worker could not run the request ({type(failure).__name__}).",
+                _detail="".join(traceback.format_exception(None, failure, failure.__traceback__)),
+            )
+        if not error._detail:
+            return wire_errors.to_proto(error, error._message)
+        if self.options.share_errors:
+            return wire_errors.to_proto(error, f"{error._message}\n{error._detail}")
+        reference = f"error-{secrets.token_hex(4)}"
+        text = wire_errors.printable(f"{error._message} {error._detail}")
+        logging.error("%s: %s", reference, text.replace("\n", "\n    "))
+        return wire_errors.to_proto(
+            error, f"{error._message} The site's log has the rest, under {reference}."
+        )

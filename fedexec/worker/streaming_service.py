@@ -1,0 +1,196 @@
+"""The worker's side of fedexec's own protocol."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, Callable
+
+import grpc
+
+from fedexec._version import __version__
+from fedexec.cancellation import Cancellation, Cancelled
+from fedexec.errors import FedexecError, PolicyError
+from fedexec.executors.threads import finish
+from fedexec.transport import encoding, link
+from fedexec.transport.protocol_pb2 import Batch, Hello, Message
+from fedexec.worker.runtime import MissingComputation, Runtime
+from fedexec.worker.session import Session
+
+_IDLE_SECONDS = 120
+
+
+class StreamingService:
+    def __init__(self, runtime: Runtime, name: str) -> None:
+        self._runtime, self._name = runtime, name
+        self._lock = threading.Lock()
+        self._coordinators: set[_Coordinator] = set()
+
+    def handler(self) -> grpc.GenericRpcHandler:
+        methods = {link.METHOD: grpc.stream_stream_rpc_method_handler(self._converse)}
+        return grpc.method_handlers_generic_handler(link.SERVICE, methods)
+
+    def drop_silent_coordinators(self) -> None:
+        patience = self._runtime.limits.idle_seconds or _IDLE_SECONDS
+        for coordinator in self._connected():
+            if time.monotonic() - coordinator.link.last_heard > patience:
+                coordinator.hang_up()
+
+    def say_goodbye(self) -> None:
+        for coordinator in self._connected():
+            coordinator.link.close(flush=True)
+
+    def _connected(self) -> list[_Coordinator]:
+        with self._lock:
+            return list(self._coordinators)
+
+    def _converse(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
+        coordinator = _Coordinator(self._runtime, self._name, context.cancel)
+        with self._lock:
+            self._coordinators.add(coordinator)
+            count = len(self._coordinators)
+
+        def forget() -> None:
+            coordinator.end()
+            with self._lock:
+                self._coordinators.discard(coordinator)
+
+        if not context.add_callback(forget):
+            forget()
+        threading.Thread(target=coordinator.serve, args=(frames, count), daemon=True).start()
+        return coordinator.link.outgoing()
+
+
+class _Coordinator:
+    """One stream. Its sessions are its own, and end with it."""
+
+    def __init__(self, runtime: Runtime, name: str, hang_up: Callable[[], None]) -> None:
+        self.link, self.hang_up = link.Link(runtime.limits), hang_up
+        self._runtime, self._name = runtime, name
+        self._sessions: dict[int, Session] = {}
+        self._running: dict[int, Cancellation] = {}
+
+    def serve(self, frames: Iterator[bytes], coordinators: int) -> None:
+        try:
+            messages = self.link.incoming(frames)
+            if (first := next(messages, None)) and self._greet(first.message.hello, coordinators):
+                for received in messages:
+                    self._dispatch(received)
+                    del received  # It may hold a model, and the next one may be long in coming.
+        except (link.ProtocolError, FedexecError) as error:
+            self.link.send(Message(error=self._runtime.explain(error)))
+        except grpc.RpcError:
+            pass  # The coordinator has gone.
+        finally:
+            self.link.close(flush=True)
+
+    def end(self) -> None:
+        self.link.close()
+        for stop in list(self._running.values()):
+            stop.cancel()
+        self._sessions.clear()
+
+    def _greet(self, hello: Hello, coordinators: int) -> bool:
+        runtime = self._runtime
+        runtime.limits.check("coordinators", coordinators, "The number of coordinators")
+        answer = Hello(
+            protocol=link.PROTOCOL_VERSION,
+            version=__version__,
+            name=self._name,
+            instance=runtime.instance,
+            has_data=runtime.site is not None,
+            shared=runtime.options.shared,
+        )
+        self.link.heartbeat_seconds = min(2.0, max(0.05, hello.heartbeat_seconds))
+        self.link.chunk_bytes = min(link.LOCAL_CHUNK_BYTES, max(2**12, hello.chunk_bytes))
+        self.link.send(Message(hello=answer))
+        return hello.protocol == link.PROTOCOL_VERSION
+
+    def _dispatch(self, received: link.Received) -> None:
+        message, limits = received.message, self._runtime.limits
+        kind = message.WhichOneof("kind")
+        if kind == "cancel":
+            self.link.withdraw(message.id)
+            self._running.get(message.id, Cancellation()).cancel()
+        elif kind == "release":
+            self._sessions.pop(message.release, None)
+        elif received.refusal is not None:
+            self._refuse(message, received.refusal)
+        elif kind not in ("batch", "catalogue") or message.id in self._running:
+            self._refuse(message, link.ProtocolError("a request of a kind that it does not know"))
+        else:
+            try:
+                # Each request has a thread, also before it is admitted.
+                waiting = len(self._running) + 1 - limits.running_calls
+                limits.check("waiting_calls", waiting, "The number of waiting calls")
+                # Made here, so that a release which follows finds it.
+                session = self._session(message.batch) if kind == "batch" else None
+            except PolicyError as error:
+                self._refuse(message, error)
+                return
+            self._running[message.id] = Cancellation()
+            threading.Thread(target=self._answer, args=(received, session), daemon=True).start()
+
+    def _refuse(self, message: Message, error: Exception) -> None:
+        self.link.send(Message(id=message.id, error=self._runtime.explain(error)))
+
+    def _session(self, batch: Batch) -> Session:
+        if batch.executor not in self._sessions:
+            self._sessions[batch.executor] = self._runtime.new_session(batch.clients)
+        return self._sessions[batch.executor]
+
+    def _answer(self, received: link.Received, session: Session | None) -> None:
+        request = received.message
+        reply = Message(id=request.id)
+        try:
+            if session is None:
+                self._send(reply, known_catalogue=request.catalogue.version)
+            else:
+                # The reply is queued before the call counts as ended, so a shutdown waits for it.
+                with session.lock, self._runtime.calls.admitted(self._running[request.id]):
+                    self._send(reply, finish(self._run(received, session, reply)))
+        except MissingComputation:
+            self.link.send(Message(id=request.id, missing_computation=True))
+        except Cancelled:
+            pass
+        except Exception as error:
+            self._refuse(request, error)
+        finally:
+            del self._running[request.id]
+
+    def _send(
+        self, reply: Message, blobs: Sequence[Any] = (), known_catalogue: str | None = None
+    ) -> None:
+        if self._runtime.site is not None:
+            catalogue = self._runtime.site.catalogue()
+            reply.catalogue_version = catalogue.version
+            if known_catalogue not in (None, catalogue.version):
+                reply.catalogue.client_ids.extend(catalogue.ids)
+        self.link.send(reply, blobs)
+
+    async def _run(self, received: link.Received, session: Session, reply: Message) -> list[Any]:
+        batch, runtime = received.message.batch, self._runtime
+        decoder = encoding.Decoder(received.blobs, runtime.limits, runtime.computation)
+        # All are read before any is used, so that a batch that must be resent has done nothing.
+        given = {}
+        for operation in batch.operations:
+            if operation.HasField("value"):
+                type_ = encoding.decode_type(operation.value.type)
+                given[operation.name] = (decoder.read(operation.value, type_), type_)
+        for operation in batch.operations:
+            name, kind = operation.name, operation.WhichOneof("kind")
+            if kind == "value":
+                await session.create_value(name, *given.pop(name))
+            elif kind == "call":
+                await session.create_call(name, operation.call.values)
+            elif kind == "struct":
+                await session.create_struct(name, operation.struct.names, operation.struct.values)
+            else:
+                (source,) = operation.selection.values
+                await session.create_selection(name, source, operation.selection.index)
+        value, type_ = await session.compute(batch.compute, batch.dispose)
+        encoder = encoding.Encoder()
+        reply.result.SetInParent()
+        encoder.write(value, type_, reply.result)
+        return encoder.blobs

@@ -1,0 +1,26 @@
+"""Thread and allocator settings. They hold for a whole process, so only workers make them."""
+
+from __future__ import annotations
+
+import ctypes
+
+from fedexec._tff import tf
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_libc = ctypes.CDLL(None)
+
+
+def tune_process(cores: int) -> None:
+    """Must run before TensorFlow's first op."""
+    # Ops run on the thread of their client. Each client's share of the cores is set as it starts.
+    tf.config.threading.set_inter_op_parallelism_threads(-1)
+    tf.config.threading.set_intra_op_parallelism_threads(cores)
+    # glibc would hand every large tensor back to the kernel, and fault it in again a step later.
+    _libc.mallopt(_M_ARENA_MAX, 1)
+    _libc.mallopt(_M_MMAP_MAX, 0)
+    _libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def release_memory() -> None:
+    """Hands freed memory back to the kernel, which `tune_process` keeps glibc from doing."""
+    _libc.malloc_trim(0)

@@ -1,0 +1,83 @@
+"""Shared workers, and the checks that no test leaves anything behind."""
+
+import contextlib
+import gc
+import os
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import psutil
+import pytest
+import tensorflow_federated as tff
+
+import fedexec
+from fedexec.transport.addresses import open_channel
+from tests.stock import stock_context, worker_binary
+
+
+class NoContext(tff.framework.SyncContext):
+    """In place of TFF's default, which would start a worker that outlives the tests."""
+
+    def invoke(self, comp, arg):
+        raise AssertionError("This test has not connected to any workers.")
+
+
+tff.framework.set_default_context(NoContext())
+
+
+def leftovers(folder):
+    gc.collect()
+    threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("fedexec")]
+    processes = [child.pid for child in psutil.Process().children(recursive=True)]
+    return [*threads, *processes, *folder.glob("fedexec-*")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def nothing_outlives_the_tests():
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TMPDIR", folder)
+        patch.setattr(tempfile, "tempdir", folder)
+        yield
+        tff.framework.set_default_context(NoContext())
+        deadline = time.monotonic() + 10
+        while leftovers(Path(folder)) and time.monotonic() < deadline:
+            time.sleep(0.1)
+        assert leftovers(Path(folder)) == []
+
+
+@pytest.fixture(scope="session")
+def bare_cluster():
+    """Two workers without data. Shared, so do not harm them."""
+    with fedexec.LocalCluster(workers=2, threads=2) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def bare_federation(bare_cluster):
+    with fedexec.connect(bare_cluster.addresses) as federation:
+        yield federation
+
+
+@pytest.fixture
+def start_cluster():
+    """`LocalCluster`, for workers that end with the test."""
+    with contextlib.ExitStack() as started:
+        yield lambda *args, **options: started.enter_context(fedexec.LocalCluster(*args, **options))
+
+
+@pytest.fixture(scope="session")
+def stock_address():
+    with worker_binary() as (address, _):
+        yield address
+
+
+@pytest.fixture(scope="session")
+def on_stock(stock_address):
+    """`with on_stock():` runs computations on stock TFF."""
+    with open_channel(stock_address) as channel:
+        context = stock_context(channel)
+        yield lambda: tff.framework.get_context_stack().install(context)
