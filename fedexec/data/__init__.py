@@ -1,0 +1,1 @@
+"""A site's data: who its clients are, and how their files become datasets."""

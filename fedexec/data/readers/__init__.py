@@ -1,0 +1,1 @@
+"""One reader for each format. Each yields `Batch`es, and raises `Fault`s."""

@@ -1,0 +1,52 @@
+"""Which entries of a folder are data, and what they are called."""
+
+from __future__ import annotations
+
+import os
+import re
+from pathlib import Path
+
+from fedexec.data.faults import Fault
+from fedexec.data.readers.formats import split_extension
+
+# What operating systems, editors, downloads and people leave beside data.
+_STRAY = re.compile(
+    r"""(\.|~\$).*
+    | .*(~|\.(tmp|temp|bak|swp|part|partial|crdownload|lnk)|:zone\.identifier)
+    | (read[-_ ]?me|licen[cs]e|changelog)(\.\w+)? | read[-_ ]?me[-_ .].*\.(md|txt|rst|pdf|docx?)
+    | (eh)?thumbs\.db | desktop\.ini | icon\r | _success | __macosx | __pycache__ | @eadir
+    | lost\+found | \$recycle\.bin | system\ volume\ information""",
+    re.IGNORECASE | re.VERBOSE | re.DOTALL,
+)
+
+
+def is_stray(name: str) -> bool:
+    return _STRAY.fullmatch(name) is not None
+
+
+def list_entries(folder: str | Path) -> dict[str, tuple[str, ...]]:
+    """From each name, less its extension, to the entries that have it. Opens none of them."""
+    entries: dict[str, tuple[str, ...]] = {}
+    with os.scandir(folder) as listing:
+        for entry in listing:
+            if not is_stray(entry.name):
+                stem = as_text(entry.name if _is_folder(entry) else split_extension(entry.name)[0])
+                entries[stem] = (*entries.get(stem, ()), entry.name)
+    return entries
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:  # A loop of links is one client's fault, and shows when it is read.
+        return False
+
+
+def as_text(name: str) -> str:
+    """A file's name in a form that can be sent, even if its bytes are not UTF-8."""
+    return name if name.isascii() else os.fsencode(name).decode("utf-8", "backslashreplace")
+
+
+def require_inside(path: str | Path, root: Path) -> None:
+    if not Path(os.path.realpath(path)).is_relative_to(root):
+        raise Fault("it is a link that leads out of --data. Move or copy the data inside.")

@@ -1,0 +1,148 @@
+"""A folder with one entry for each client."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Callable
+
+from fedexec.data.faults import Fault, located
+from fedexec.data.options import DataOptions
+from fedexec.data.readers import formats
+from fedexec.data.readers.json_records import read_metadata
+from fedexec.data.snapshots import Snapshot
+from fedexec.data.sources.entries import as_text, list_entries, require_inside
+from fedexec.data.sources.source import Catalogue, Table, require_train, unknown_client
+
+
+@dataclass(frozen=True)
+class _Listing:
+    snapshot: Snapshot
+    entries: dict[str, tuple[str, ...]]
+    catalogue: Catalogue
+
+
+class Folder:
+    """IDs and splits are looked up among the entries that exist, and never joined to a path."""
+
+    def __init__(self, root: Path, options: DataOptions) -> None:
+        self._root = root
+        self._options = options
+        self._lock = threading.Lock()
+        self._listing = self._list()
+
+    def catalogue(self) -> Catalogue:
+        return self._current().catalogue
+
+    def splits(self, client_id: str) -> Sequence[str]:
+        entry = self._data_entry(self._names(client_id))
+        if not entry.is_dir():
+            return ["train"]
+        return sorted({name.casefold() for name in list_entries(entry)} - {"metadata"})
+
+    def table(self, client_id: str, split: str) -> Table:
+        names = self._names(client_id)
+        path = entry = self._data_entry(names)
+        with located(client_id, self._relative(entry)):
+            watched = [entry]
+            if entry.is_dir():
+                inner = self._inside(entry, split) if split.casefold() != "metadata" else []
+                if not inner:
+                    raise Fault(
+                        f"it has no split {split!r}. Add a file or a folder of images with that "
+                        "name, or pass `holdout` to cut a test set from 'train'.",
+                        detail=f"Its splits are {self.splits(client_id)}.",
+                    )
+                path = self._only(inner)
+                watched.append(path)
+            else:
+                require_train(split)
+        with located(client_id, self._relative(path)):
+            require_inside(path, self._root)
+            if path.is_dir():
+                # Imported late, so that checking a folder of tables does not load TensorFlow.
+                from fedexec.data.readers.images import ImageFolder
+
+                images = ImageFolder(path, self._root)
+                snapshot, read = Snapshot([entry, *images.paths]), images.read
+                if ImageFolder(path, self._root).paths != images.paths:
+                    return Table(self._relative(path), read, lambda: False)
+            else:
+                snapshot = Snapshot(watched)
+                read = functools.partial(
+                    formats.read, path, formats.reader_for(path), self._options
+                )
+        is_current = self._watch(client_id, names, snapshot)
+        return Table(self._relative(path), read, is_current, len(snapshot))
+
+    def metadata(self, client_id: str) -> Table | None:
+        names = self._names(client_id)
+        paths = [self._root / name for name in names]
+        folders = [path for path in paths if path.is_dir()]
+        paths += [path for folder in folders for path in self._inside(folder, "metadata")]
+        files = list(filter(_is_json, paths))
+        if not files:
+            return None
+        path = self._only(files)
+        with located(client_id, self._relative(path)):
+            require_inside(path, self._root)
+        is_current = self._watch(client_id, names, Snapshot([*folders, path]))
+        return Table(self._relative(path), functools.partial(read_metadata, path), is_current)
+
+    def _watch(
+        self, client_id: str, names: tuple[str, ...], snapshot: Snapshot
+    ) -> Callable[[], bool]:
+        return lambda: snapshot.is_current() and self._current().entries.get(client_id) == names
+
+    def _names(self, client_id: str) -> tuple[str, ...]:
+        try:
+            return self._current().entries[client_id]
+        except KeyError:
+            raise unknown_client(client_id) from None
+
+    def _data_entry(self, names: tuple[str, ...]) -> Path:
+        paths = [self._root / name for name in names]
+        # JSON is metadata when there is something for it to be beside.
+        data = [path for path in paths if not _is_json(path)] or paths
+        # A workbook's own notes, or an archive beside its contents, do not compete with data.
+        entry = self._only([p for p in data if p.is_dir() or formats.is_known(p.name)] or data)
+        require_inside(entry, self._root)
+        return entry
+
+    def _inside(self, folder: Path, stem: str) -> list[Path]:
+        require_inside(folder, self._root)
+        entries = list_entries(folder).items()
+        wanted = stem.casefold()
+        return [
+            folder / name for key, names in entries if key.casefold() == wanted for name in names
+        ]
+
+    def _only(self, paths: list[Path]) -> Path:
+        if len(paths) > 1:
+            names = " and ".join(sorted(repr(self._relative(path)) for path in paths))
+            raise Fault(f"{names} could each be meant. Keep one of them.")
+        return paths[0]
+
+    def _relative(self, path: Path) -> str:
+        return as_text(str(path.relative_to(self._root)))
+
+    def _current(self) -> _Listing:
+        if not self._listing.snapshot.is_current():
+            # A disk that has gone away must not look like a site without clients.
+            with self._lock, contextlib.suppress(OSError):
+                if not self._listing.snapshot.is_current():
+                    self._listing = self._list()
+        return self._listing
+
+    def _list(self) -> _Listing:
+        snapshot = Snapshot([self._root])
+        entries = list_entries(self._root)
+        return _Listing(snapshot, entries, Catalogue.of(entries))
+
+
+def _is_json(path: Path) -> bool:
+    return path.suffix.lower() == ".json" and not path.is_dir()

@@ -1,0 +1,51 @@
+"""One file that is one client."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedexec.data.faults import located
+from fedexec.data.options import DataOptions
+from fedexec.data.readers import formats
+from fedexec.data.readers.json_records import read_metadata
+from fedexec.data.snapshots import Snapshot
+from fedexec.data.sources.entries import as_text, require_inside
+from fedexec.data.sources.source import Catalogue, Table, require_train, unknown_client
+
+
+class SingleFile:
+    def __init__(self, path: Path, options: DataOptions, name: str | None) -> None:
+        self._path = path
+        self._options = options
+        self._stem = formats.split_extension(path.name)[0]
+        self._catalogue = Catalogue.of([name or as_text(self._stem)])
+
+    def catalogue(self) -> Catalogue:
+        return self._catalogue
+
+    def splits(self, client_id: str) -> Sequence[str]:
+        return ["train"]
+
+    def table(self, client_id: str, split: str) -> Table:
+        self._require_known(client_id)
+        name = as_text(self._path.name)
+        with located(client_id, name):
+            require_train(split)
+        reader = formats.reader_for(self._path, default=formats.DELIMITED)
+        read = functools.partial(formats.read, self._path, reader, self._options)
+        return Table(name, read, Snapshot([self._path]).is_current)
+
+    def metadata(self, client_id: str) -> Table | None:
+        self._require_known(client_id)
+        path = self._path.with_name(f"{self._stem}.json")
+        if path == self._path or not path.is_file():
+            return None
+        require_inside(path, path.parent.resolve())
+        read = functools.partial(read_metadata, path)
+        return Table(as_text(path.name), read, Snapshot([path]).is_current)
+
+    def _require_known(self, client_id: str) -> None:
+        if client_id not in self._catalogue.ids:
+            raise unknown_client(client_id)
