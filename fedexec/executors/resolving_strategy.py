@@ -103,7 +103,8 @@ class _Pass:
 
     async def _run_client(self, index: int) -> dict[plan.Node, Any]:
         executor, stage = self._clients[index], self._stage
-        shared, own = self._shared[executor], {}
+        shared = self._shared[executor]
+        own: dict[plan.Node, ExecutorValue] = {}
 
         def held(node: plan.Node) -> ExecutorValue:
             if not node.per_client:
@@ -125,7 +126,7 @@ class _Pass:
             elif isinstance(sink, plan.Aggregate):
                 results[sink] = await self._at_server(held(sink.inputs[0]), executor)
             elif executor is not self._server:
-                # A remote executor runs nothing, and so prints nothing, until it is asked for a value.
+                # A remote executor runs and prints nothing until it is asked for a value.
                 await (await executor.create_value((), tff.StructType([]))).compute()
         return results
 

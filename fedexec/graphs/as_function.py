@@ -95,7 +95,7 @@ def _output_name(node: NodeDef, index: int, library: dict[str, FunctionDef]) -> 
         count = 1
         if key := output.number_attr or output.type_list_attr:
             default = next(attr.default_value for attr in op.attr if attr.name == key)
-            value = node.attr[key] if key in node.attr else default
+            value = node.attr.get(key, default)
             count = value.i if output.number_attr else len(value.list.type)
         if index < count:
             return f"{node.name}:{output.name}:{index}"

@@ -5,12 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping, MutableSequence
 from typing import Any
 
-from tensorflow.core.framework import attr_value_pb2, function_pb2, graph_pb2, node_def_pb2
-
-GraphDef = graph_pb2.GraphDef
-NodeDef = node_def_pb2.NodeDef
-FunctionDef = function_pb2.FunctionDef
-AttrValue = attr_value_pb2.AttrValue
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
 
 CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 
