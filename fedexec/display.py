@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import sys
 from collections.abc import Iterable
 
 
@@ -14,6 +15,24 @@ def html_table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> st
         '<table class="tex2jax_ignore mathjax_ignore">'
         f"<thead>{_row('th', header)}</thead><tbody>{body}</tbody></table>"
     )
+
+
+def release_outputs(kind: type) -> None:
+    """Takes the objects of a kind out of IPython's cache of cells' values.
+
+    A set-up cell that ends by showing its federation would otherwise keep the workers of each of
+    its runs alive, in `Out`. The user's own variables are left alone.
+    """
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    if shell is None:
+        return
+    outputs = shell.history_manager.output_hist
+    for number in [number for number, value in outputs.items() if type(value) is kind]:
+        shown = outputs.pop(number)
+        for namespace in (shell.user_ns, shell.user_ns_hidden, vars(shell.displayhook)):
+            for name in (f"_{number}", "_", "__", "___"):
+                if namespace.get(name) is shown:
+                    namespace[name] = None
 
 
 def _row(tag: str, cells: Iterable[object]) -> str:
