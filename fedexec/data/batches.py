@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import re
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Callable
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +21,11 @@ from fedexec.data.request import Field
 BATCH_BYTES = 2**21
 
 
-@dataclass(frozen=True)
+def rows_per_batch(row_bytes: int) -> int:
+    return max(1, BATCH_BYTES // max(row_bytes, 64))
+
+
+@dataclasses.dataclass(frozen=True)
 class Batch:
     """Some consecutive rows of a table.
 
@@ -45,9 +49,54 @@ class Batch:
         """The column that `name` means, in its plainest encoding."""
         return plain(self.table.column(self._header.find(name)))
 
+    def with_columns(self, names: Iterable[str]) -> Batch:
+        """Adds a column of missing values for each name that it lacks."""
+        table, present = self.table, set(map(name_key, self.table.column_names))
+        for name in names:
+            if name_key(name) not in present:
+                table = table.append_column(name, pa.nulls(len(self.rows)))
+        return dataclasses.replace(self, table=table)
+
+    def take(self, positions: np.ndarray) -> Batch:
+        return Batch(self.table.take(positions), self.rows[positions], self.decimal_mark)
+
     @functools.cached_property
     def _header(self) -> Header:
         return Header(self.table.column_names)
+
+
+def merged(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Joins small batches, since each costs the same to convert however few its rows."""
+    waiting: list[Batch] = []
+    nbytes = 0
+
+    def joined() -> Batch:
+        table = pa.concat_tables(batch.table for batch in waiting)
+        return Batch(table, np.concatenate([b.rows for b in waiting]), waiting[0].decimal_mark)
+
+    for batch in batches:
+        if not len(batch.rows):
+            continue
+        if waiting and (nbytes >= BATCH_BYTES or batch.table.schema != waiting[0].table.schema):
+            yield joined()
+            waiting, nbytes = [], 0
+        waiting.append(batch)
+        nbytes += batch.table.nbytes
+    if waiting:
+        yield joined()
+
+
+def with_late_columns(
+    read: Callable[[], Iterator[Batch]], fields: Sequence[Field] | None
+) -> Iterator[Batch]:
+    """Where rows name their own keys, one that a whole batch lacks is missing, not unknown."""
+    wanted = {name_key(column) for field in fields or () for column in field.columns}
+    names: dict[str, None] = {}
+    for number, batch in enumerate(read()):
+        names.update(dict.fromkeys(batch.table.column_names))
+        if not number and not wanted <= set(map(name_key, names)):
+            names.update({name: None for later in read() for name in later.table.column_names})
+        yield batch.with_columns(names)
 
 
 class Header:
@@ -95,6 +144,8 @@ def plain(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if isinstance(column, pa.ExtensionArray):
         column = column.storage
+    if column.type in (pa.string_view(), pa.binary_view()):
+        return column.cast(pa.large_binary() if column.type == pa.binary_view() else "large_string")
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 
 
@@ -109,7 +160,8 @@ def from_numpy(values: np.ndarray) -> pa.Array:
     """One row for each index of the first axis."""
     flat = values.reshape(-1).astype(values.dtype.newbyteorder("="), copy=False)
     # Arrow would end fixed-width text at its first zero byte.
-    column = pa.array(flat.astype(object) if flat.dtype.kind in "SU" else flat)
+    flat = flat.astype(object) if flat.dtype.kind in "SU" else flat
+    column = from_objects(flat) if flat.dtype == object else pa.array(flat)
     if 0 in values.shape[1:]:
         return from_ragged(column, np.tile(values.shape[1:], (len(values), 1)))
     for size in reversed(values.shape[1:]):
@@ -125,11 +177,11 @@ def from_ragged(values: pa.Array, shapes: np.ndarray) -> pa.Array:
     return values
 
 
-def from_objects(cells: Sequence[Any]) -> pa.Array:
+def from_objects(cells: Sequence[Any] | np.ndarray) -> pa.Array:
     """A column of Python values. Where their types differ they become text, as in a CSV file."""
-    for spell in (lambda cell: cell, _as_lists, _as_text):
+    for spell in (None, _as_lists, _as_text):
         with contextlib.suppress(pa.ArrowException, TypeError, OverflowError):
-            return pa.array(list(map(spell, cells)), from_pandas=True)
+            return plain(pa.array(list(map(spell, cells)) if spell else cells, from_pandas=True))
     return pa.array([None if cell is None else str(cell) for cell in cells], pa.string())
 
 
@@ -140,7 +192,7 @@ def _as_lists(cell: Any) -> Any:
 def _as_text(cell: Any) -> Any:
     if isinstance(cell, (list, tuple, np.ndarray)):
         return list(map(_as_text, cell))
-    return None if cell is None else str(cell)
+    return None if cell is None or cell != cell else str(cell)
 
 
 def to_mask(flags: pa.Array) -> np.ndarray:

@@ -25,6 +25,7 @@ NOT_A_NUMBER = (
     "the value is not a number. Correct it; or name it with --csv-missing if it marks a missing "
     "value, or in `classes` if it is a label."
 )
+NOT_A_BOOLEAN = "the value is not true, false, yes, no, 1 or 0. Correct it."
 TRUE = ("true", "yes", "t", "y")
 FALSE = ("false", "no", "f", "n")
 
@@ -91,8 +92,7 @@ def to_booleans(column: pa.Array) -> Cells:
         column = _with_digits_for(to_text(column), TRUE, FALSE)
     numbers = to_numbers(column, ".")
     refused = ~numbers.missing & (numbers.values != 0) & (numbers.values != 1)
-    reason = "the value is not true, false, yes, no, 1 or 0. Correct it."
-    return Cells(numbers.values == 1, numbers.missing, {reason: refused})
+    return Cells(numbers.values == 1, numbers.missing, {NOT_A_BOOLEAN: refused})
 
 
 def _parse_numbers(column: pa.Array, decimal_mark: str) -> Cells:

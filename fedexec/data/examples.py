@@ -106,11 +106,10 @@ class _Column:
         self, field: Field, shape: tuple[int | None, ...], missing: str
     ) -> tuple[Values, np.ndarray]:
         nested = shapes.unnest(self._as_lists(field, shape))
-        self._refuse(nested.uneven, "its lists differ in length. Pad them to one length.")
+        self._refuse(nested.uneven, shapes.UNEVEN)
         fitted, misfit = shapes.fit(nested.shapes, shape)
-        sizes = nested.sizes
         # A tf.train.Example has no null, only an empty list.
-        absent = nested.absent | (misfit & (sizes == 0))
+        absent = nested.absent | (misfit & (nested.sizes == 0))
         if (misfit := misfit & ~absent).any():
             stored = nested.shapes[misfit.argmax()].tolist()
             self._refuse(
@@ -124,9 +123,9 @@ class _Column:
             fault.column = self._name
             raise
         for reason, refused in converted.refused.items():
-            self._refuse(_rows_with(refused, sizes), reason)
+            self._refuse(nested.rows_with(refused), reason)
 
-        gaps = absent | _rows_with(converted.missing, sizes)
+        gaps = absent | nested.rows_with(converted.missing)
         if missing == "error":
             self._refuse(gaps, 'the value is missing. Fill it in, or pass missing="drop" or "nan".')
         elif missing == "nan":
@@ -158,14 +157,6 @@ class _Column:
                 detail=f"The cell holds {quote(self._cells[index].as_py())}.",
                 file=self._batch.files[index] if self._batch.files else None,
             )
-
-
-def _rows_with(marked: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """From a mask of values to a mask of the rows that own them."""
-    rows = np.zeros(len(sizes), bool)
-    if marked.any():
-        rows[np.searchsorted(sizes.cumsum(), np.flatnonzero(marked), side="right")] = True
-    return rows
 
 
 def _with_placeholders(

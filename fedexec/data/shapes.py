@@ -12,6 +12,8 @@ import pyarrow.compute as pc
 from fedexec.data.batches import is_list, plain, to_mask
 from fedexec.data.numerals import MISSING
 
+UNEVEN = "its lists differ in length. Pad them to one length."
+
 
 @dataclass(frozen=True)
 class Nested:
@@ -32,6 +34,13 @@ class Nested:
     @property
     def sizes(self) -> np.ndarray:
         return self.shapes.prod(axis=1)
+
+    def rows_with(self, marked: np.ndarray) -> np.ndarray:
+        """From a mask of values to a mask of the rows that own them."""
+        rows = np.zeros(len(self.shapes), bool)
+        if marked.any():
+            rows[np.searchsorted(self.sizes.cumsum(), np.flatnonzero(marked), side="right")] = True
+        return rows
 
 
 def unnest(column: pa.Array) -> Nested:

@@ -32,7 +32,7 @@ _PATH_BYTES = 512
 @dataclass(frozen=True)
 class _Answer:
     tensors: list[tf.Tensor]
-    table: Table
+    is_current: Callable[[], bool] | None
     nbytes: int
     # A streamed dataset works only while its maker lives.
     maker: DatasetMaker | None = None
@@ -82,12 +82,12 @@ class Site:
         key = (service, request, client_id)
         with self._lock:
             answer = self._answers.get(key)
-        if answer and answer.table.is_current and answer.table.is_current():
+        if answer and answer.is_current and answer.is_current():
             return answer.tensors
         with self._lock:
             self._answers.pop(key, None)
         answer = load(request, client_id.decode(errors="replace"))
-        if answer.table.is_current and answer.nbytes <= self._answers.maxsize:
+        if answer.is_current and answer.nbytes <= self._answers.maxsize:
             with self._lock:
                 self._answers[key] = answer
         return answer.tensors
@@ -106,12 +106,12 @@ class Site:
                 parts.append(part)
                 nbytes += sum(values.nbytes for values in part)
                 if nbytes > self._largest_client:
-                    return _Answer([maker.streamed(client_id)], table, overhead, maker)
+                    return _Answer([maker.streamed(client_id)], table.is_current, overhead, maker)
             examples = [
                 Values.join(field, [part[index] for part in parts])
                 for index, field in enumerate(request.fields)
             ]
-            return _Answer([maker.in_memory(examples)], table, overhead + nbytes)
+            return _Answer([maker.in_memory(examples)], table.is_current, overhead + nbytes)
 
         find = functools.partial(self._source.table, client_id, request.stored_split)
         return read_steadily(client_id, find, load)
@@ -132,7 +132,7 @@ class Site:
             if table is None:
                 raise Fault(
                     "it has no metadata. That is a JSON file with the name of the client's own "
-                    "file, or metadata.json in its folder."
+                    "file, or metadata.json in its folder. --client-column and --loader have none."
                 )
             return table
 
@@ -143,6 +143,6 @@ class Site:
                 for f, v in zip(request.fields, record)
             ]
             nbytes = _ENTRY_BYTES + len(request_json) + sum(values.nbytes for values in record)
-            return _Answer(tensors, table, nbytes)
+            return _Answer(tensors, table.is_current, nbytes)
 
         return read_steadily(client_id, find, load)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import csv
 
-from fedexec.data.batches import Batch
+from fedexec.data.batches import Batch, Header
 from fedexec.data.faults import Fault, quote, reading
 from fedexec.data.options import DataOptions
 from fedexec.data.readers import grid
@@ -30,6 +30,8 @@ def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> It
         first = next(blocks, b"")
         dialect = sniff(first, options)
         rows_before = dialect.layout.skip
+        # Without this, a file whose only row was taken for its header would seem to be empty.
+        Header(dialect.layout.names).select(fields)
         for block in _whole_rows(itertools.chain([first[dialect.start :]], blocks), dialect):
             if block is None:
                 raise Fault(
@@ -39,6 +41,9 @@ def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> It
                 )
             table, rows, rows_before = _parse(block, dialect, rows_before)
             yield grid.to_batch(table.columns, rows, dialect.layout, options, dialect.decimal_mark)
+        if rows_before == dialect.layout.skip:
+            columns = [pa.array([], pa.string())] * dialect.layout.width
+            yield grid.to_batch(columns, np.arange(0), dialect.layout, options)
 
 
 def _whole_rows(blocks: Iterable[bytes], dialect: Dialect) -> Iterator[bytes | None]:

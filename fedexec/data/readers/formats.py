@@ -30,6 +30,10 @@ _READERS = {
 }
 
 
+class UnknownFormat(Fault):
+    """The file may be sound, but no reader knows its format."""
+
+
 def split_extension(name: str) -> tuple[str, str]:
     """Returns a file's name less its extension, and the extension in lower case."""
     dot = name.rfind(".")
@@ -45,7 +49,7 @@ def is_known(name: str) -> bool:
 def reader_for(path: Path, default: str | None = None) -> str:
     reader = _READERS.get(split_extension(path.name)[1], default)
     if reader is None:
-        raise Fault(
+        raise UnknownFormat(
             "fedexec does not read this format. Save it as .csv, .tsv, .xlsx, .parquet, .jsonl, "
             ".npz or .tfrecord, or open it with your own TensorFlow ops."
         )

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
-from fedexec.data.batches import Batch, flattened, from_objects
+from fedexec.data.batches import Batch, flattened, from_objects, with_late_columns
 from fedexec.data.faults import Fault, describe, reading
 from fedexec.data.options import DataOptions
 from fedexec.data.readers.text import utf8_blocks
@@ -21,23 +21,22 @@ from fedexec.data.request import Field
 
 def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> Iterator[Batch]:
     with reading("JSON Lines"):
-        lines_before = 0
-        names: dict[str, None] = {}
-        for block in _whole_lines(path):
-            lines = block.splitlines()
-            filled = np.fromiter(map(bool, map(bytes.strip, lines)), bool, len(lines))
-            rows = lines_before + 1 + np.flatnonzero(filled)
-            lines_before += len(lines)
-            if not len(rows):
-                continue
-            table = _parse(block)
-            if table is None or table.num_rows != len(rows):
-                table = _to_table(map(_record, filter(bytes.strip, lines), rows.tolist()))
-            # A key that none of these lines has is missing from them, not unknown.
-            for name in names.keys() - set(table.column_names):
-                table = table.append_column(name, pa.nulls(len(rows)))
-            names.update(dict.fromkeys(table.column_names))
-            yield Batch(table, rows)
+        yield from with_late_columns(lambda: _batches(path), fields)
+
+
+def _batches(path: Path) -> Iterator[Batch]:
+    lines_before = 0
+    for block in _whole_lines(path):
+        lines = block.splitlines()
+        filled = np.fromiter(map(bool, map(bytes.strip, lines)), bool, len(lines))
+        rows = lines_before + 1 + np.flatnonzero(filled)
+        lines_before += len(lines)
+        if not len(rows):
+            continue
+        table = _parse(block)
+        if table is None or table.num_rows != len(rows):
+            table = _to_table(map(_record, filter(bytes.strip, lines), rows.tolist()))
+        yield Batch(table, rows)
 
 
 def read_metadata(path: Path, fields: Sequence[Field] | None) -> Iterator[Batch]:

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.lib import format as npy
 
-from fedexec.data.batches import BATCH_BYTES, Batch, Header, from_numpy
+from fedexec.data.batches import Batch, Header, from_numpy, rows_per_batch
 from fedexec.data.faults import Fault, reading
 from fedexec.data.options import DataOptions
 from fedexec.data.request import Field
@@ -33,7 +33,7 @@ def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> It
         if fields is None:
             arrays = [array for array in arrays if array.shape]
         count = _row_count(arrays)
-        step = max(1, BATCH_BYTES // max(1, sum(array.row_bytes for array in arrays)))
+        step = rows_per_batch(sum(array.row_bytes for array in arrays))
         for start in range(0, max(count, 1), step):
             size = min(step, count - start)
             columns = {array.name: from_numpy(array.take(size)) for array in arrays}

@@ -47,6 +47,6 @@ def as_text(name: str) -> str:
     return name if name.isascii() else os.fsencode(name).decode("utf-8", "backslashreplace")
 
 
-def require_inside(path: str | Path, root: Path) -> None:
+def require_inside(path: str | Path, root: Path, name: str) -> None:
     if not Path(os.path.realpath(path)).is_relative_to(root):
-        raise Fault("it is a link that leads out of --data. Move or copy the data inside.")
+        raise Fault("it is a link that leads out of --data. Move the data inside.", file=name)

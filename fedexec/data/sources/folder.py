@@ -13,6 +13,7 @@ from typing import Callable
 from fedexec.data.faults import Fault, located
 from fedexec.data.options import DataOptions
 from fedexec.data.readers import formats
+from fedexec.data.readers.images import ImageFolder
 from fedexec.data.readers.json_records import read_metadata
 from fedexec.data.snapshots import Snapshot
 from fedexec.data.sources.entries import as_text, list_entries, require_inside
@@ -62,11 +63,8 @@ class Folder:
             else:
                 require_train(split)
         with located(client_id, self._relative(path)):
-            require_inside(path, self._root)
+            self._require_inside(path)
             if path.is_dir():
-                # Imported late, so that checking a folder of tables does not load TensorFlow.
-                from fedexec.data.readers.images import ImageFolder
-
                 images = ImageFolder(path, self._root)
                 snapshot, read = Snapshot([entry, *images.paths]), images.read
                 if ImageFolder(path, self._root).paths != images.paths:
@@ -88,8 +86,7 @@ class Folder:
         if not files:
             return None
         path = self._only(files)
-        with located(client_id, self._relative(path)):
-            require_inside(path, self._root)
+        self._require_inside(path)
         is_current = self._watch(client_id, names, Snapshot([*folders, path]))
         return Table(self._relative(path), functools.partial(read_metadata, path), is_current)
 
@@ -110,16 +107,19 @@ class Folder:
         data = [path for path in paths if not _is_json(path)] or paths
         # A workbook's own notes, or an archive beside its contents, do not compete with data.
         entry = self._only([p for p in data if p.is_dir() or formats.is_known(p.name)] or data)
-        require_inside(entry, self._root)
+        self._require_inside(entry)
         return entry
 
     def _inside(self, folder: Path, stem: str) -> list[Path]:
-        require_inside(folder, self._root)
+        self._require_inside(folder)
         entries = list_entries(folder).items()
         wanted = stem.casefold()
         return [
             folder / name for key, names in entries if key.casefold() == wanted for name in names
         ]
+
+    def _require_inside(self, path: Path) -> None:
+        require_inside(path, self._root, self._relative(path))
 
     def _only(self, paths: list[Path]) -> Path:
         if len(paths) > 1:

@@ -42,7 +42,7 @@ class SingleFile:
         path = self._path.with_name(f"{self._stem}.json")
         if path == self._path or not path.is_file():
             return None
-        require_inside(path, path.parent.resolve())
+        require_inside(path, path.parent.resolve(), as_text(path.name))
         read = functools.partial(read_metadata, path)
         return Table(as_text(path.name), read, Snapshot([path]).is_current)
 

@@ -1,0 +1,123 @@
+"""`fedexec data check` and `fedexec data split`."""
+
+from __future__ import annotations
+
+import argparse
+import collections
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from fedexec.cli.flags import add_flags, read_flags
+from fedexec.data.options import DataOptions
+
+if TYPE_CHECKING:
+    from fedexec.data.survey import Survey
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser("data", help="check a site's data, or split a data set")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    _register_check(commands)
+    _register_split(commands)
+
+
+def _register_check(commands: Any) -> None:
+    parser = commands.add_parser(
+        "check",
+        help="show what a worker would make of a path",
+        description="Reads all of a site's data as a worker would, and lists its clients, columns "
+        "and problems. Exits with 1 if there is a problem. The output quotes cells.",
+    )
+    parser.add_argument("data", metavar="PATH", nargs="?", help="what the worker gets as --data")
+    parser.add_argument("--name", help="the worker's name, which is a single file's client ID")
+    add_flags(parser, DataOptions, skip={"data"})
+    parser.set_defaults(run=run_check)
+
+
+def _register_split(commands: Any) -> None:
+    parser = commands.add_parser(
+        "split",
+        help="cut one data set into sites and clients",
+        description="Writes a folder for each site, with a file for each of its clients.",
+    )
+    parser.add_argument("data", metavar="FILE", help="a table in any format that workers read")
+    parser.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
+    parser.add_argument("--sites", metavar="N", type=int, required=True, help="how many folders")
+    by = parser.add_mutually_exclusive_group(required=True)
+    by.add_argument("--clients", metavar="N", type=int, help="how many clients, over all sites")
+    by.add_argument("--client-column", metavar="NAME", help="one client for each of its values")
+    parser.add_argument("--label", metavar="COLUMN", help="give clients unequal shares of these")
+    parser.add_argument(
+        "--alpha", metavar="A", type=float, help="the Dirichlet parameter: smaller is more skewed"
+    )
+    parser.add_argument("--seed", metavar="S", type=int, default=0, help="fixes who gets what")
+    add_flags(parser, DataOptions, skip={"data", "client_column", "loader"})
+    parser.set_defaults(run=run_split)
+
+
+def run_check(arguments: argparse.Namespace) -> int:
+    from fedexec.data.survey import Survey
+
+    survey = Survey(read_flags(arguments, DataOptions), arguments.name)
+    _print_table(("client", "split", "rows", "missing values", "file"), _split_rows(survey))
+    _print_table(("column", "type", "missing", "found in"), _column_rows(survey))
+    _print_table(("client", "metadata"), [(c, ", ".join(k)) for c, k in survey.metadata.items()])
+    for kind, messages in (("Note", survey.notes), ("Problem", survey.problems)):
+        for message in messages:
+            print(f"{kind}: " + "\n    ".join(map(_printable, message.strip().split("\n"))))
+    rows = sum(split.rows for split in survey.splits)
+    print(
+        f"{_count(len(survey.client_ids), 'client')}, {_count(rows, 'row')}, "
+        f"{_count(len(survey.problems), 'problem')}."
+    )
+    return 1 if survey.problems else 0
+
+
+def run_split(arguments: argparse.Namespace) -> int:
+    from fedexec.data.splitting import Plan, split
+
+    flags = ("sites", "clients", "client_column", "label", "alpha", "seed")
+    plan = Plan(**{flag: getattr(arguments, flag) for flag in flags})
+    options = DataOptions(
+        arguments.data, csv_columns=arguments.csv_columns, csv_missing=arguments.csv_missing
+    )
+    rows = []
+    for site, clients in split(options, plan, Path(arguments.out)).items():
+        sizes = clients.values()
+        rows.append((Path(arguments.out, site), len(sizes), sum(sizes), min(sizes), max(sizes)))
+    _print_table(("site", "clients", "rows", "smallest client", "largest client"), rows)
+    print("Serve each with: fedexec worker --data SITE")
+    return 0
+
+
+def _split_rows(survey: Survey) -> Iterable[Sequence[object]]:
+    for split in survey.splits:
+        missing = sum(column.profile.missing for column in split.columns.values())
+        yield split.client_id, split.name, split.rows, missing, split.file or ""
+
+
+def _column_rows(survey: Survey) -> Iterable[Sequence[object]]:
+    uses = collections.Counter(key for split in survey.splits for key in split.columns)
+    for key, column in survey.columns.items():
+        found_in = f"{uses[key]} of {_count(len(survey.splits), 'split')}"
+        yield column.name, column.profile.type, column.profile.missing, found_in
+
+
+def _print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    lines = [list(header), *([_printable(str(cell)) for cell in row] for row in rows)]
+    if len(lines) == 1:
+        return
+    widths = [max(map(len, column)) for column in zip(*lines)]
+    for line in lines:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    print()
+
+
+def _printable(text: str) -> str:
+    """Names come from files, and must not steer the terminal."""
+    return text if text.isprintable() else repr(text)[1:-1]
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,108 @@
+"""A folder of images, with the columns `image` and `label`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from fedexec.data.batches import BATCH_BYTES, Batch, Header, from_numpy, from_ragged, name_key
+from fedexec.data.faults import Fault, quote, reading
+from fedexec.data.readers.pixels import decode
+from fedexec.data.request import Field
+from fedexec.data.sources.entries import as_text, is_stray, require_inside
+
+# Annotations. Any other file is taken for an image, so that none is left out unnoticed.
+_SIDECARS = (".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".yaml", ".yml")
+_AS_STORED = Field("image", "uint8", (None, None, None), ("image",))
+
+
+class ImageFolder:
+    """Lists the folder when it is made, and opens no image until it is read.
+
+    Attributes:
+        paths: Every folder and image in it.
+    """
+
+    def __init__(self, folder: Path, root: Path) -> None:
+        self._folder, self._root = str(folder), root
+        self._split = as_text(str(folder.relative_to(root)))
+        self.paths: list[str] = []
+        self._images: list[tuple[str, str | None]] = []
+        self._walk(self._folder, None, ())
+
+    def _walk(self, folder: str, label: str | None, above: tuple[str, ...]) -> None:
+        real = os.path.realpath(folder)
+        if real in above:
+            raise Fault("a link in it leads back to itself. Remove it.", detail=quote(folder))
+        self.paths.append(folder)
+        with os.scandir(folder) as listing:
+            entries = sorted((e for e in listing if not is_stray(e.name)), key=lambda e: e.name)
+        for entry in entries:
+            if entry.is_symlink():
+                name = self._name(os.path.join(entry.path, "*") if entry.is_dir() else entry.path)
+                require_inside(entry.path, self._root, name)
+            if entry.is_dir():
+                self._walk(entry.path, label or as_text(entry.name), (*above, real))
+            elif not entry.name.lower().endswith(_SIDECARS):
+                self.paths.append(entry.path)
+                self._images.append((entry.path, label))
+
+    def read(self, fields: Sequence[Field] | None) -> Iterator[Batch]:
+        names = Header(["image", "label"]).select(fields)
+        field = _image_field(fields) if "image" in names else None
+        images, start, nbytes = [], 0, 0
+        for row, (path, _) in enumerate(self._images, 1):
+            if field is not None:
+                images.append(self._load(path, row, field))
+                nbytes += len(images[-1]) if field.dtype == "string" else images[-1].nbytes
+            if nbytes >= BATCH_BYTES or row == len(self._images):
+                yield self._batch(start, row, images)
+                images, start, nbytes = [], row, 0
+
+    def _load(self, path: str, row: int, field: Field) -> np.ndarray | bytes:
+        try:
+            if not os.path.isfile(path):  # Opening a pipe would block for ever.
+                raise Fault("it is not a regular file. Put the image itself there.")
+            with reading("a PNG, JPEG, TIFF, BMP, GIF, WebP or PPM image"):
+                return Path(path).read_bytes() if field.dtype == "string" else decode(path, field)
+        except Fault as fault:
+            fault.row, fault.column = row, "image"
+            fault.file = self._name(path)
+            fault.detail = f"It is {os.path.relpath(path, self._root)!r}. {fault.detail}".strip()
+            raise
+
+    def _batch(self, start: int, end: int, images: list[np.ndarray | bytes]) -> Batch:
+        paths, labels = zip(*self._images[start:end])
+        columns = {"image": _to_column(images)} if images else {}
+        table = pa.table({**columns, "label": pa.array(labels, pa.string())})
+        return Batch(table, np.arange(start + 1, end + 1), files=list(map(self._name, paths)))
+
+    def _name(self, path: str) -> str:
+        """An image's name in errors. Its folder's name is its label, which stays at the site."""
+        folder, name = os.path.split(path)
+        return f"{self._split}/{'' if folder == self._folder else '*/'}{as_text(name)}"
+
+
+def _image_field(fields: Sequence[Field] | None) -> Field:
+    if fields is None:
+        return _AS_STORED
+    first, *others = [field for field in fields if "image" in map(name_key, field.columns)]
+    if any((other.dtype, other.shape) != (first.dtype, first.shape) for other in others):
+        raise Fault(
+            "the spec asks for it in two forms. Ask for one, and derive the other.", column="image"
+        )
+    return first
+
+
+def _to_column(images: Sequence[np.ndarray | bytes]) -> pa.Array:
+    arrays = [image for image in images if isinstance(image, np.ndarray)]
+    if not arrays:
+        return pa.array(images, pa.large_binary())
+    shapes = np.array([image.shape for image in arrays])
+    if (shapes == shapes[0]).all():
+        return from_numpy(np.stack(arrays))
+    return from_ragged(pa.array(np.concatenate([image.ravel() for image in arrays])), shapes)
