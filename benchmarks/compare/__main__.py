@@ -1,0 +1,82 @@
+"""The command line. It exits with 1 unless every contender reached the same loss."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.compare import chart, report, workloads
+from benchmarks.compare.contenders import CONTENDERS
+from benchmarks.compare.entrant import ContenderFailed, reason_to_skip
+from benchmarks.compare.race import race
+from benchmarks.compare.workloads import WORKLOADS, Course
+
+_TEST_EXAMPLES = 2000
+
+
+def _parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.compare",
+        description="Times FedAvg on fedexec, stock TFF, Flower and bare TensorFlow.",
+    )
+    add = parser.add_argument
+    add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    add("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    add("--turns", type=int, default=3, help="how often each contender has its turn (3)")
+    add("--turn-seconds", type=float, default=3, help="for how long a turn begins rounds (3)")
+    add("--data", type=Path, default=workloads.FASHION_MNIST, help="the folder of Fashion-MNIST")
+    add("--chart", type=Path, help="where to draw the times, as PNG or SVG")
+    options = parser.parse_args()
+    if options.turns < 1:
+        parser.error("--turns must be at least 1.")
+    if options.chart and not (
+        options.chart.suffix in (".png", ".svg") and options.chart.parent.is_dir()
+    ):
+        parser.error("--chart must name a .png or .svg file in a folder that exists.")
+    return options
+
+
+def main() -> None:
+    options = _parse()
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    train = workloads.fashion_mnist(options.data, "train")
+    test = workloads.scaled(
+        workloads.fashion_mnist(options.data, "t10k"), np.arange(_TEST_EXAMPLES)
+    )
+    results = {}
+    for workload in map(WORKLOADS.get, options.workloads):
+        names = []
+        for name in dict.fromkeys(options.contenders):
+            if reason := reason_to_skip(CONTENDERS[name], workload.clients):
+                print(f"{workload.name}: skipping {name}: {reason}.", file=sys.stderr)
+            else:
+                names.append(name)
+        if not names:
+            continue
+        with tempfile.TemporaryDirectory() as folder:
+            course = Course.lay_out(Path(folder), workload, train)
+            results[workload.name] = race(
+                course, names, test, turns=options.turns, turn_seconds=options.turn_seconds
+            )
+        print(report.details(workload.name, results[workload.name]), end="\n\n", flush=True)
+    if not results:
+        sys.exit("No contender could run.")
+    for name in options.contenders:
+        if CONTENDERS[name].function.startswith("remote:"):
+            print(report.ratios(name, results), end="\n\n")
+    if options.chart:
+        chart.draw(results, options.chart)
+    if not all(result.same_loss for found in results.values() for result in found.values()):
+        sys.exit("The contenders did not all reach the same loss, so their times do not compare.")
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except ContenderFailed as error:
+        sys.exit(str(error))
