@@ -7,7 +7,10 @@ demo: $(READY)
 	$(BIN)/fedexec demo
 
 test: $(READY)
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q -n 2 --dist loadfile
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -17,7 +20,7 @@ lint: $(READY)
 
 # Run after editing protocol.proto. The generated module is committed.
 protocol: $(READY)
-	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. fedexec/transport/protocol.proto
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. fedexec/transport/protocol.proto
 
 $(READY): requirements.txt setup.py
 	test -x $(BIN)/python || { python=$$(sh scripts/find-python) && "$$python" -m venv .venv; }

@@ -18,9 +18,15 @@ from fedexec.errors import (
 )
 
 if TYPE_CHECKING:
-    from fedexec import framework, learning
+    import fedexec.framework as framework
+    import fedexec.learning as learning
     from fedexec.clusters.local import LocalCluster
-    from fedexec.coordinator.federation import Federation, connect, set_remote_execution_context
+    from fedexec.coordinator.federation import (
+        Federation,
+        connect,
+        listen,
+        set_remote_execution_context,
+    )
     from fedexec.data.computations import client_dataset, client_metadata
 
 __all__ = [
@@ -39,6 +45,7 @@ __all__ = [
     "connect",
     "framework",
     "learning",
+    "listen",
     "set_remote_execution_context",
 ]
 
@@ -49,6 +56,7 @@ _HOMES = {
     "client_dataset": "data.computations",
     "client_metadata": "data.computations",
     "connect": "coordinator.federation",
+    "listen": "coordinator.federation",
     "set_remote_execution_context": "coordinator.federation",
 }
 

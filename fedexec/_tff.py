@@ -3,6 +3,7 @@
 Later versions of TFF move most of these names, so they stand in one place.
 """
 
+import atexit
 import importlib.util
 
 if importlib.util.find_spec("tensorflow_federated") is None:
@@ -15,7 +16,12 @@ if importlib.util.find_spec("tensorflow_federated") is None:
 import tensorflow as tf
 import tensorflow_federated as tff
 from tensorflow_federated.proto.v0 import computation_pb2, executor_pb2
+from tensorflow_federated.proto.v0.computation_pb2 import Computation as ComputationProto
+from tensorflow_federated.proto.v0.executor_pb2 import Value as ValueProto
 from tensorflow_federated.python.core.impl.compiler import array
+from tensorflow_federated.python.core.impl.context_stack.set_default_context import (
+    set_no_default_context,
+)
 from tensorflow_federated.python.core.impl.executors.executor_base import Executor
 from tensorflow_federated.python.core.impl.executors.executor_value_base import ExecutorValue
 from tensorflow_federated.python.core.impl.executors.remote_executor import RemoteValue
@@ -23,13 +29,18 @@ from tensorflow_federated.python.core.impl.executors.remote_executor import Remo
 Struct = tff.structure.Struct
 
 __all__ = [
+    "ComputationProto",
     "Executor",
     "ExecutorValue",
     "RemoteValue",
     "Struct",
+    "ValueProto",
     "array",
     "computation_pb2",
     "executor_pb2",
     "tf",
     "tff",
 ]
+
+# TFF's own default context prints a traceback if it is still the default when Python ends.
+atexit.register(set_no_default_context)

@@ -27,6 +27,8 @@ class FedexecError(Exception):
         self._detail = _detail
         # Which of an executor's clients failed. Only the coordinator can turn that into an ID.
         self._position: int | None = None
+        # The rule of a site's policy that refused, for its audit log.
+        self._rule: str | None = None
 
     def __str__(self) -> str:
         text = f"{self._message}\n{self._detail}" if self._detail else self._message

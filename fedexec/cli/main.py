@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from absl.flags import argparse_flags
 
 from fedexec._version import __version__
-from fedexec.cli import demo
+from fedexec.cli import certs, data, demo, worker
 from fedexec.errors import FedexecError
 
 # Each has `register(subparsers)`, which sets the default `run`. None imports TensorFlow until it
 # runs, so that --help is quick.
-COMMANDS = (demo,)
+COMMANDS = (worker, demo, data, certs)
 
 
 def build_parser() -> argparse_flags.ArgumentParser:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import os
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
@@ -14,13 +16,15 @@ from fedexec.coordinator.contexts import AsyncExecutionContext, ExecutionContext
 from fedexec.coordinator.options import Options
 from fedexec.coordinator.remote_factory import RemoteExecutorFactory
 from fedexec.coordinator.reports import CallReport, WorkerReport
-from fedexec.display import html_table
+from fedexec.coordinator.team import Team
+from fedexec.display import html_table, release_outputs
 from fedexec.errors import FedexecError
 
 
 def connect(
     workers: Iterable[str | grpc.Channel],
     *,
+    certs: str | os.PathLike | None = None,
     insecure: bool = False,
     timeout: float = 30.0,
     deadline: float | None = None,
@@ -33,6 +37,7 @@ def connect(
 
     Args:
         workers: Addresses such as "clinic-a:8470", or `grpc.Channel`s.
+        certs: A coordinator's folder from `fedexec certs issue`, for mutual TLS.
         insecure: Allows addresses beyond this machine, without encryption or authentication.
         timeout: Seconds for which a worker may be unreachable or silent.
         deadline: Seconds that one call may take. A rerun without late workers gets as many again.
@@ -45,9 +50,12 @@ def connect(
 
     Raises:
         ArgumentError: If an option or an address is wrong.
-        WorkerUnavailableError: If a worker has not answered within `timeout`.
+        WorkerUnavailableError: If a worker has not answered within `timeout`, or its certificate
+            will not do.
+        PolicyError: If a site does not admit this coordinator.
     """
     options = Options(
+        certs=certs,
         insecure=insecure,
         timeout=timeout,
         deadline=deadline,
@@ -56,14 +64,28 @@ def connect(
         rpc_mode=rpc_mode,
         limits=limits,
     )
-    return Federation(RemoteExecutorFactory(workers, options))
+    return Federation(RemoteExecutorFactory.dial(workers, options))
 
 
 def set_remote_execution_context(
     channels: Iterable[str | grpc.Channel], **options: Any
 ) -> Federation:
-    """`connect`, under the name that TFF once had for it."""
-    return Federation(RemoteExecutorFactory(channels, Options.of(options)))
+    """`connect`, with its options and errors, under the name that TFF once had for it."""
+    return Federation(RemoteExecutorFactory.dial(channels, Options.of(options)))
+
+
+def listen(address: str, *, workers: int, **options: Any) -> Federation:
+    """`connect` for workers that dial in, having been started with `--join`.
+
+    It waits up to `timeout` for them. The first to prove themselves are the federation's workers
+    for good, also after a restart, and any others are turned away.
+
+    Args:
+        address: Where to listen, such as "0.0.0.0:8470".
+        workers: How many workers to wait for.
+        **options: Those of `connect`, whose errors it raises too.
+    """
+    return Federation(RemoteExecutorFactory(Team.gather(address, workers, Options.of(options))))
 
 
 class Federation:
@@ -78,6 +100,7 @@ class Federation:
     """
 
     def __init__(self, factory: RemoteExecutorFactory) -> None:
+        release_outputs(Federation)
         self._factory = factory
         self.context = ExecutionContext(factory)
         self.async_context = AsyncExecutionContext(factory)
@@ -153,18 +176,26 @@ class _PreviousContext:
     def __init__(self) -> None:
         self._held = tff.framework.get_context_stack()._stack[0]
         self._weak = weakref.ref(self._held)
+        self._claimed = False
         self._timer: threading.Timer | None = None
         if isinstance(self._held, ExecutionContext):
-            self._timer = threading.Timer(0.5, setattr, (self, "_held", None))
+            self._timer = threading.Timer(0.5, self._let_go)
             self._timer.daemon = True
             self._timer.start()
+
+    def _let_go(self) -> None:
+        self._held = None
+        gc.collect()  # A failed or interrupted call leaves its federation in a reference cycle.
 
     def stop_waiting(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
             self._timer.join()
+            if not self._claimed:
+                self._held = None
 
     def hold(self) -> None:
+        self._claimed = True
         self.stop_waiting()
         self._held = self._weak()
 

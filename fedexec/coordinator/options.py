@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import numbers
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -20,6 +20,7 @@ _GONE = {
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    certs: str | os.PathLike | None = None
     insecure: bool = False
     timeout: float = DEFAULT_TIMEOUT
     deadline: float | None = None
@@ -42,9 +43,13 @@ class Options:
         connection_class(self.rpc_mode)
         if not isinstance(self.insecure, bool):
             raise ArgumentError(f"insecure must be True or False, not {self.insecure!r}.")
+        if not isinstance(self.certs, (str, os.PathLike, type(None))):
+            raise ArgumentError(f"certs must be the path of a folder, not {self.certs!r}.")
+        if self.insecure and self.certs is not None:
+            raise ArgumentError("Pass certs or insecure, not both.")
         for name in ("timeout", "deadline"):
             value = getattr(self, name)
-            valid = isinstance(value, numbers.Real) and 0 < float(value) < math.inf
+            valid = isinstance(value, numbers.Real) and 0 < float(value) < 1e9
             if not valid and (value is not None or name == "timeout"):
                 raise ArgumentError(f"{name} must be a number of seconds above 0, not {value!r}.")
         for name, least in (("min_clients", 1), ("default_num_clients", 0)):

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import time
-import warnings
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
-
-import grpc
 
 from fedexec._tff import Executor, tff
 from fedexec.cancellation import Cancellation, Cancelled
@@ -17,13 +13,11 @@ from fedexec.coordinator.options import Options
 from fedexec.coordinator.recording import Recording, RecordingExecutor
 from fedexec.coordinator.reports import CallReport
 from fedexec.coordinator.roster import Roster
-from fedexec.errors import ArgumentError, FedexecError, WorkerUnavailableError
+from fedexec.coordinator.team import Team, as_targets
+from fedexec.errors import FedexecError, WorkerUnavailableError
 from fedexec.executors.eager import EagerTFExecutor
 from fedexec.graphs.loader import GraphLoader
-from fedexec.limits import Limits
-from fedexec.transport import addresses
-from fedexec.transport.connection import Connection
-from fedexec.transport.remote_executor import connection_class
+from fedexec.transport.addresses import ClusterAddress
 
 
 def remote_executor_factory(workers: Any, **options: Any) -> tff.framework.ExecutorFactory:
@@ -32,27 +26,29 @@ def remote_executor_factory(workers: Any, **options: Any) -> tff.framework.Execu
     It takes the arguments and raises the errors of `connect`. Its connections end when nothing
     refers to it any more.
     """
-    return RemoteExecutorFactory(workers, Options.of(options))
+    return RemoteExecutorFactory.dial(workers, Options.of(options))
 
 
 class RemoteExecutorFactory(tff.framework.ExecutorFactory):
-    def __init__(self, workers: Any, options: Options) -> None:
-        self._options, self._limits = options, Limits.for_coordinator(options.limits)
-        targets = _targets(workers, options, self._limits)
-        self._clusters = {t.cluster for t in targets if isinstance(t, addresses.ClusterAddress)}
-        self._server = EagerTFExecutor._with_loader(GraphLoader(self._limits))
+    def __init__(self, team: Team, clusters: Iterable[Any] = ()) -> None:
+        self._options, self._limits = team.options, team.limits
+        self._clusters = set(clusters)
         self._closing = Cancellation()
+        self._finalizer = weakref.finalize(self, _close, self._closing, team)
+        self._server = EagerTFExecutor._with_loader(GraphLoader(self._limits))
         self.last_call: CallReport | None = None
-        kind = connection_class(options.rpc_mode)
-        self.roster = Roster([kind(target, options.timeout, self._limits) for target in targets])
-        self._finalizer = weakref.finalize(self, _close, self._closing, self.roster.workers)
+        self.roster = Roster(team.workers)
         try:
-            self._wait_for_workers()
-            self._check_distinct()
             self.roster.refresh()
         except BaseException:
             self.close()
             raise
+
+    @classmethod
+    def dial(cls, workers: Any, options: Options) -> RemoteExecutorFactory:
+        targets = as_targets(workers)
+        clusters = [target.cluster for target in targets if isinstance(target, ClusterAddress)]
+        return cls(Team.dial(targets, options), clusters)
 
     @property
     def closed(self) -> bool:
@@ -67,36 +63,6 @@ class RemoteExecutorFactory(tff.framework.ExecutorFactory):
     def close(self) -> None:
         self._finalizer()
         self._clusters = set()
-
-    def _wait_for_workers(self) -> None:
-        started, failures = time.monotonic(), []
-        for worker in self.roster.workers:
-            try:
-                worker.wait_until_alive(started)
-            except WorkerUnavailableError as error:
-                if self._options.min_clients is None:
-                    raise
-                failures.append(error)
-        if len(failures) == len(self.roster.workers):
-            raise failures[0]
-        for failure in failures:
-            warnings.warn(f"{failure} It joins when it answers.", RuntimeWarning, stacklevel=5)
-
-    def _check_distinct(self) -> None:
-        instances: dict[str, Connection] = {}
-        names: dict[str, Connection] = {}
-        for worker in self.roster.workers:
-            if (
-                twin := instances.setdefault(worker.hello.instance or worker.address, worker)
-            ) is not worker:
-                raise ArgumentError(
-                    f"{twin.address} and {worker.address} are the same worker. List it once."
-                )
-            if (twin := names.setdefault(worker.name, worker)) is not worker:
-                raise ArgumentError(
-                    f"The workers at {twin.address} and {worker.address} are both called "
-                    f"{worker.name!r}. Start one with another --name."
-                )
 
     def _run(self, recording: Recording) -> Any:
         for function in recording.functions:
@@ -119,25 +85,6 @@ class RemoteExecutorFactory(tff.framework.ExecutorFactory):
                 cluster._relay_output()
 
 
-def _targets(workers: Any, options: Options, limits: Limits) -> list[str | grpc.Channel]:
-    if isinstance(workers, (str, grpc.Channel)):
-        workers = [workers]
-    targets = list(workers) if isinstance(workers, Iterable) else []
-    if not targets or not all(isinstance(target, (str, grpc.Channel)) for target in targets):
-        raise ArgumentError(
-            "workers must be a list of addresses or grpc.Channels, such as cluster.addresses or "
-            f'["clinic-a:8470"], but is {workers!r}.'
-        )
-    limits.check("workers", len(targets), "The number of workers")
-    for index, target in enumerate(targets):
-        if isinstance(target, str):
-            addresses.check(target, options.insecure)
-        if target in targets[:index]:
-            raise ArgumentError(f"The worker {target} is listed twice. List it once.")
-    return targets
-
-
-def _close(closing: Cancellation, workers: Sequence[Connection]) -> None:
+def _close(closing: Cancellation, team: Team) -> None:
     closing.cancel()
-    for worker in workers:
-        worker.close()
+    team.close()

@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Callable
 
 import numpy as np
 
@@ -32,16 +33,23 @@ _GLOB_CHARACTERS = re.compile(r"[*?\[\\]")
 
 
 class FileAccess:
-    """What graphs may read. Relative paths open inside `base`."""
+    """What graphs may read. Relative paths open inside `base`. `on_read` is told each real path."""
 
-    def __init__(self, readable: Sequence[Path], base: Path | None = None) -> None:
+    def __init__(
+        self,
+        readable: Sequence[Path],
+        base: Path | None = None,
+        on_read: Callable[[str], object] = bool,
+    ) -> None:
         self._readable = [Path(os.path.realpath(path)) for path in readable]
-        self._base = base
+        self._base, self._on_read = base, on_read
 
     def open(self, paths: tf.Tensor) -> list[tf.Tensor]:
         given = np.asarray(paths.numpy(), dtype=object)
-        real = [os.fsencode(self._real(os.fsdecode(path))) for path in given.flat]
-        return [tf.constant(real, tf.string, given.shape)]
+        real = [self._real(os.fsdecode(path)) for path in given.flat]
+        for path in real:
+            self._on_read(path)
+        return [tf.constant([os.fsencode(path) for path in real], tf.string, given.shape)]
 
     def match(self, patterns: tf.Tensor) -> list[tf.Tensor]:
         """Expands globs into patterns that each match one readable file."""
@@ -52,6 +60,8 @@ class FileAccess:
                 raise self._refusal(pattern)
             anchored = os.path.join(_escape(self._real(fixed)), pattern[len(fixed) :].lstrip("/"))
             found += filter(self._may_read, tf.io.gfile.glob(anchored))
+        for path in found:
+            self._on_read(os.path.realpath(path))
         return [tf.constant([os.fsencode(_escape(path)) for path in found], tf.string)]
 
     def cache(self, filename: tf.Tensor) -> list[tf.Tensor]:

@@ -33,7 +33,7 @@ class ClusterAddress(str):
 
 
 def is_unix(address: str) -> bool:
-    return address.startswith("unix:")
+    return address.startswith(("unix:", "unix-abstract:"))
 
 
 def is_local_host(host: str) -> bool:
@@ -43,23 +43,36 @@ def is_local_host(host: str) -> bool:
         return host == "localhost" or is_unix(host)
 
 
+def split(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
 def is_local(address: str) -> bool:
     return is_unix(address) or is_local_host(address.rpartition(":")[0])
 
 
+def is_host_and_port(address: str) -> bool:
+    parts = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):([0-9]{1,5})", address)
+    return parts is not None and 0 < int(parts[2]) < 2**16
+
+
 def check(address: str, insecure: bool) -> None:
-    parts = re.fullmatch(r"(\[[0-9a-fA-F:.]+\]|[\w.-]+):(\d{1,5})", address)
-    if not is_unix(address) and not (parts and 0 < int(parts[2]) < 2**16):
+    """`insecure` allows any address, as certificates do too."""
+    if not is_unix(address) and not is_host_and_port(address):
         raise ArgumentError(f"{address!r} is not an address. Write HOST:PORT, as in clinic-a:8470.")
     if not is_local(address) and not insecure:
         raise ArgumentError(
-            f"{address} is not on this machine, and the connection would be neither encrypted nor "
-            "authenticated. On a network that you trust, pass insecure=True."
+            f"{address} reaches beyond this machine, and the connection would be neither encrypted "
+            "nor authenticated. Pass certs=, or on a network that you trust, insecure=True."
         )
 
 
-def open_channel(address: str) -> grpc.Channel:
-    options = [
+def open_channel(
+    address: str, credentials: grpc.ChannelCredentials | None = None, host: str | None = None
+) -> grpc.Channel:
+    """`host` is the name that the server's certificate must have, if not the address's own."""
+    options: list[tuple[str, Any]] = [
         *MESSAGE_SIZE_OPTIONS,
         # Otherwise a new channel would inherit a dead connection, or an old one's backoff.
         ("grpc.use_local_subchannel_pool", 1),
@@ -67,7 +80,11 @@ def open_channel(address: str) -> grpc.Channel:
         ("grpc.max_reconnect_backoff_ms", 1000),
         ("grpc.enable_http_proxy", int(not is_local(address))),
     ]
-    return grpc.insecure_channel(address, options)
+    if credentials is None:
+        return grpc.insecure_channel(address, options)
+    if host is not None:
+        options.append(("grpc.ssl_target_name_override", host))
+    return grpc.secure_channel(address, credentials, options)
 
 
 def proxy_hint(address: str) -> str:

@@ -9,12 +9,15 @@ import time
 import grpc
 
 from fedexec import cancellation
-from fedexec.errors import WorkerUnavailableError
+from fedexec.errors import FedexecError, PolicyError, WorkerUnavailableError
 from fedexec.limits import Limits
-from fedexec.transport import addresses
 from fedexec.transport.conversation import Traffic
+from fedexec.transport.endpoints import Endpoint, endpoint_of
 from fedexec.transport.protocol_pb2 import Hello
 from fedexec.transport.stub import Stub
+
+# Each refusal is a line in the site's logs.
+_HOPELESS_PAUSE = 2.0
 
 
 class Connection(abc.ABC):
@@ -25,19 +28,24 @@ class Connection(abc.ABC):
         down_since: When it was last heard from, if it is not alive.
     """
 
-    def __init__(self, target: str | grpc.Channel, timeout: float, limits: Limits) -> None:
-        self._given_channel = None if isinstance(target, str) else target
-        # A plain copy: an address may keep its cluster alive, and our thread must not.
-        self.address = "".join(target) if isinstance(target, str) else addresses.of_channel(target)
+    def __init__(
+        self, target: str | grpc.Channel | Endpoint, timeout: float, limits: Limits
+    ) -> None:
+        self._endpoint = endpoint_of(target)
         self.timeout, self.limits = timeout, limits
         self.hello = Hello()
         self.down_since: float | None = time.monotonic()
-        self._reason, self._hopeless = "it has not answered", False
+        self._reason, self._hopeless = self._endpoint.silence, False
+        self._refused = False
         self._changed = threading.Condition()
         self._closed = threading.Event()
         self._heartbeat_seconds = min(timeout / 6, 2.0)
         self._thread = threading.Thread(target=self._redial, name="fedexec-connection", daemon=True)
         self._thread.start()
+
+    @property
+    def address(self) -> str:
+        return self._endpoint.address
 
     @property
     def name(self) -> str:
@@ -66,17 +74,21 @@ class Connection(abc.ABC):
                     raise self.unavailable()
                 self._changed.wait(left)
 
-    def unavailable(self) -> WorkerUnavailableError:
+    def unavailable(self) -> FedexecError:
         where = self.name if self.name == self.address else f"{self.name} at {self.address}"
-        mend = " Check that it is running, and its address." + addresses.proxy_hint(self.address)
+        if self._refused:
+            return PolicyError(f"Worker {where} refuses us. {self._reason}.", worker=self.name)
+        mend = "" if self._hopeless else f" {self._endpoint.mend()}"
         return WorkerUnavailableError(
-            f"Worker {where} is unavailable: {self._reason}.{'' if self._hopeless else mend}",
-            worker=self.name,
+            f"Worker {where} is unavailable: {self._reason}.{mend}", worker=self.name
         )
 
-    def close(self) -> None:
+    def begin_closing(self) -> None:
         self._closed.set()
         self._notify()
+
+    def close(self) -> None:
+        self.begin_closing()
         # A finalizer can call this on any thread, ours included.
         if threading.current_thread() is not self._thread:
             self._thread.join(5)
@@ -86,28 +98,34 @@ class Connection(abc.ABC):
             self._changed.notify_all()
 
     def _report_up(self) -> None:
+        self._endpoint.met()
         with self._changed:
-            self.down_since, self._hopeless = None, False
+            self.down_since, self._hopeless, self._refused = None, False, False
             self._changed.notify_all()
 
-    def _report_down(self, reason: str, last_heard: float, hopeless: bool = False) -> None:
+    def _report_down(
+        self, reason: str, last_heard: float, hopeless: bool = False, refused: bool = False
+    ) -> None:
+        """Nobody waits for a `hopeless` worker, though it is still dialled now and then."""
         with self._changed:
             self.down_since = self.down_since or last_heard
-            self._reason, self._hopeless = reason.rstrip("."), hopeless
+            self._reason, self._hopeless, self._refused = reason.rstrip("."), hopeless, refused
             self._changed.notify_all()
 
     def _redial(self) -> None:
         pause = 0.05
         while not self._closed.is_set():
-            channel = self._given_channel or addresses.open_channel(self.address)
-            started = time.monotonic()
+            started, down_since = time.monotonic(), self.down_since
             try:
-                self._attend(channel)
+                with self._endpoint.channel(self._closed) as channel:
+                    if channel is not None:
+                        self._attend(channel)
             except ValueError:  # What gRPC raises once the user has closed their channel.
                 self._report_down("its channel has been closed", started, hopeless=True)
-            finally:
-                if channel is not self._given_channel:
-                    channel.close()
-            pause = 0.05 if time.monotonic() - started > 1 else min(2 * pause, 0.5)
-            self._closed.wait(pause)
+            lasted = time.monotonic() - started > 1
+            turned_away = self.down_since == down_since and not self._closed.is_set()
+            if turned_away and not lasted and (fault := self._endpoint.diagnose()):
+                self._report_down(fault, started, hopeless=True)
+            pause = 0.05 if lasted else min(2 * pause, 0.5)
+            self._closed.wait(_HOPELESS_PAUSE if self._hopeless else pause)
         self._report_down("the connection was closed", time.monotonic(), hopeless=True)

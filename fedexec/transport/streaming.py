@@ -63,13 +63,17 @@ class StreamingConnection(Connection):
             messages = stream.incoming(frames)
             if (first := next(messages, None)) is not None:
                 if (refusal := _refusal(first.message)) is not None:
-                    self._lose(refusal, stream.last_heard, hopeless=True)
+                    refused = first.message.error.kind == "PolicyError"
+                    self._report_down(refusal, stream.last_heard, hopeless=True, refused=refused)
                     return
                 self.hello = first.message.hello
                 self.hello.name = wire_errors.printable(self.hello.name, keep="")
                 self._conversation = conversation = Conversation(stream, self.hello, self.name)
                 self._report_up()
                 for received in messages:
+                    if received.message.error.kind == "WorkerUnavailableError":
+                        # Its running calls go on. New ones wait for its successor.
+                        self._report_down("it is shutting down", time.monotonic())
                     conversation.deliver(received)
                     del received  # It may hold a model, and the next one may be long in coming.
             self._lose("it closed the connection", time.monotonic())
@@ -99,8 +103,9 @@ def _refusal(first: Message) -> str | None:
         return wire_errors.printable(first.error.message, keep="")
     if first.hello.protocol != link.PROTOCOL_VERSION:
         return (
-            f"it runs fedexec {first.hello.version!r} with protocol {first.hello.protocol}, and this "
-            f"is fedexec {__version__!r} with protocol {link.PROTOCOL_VERSION}. Upgrade the older one"
+            f"it runs fedexec {first.hello.version!r} with protocol {first.hello.protocol}, and "
+            f"this is fedexec {__version__!r} with protocol {link.PROTOCOL_VERSION}. Upgrade the "
+            "older one"
         )
     return None
 

@@ -10,6 +10,7 @@ from typing import Any
 from fedexec.data.options import DataOptions
 from fedexec.errors import ArgumentError
 from fedexec.limits import Limits
+from fedexec.transport import addresses
 
 
 def _option(default: Any, text: str, metavar: str | None = None, **extra: Any) -> Any:
@@ -23,12 +24,18 @@ class WorkerOptions(DataOptions):
     host: str = _option("127.0.0.1", "the address to listen on, or unix:PATH", "HOST")
     port: int = _option(8470, "the port to listen on; 0 picks a free one", "PORT", type=int)
     name: str | None = _option(None, "what coordinators call this worker", "NAME")
-    insecure: bool = _option(False, "listen beyond this machine, open to all who can reach it")
+    certs: str | None = _option(None, "a worker's folder from `fedexec certs issue`", "DIR")
+    insecure: bool = _option(False, "go beyond this machine without TLS, open to all")
+    join: str | None = _option(None, "dial this coordinator, and open no port", "HOST:PORT")
+    metrics_port: str | None = _option(None, "serve /metrics here, on loopback", "[HOST:]PORT")
     allow_read: Sequence[str] = _option((), "a further folder that graphs may read", "DIR")
     allow_dataset_export: bool = _option(False, "let datasets, and so raw examples, leave")
     share_errors: bool = _option(False, "send whole error messages, which may quote data")
+    policy: str | None = _option(None, "the site's rules, as JSON", "FILE")
+    audit_log: str | None = _option(None, "append a line of JSON for each request", "FILE")
     limit: Sequence[str] = _option((), "change one of the limits", "NAME=VALUE")
     threads: int | None = _option(None, "how many cores to use; all by default", "N", type=int)
+    device: str | None = _option(None, "where graphs run, such as GPU:0 or CPU", "DEVICE")
 
     def __post_init__(self) -> None:
         if self.threads is not None and self.threads < 1:
@@ -45,7 +52,36 @@ class WorkerOptions(DataOptions):
             for flag in ("shared", "client_column", "csv_columns", "csv_missing"):
                 if getattr(self, flag):
                     raise ArgumentError(f"--{flag.replace('_', '-')} needs --data.")
+        for flag in ("certs", "policy", "audit_log", "join"):
+            if getattr(self, flag) == "":  # An unset shell variable must not drop a safeguard.
+                raise ArgumentError(f"--{flag.replace('_', '-')} is empty. Give it a value.")
+        self._check_network()
+        self.metrics_address()
         self.limits()
+
+    def _check_network(self) -> None:
+        if self.insecure and self.certs:
+            raise ArgumentError("Pass --certs or --insecure, not both.")
+        local, where = addresses.is_local_host(self.host), f"--host {self.host}"
+        if self.join is not None:
+            if not addresses.is_host_and_port(self.join):
+                raise ArgumentError(f"--join takes HOST:PORT, not {self.join!r}.")
+            if (self.host, self.port) != (WorkerOptions.host, WorkerOptions.port):
+                raise ArgumentError("With --join a worker opens no port: drop --host and --port.")
+            local, where = addresses.is_local(self.join), f"--join {self.join}"
+        if not (local or self.insecure or self.certs):
+            raise ArgumentError(
+                f"{where} would let anyone on the network run computations on this machine's "
+                "data. Add --certs, or on a network that you trust, --insecure."
+            )
+
+    def metrics_address(self) -> tuple[str, int] | None:
+        if self.metrics_port is None:
+            return None
+        host, _, port = str(self.metrics_port).rpartition(":")
+        if not (port.isdecimal() and int(port) < 2**16):
+            raise ArgumentError(f"--metrics-port takes [HOST:]PORT, not {self.metrics_port!r}.")
+        return host.strip("[]") or "127.0.0.1", int(port)
 
     @property
     def has_data(self) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 import secrets
@@ -12,9 +13,11 @@ from typing import Any, Callable
 import grpc
 
 from fedexec._tff import executor_pb2, tff
-from fedexec.cancellation import Cancellation, Cancelled
+from fedexec.cancellation import Cancellation
 from fedexec.executors import values
 from fedexec.executors.threads import finish
+from fedexec.security.audit import Entry
+from fedexec.security.policy import Policy
 from fedexec.transport import plain, tff_values, wire_errors
 from fedexec.worker.runtime import Runtime
 from fedexec.worker.session import Session
@@ -30,6 +33,15 @@ _STATUS = {
     "UnknownClientError": grpc.StatusCode.NOT_FOUND,
     "WorkerUnavailableError": grpc.StatusCode.UNAVAILABLE,
 }
+
+
+@dataclasses.dataclass
+class _Visit:
+    """One request, as it is being served."""
+
+    entry: Entry
+    stop: Cancellation
+    policy: Policy = Policy()
 
 
 class PlainService:
@@ -69,72 +81,77 @@ class PlainService:
     def _serve(self, name: str, method: Callable[..., Any], request: Any, context: Any) -> Any:
         if name.startswith(("Create", "Compute")) and request.executor.id not in self._sessions:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "No such executor: get a new one.")
-        stop = Cancellation()
-        context.add_callback(stop.cancel)
+        runtime, caller = self._runtime, self._runtime.gate.identify(context)
+        event = "connect" if name == "GetExecutor" else "call"
+        visit = _Visit(Entry(caller.name, caller.address, event), Cancellation())
+        context.add_callback(visit.stop.cancel)
         try:
-            self._runtime.limits.check(
-                "value_bytes", request.ByteSize(), "A request's size in bytes"
-            )
-            return getattr(executor_pb2, f"{name}Response")(**method(request, stop))
-        except Cancelled:
-            context.abort(grpc.StatusCode.CANCELLED, "The call was cancelled.")
+            if not name.startswith("Dispose"):  # Those also serve as heartbeats.
+                visit.policy = runtime.gate.admit(caller)
+            runtime.limits.check("value_bytes", request.ByteSize(), "A request's size in bytes")
+            reply = getattr(executor_pb2, f"{name}Response")(**method(request, visit))
+            if name == "Compute":
+                visit.entry.bytes_sent = reply.ByteSize()
+                runtime.records.write(visit.entry)
+            return reply
         except Exception as failure:
-            error = self._runtime.explain(failure)
+            error = runtime.report(visit.entry, failure)
             error.message = error.message.encode()[:_MESSAGE_BYTES].decode(errors="ignore")
             context.set_trailing_metadata([(wire_errors.METADATA_KEY, error.SerializeToString())])
             context.abort(_STATUS.get(error.kind, grpc.StatusCode.INTERNAL), error.message)
 
-    def _run(self, request: Any, stop: Cancellation, work: Callable[[Session], Coroutine]) -> Any:
+    def _run(self, request: Any, visit: _Visit, work: Callable[[Session], Coroutine]) -> Any:
         session = self._sessions[request.executor.id]
-        with session.lock, self._runtime.calls.admitted(stop):
+        with session.lock, self._runtime.calls.admitted(visit.stop):
             try:
                 return finish(work(session))
             finally:
                 session.last_used = time.monotonic()
 
-    def _create(self, request: Any, stop: Cancellation, operation: Any, *operands: Any) -> dict:
+    def _create(self, request: Any, visit: _Visit, operation: Any, *operands: Any) -> dict:
         name = secrets.token_hex(8)
-        self._run(request, stop, lambda session: operation(session, name, *operands))
+        self._run(request, visit, lambda session: operation(session, name, *operands))
         return {"value_ref": {"id": name}}
 
-    def _get_executor(self, request: Any, stop: Cancellation) -> dict:
+    def _get_executor(self, request: Any, visit: _Visit) -> dict:
         counts = {each.placement.uri: each.cardinality for each in request.cardinalities}
         key = secrets.token_hex(16)
         self._sessions[key] = self._runtime.new_session(counts.get(tff.CLIENTS.uri, 0))
         return {"executor": {"id": key}}
 
-    def _create_value(self, request: Any, stop: Cancellation) -> dict:
+    def _create_value(self, request: Any, visit: _Visit) -> dict:
         type_ = tff_values.type_in(request.value)
         value = tff_values.from_proto(request.value, type_)
         value = values.map_parts(value, type_, tff.FunctionType, self._known_computation)
-        return self._create(request, stop, Session.create_value, value, type_)
+        return self._create(request, visit, Session.create_value, value, type_)
 
     def _known_computation(self, function: Any, _: tff.Type) -> Any:
         serialized = function.proto.SerializeToString(deterministic=True)
         return self._runtime.computation(hashlib.sha256(serialized).digest(), serialized)
 
-    def _create_call(self, request: Any, stop: Cancellation) -> dict:
+    def _create_call(self, request: Any, visit: _Visit) -> dict:
         operands = list(filter(None, [request.function_ref.id, request.argument_ref.id]))
-        return self._create(request, stop, Session.create_call, operands)
+        return self._create(request, visit, Session.create_call, operands)
 
-    def _create_struct(self, request: Any, stop: Cancellation) -> dict:
+    def _create_struct(self, request: Any, visit: _Visit) -> dict:
         names = [element.name for element in request.element]
         parts = [element.value_ref.id for element in request.element]
-        return self._create(request, stop, Session.create_struct, names, parts)
+        return self._create(request, visit, Session.create_struct, names, parts)
 
-    def _create_selection(self, request: Any, stop: Cancellation) -> dict:
+    def _create_selection(self, request: Any, visit: _Visit) -> dict:
         source = request.source_ref.id
-        return self._create(request, stop, Session.create_selection, source, request.index)
+        return self._create(request, visit, Session.create_selection, source, request.index)
 
-    def _compute(self, request: Any, stop: Cancellation) -> dict:
-        result = self._run(request, stop, lambda session: session.compute(request.value_ref.id))
+    def _compute(self, request: Any, visit: _Visit) -> dict:
+        arguments = (request.value_ref.id, visit.policy, visit.entry)
+        result = self._run(request, visit, lambda session: session.compute(*arguments))
         return {"value": tff_values.to_proto(*result)}
 
-    def _dispose(self, request: Any, stop: Cancellation) -> dict:
+    def _dispose(self, request: Any, visit: _Visit) -> dict:
         if (session := self._sessions.get(request.executor.id)) is not None:
             session.dispose(reference.id for reference in request.value_ref)
         return {}
 
-    def _dispose_executor(self, request: Any, stop: Cancellation) -> dict:
+    def _dispose_executor(self, request: Any, visit: _Visit) -> dict:
         self._sessions.pop(request.executor.id, None)
         return {}

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import hashlib
 import secrets
 import threading
 import traceback
 from pathlib import Path
+from typing import Any
 
 import cachetools
 from absl import logging
 
 from fedexec._tff import tff
+from fedexec.cancellation import Cancelled
 from fedexec.data.site import Site
 from fedexec.errors import ArgumentError, ComputationError, FedexecError
 from fedexec.executors import syntax
@@ -20,14 +22,21 @@ from fedexec.executors.compiling import lower
 from fedexec.executors.eager import EagerTFExecutor
 from fedexec.executors.federating import FederatingExecutor
 from fedexec.executors.reference_resolving import ReferenceResolvingExecutor
-from fedexec.executors.resolving_strategy import FederatedResolvingStrategy
 from fedexec.graphs.files import FileAccess
 from fedexec.graphs.loader import GraphLoader
+from fedexec.security.audit import Entry
+from fedexec.security.masks import Masker
 from fedexec.transport import wire_errors
 from fedexec.transport.link import ProtocolError
 from fedexec.transport.protocol_pb2 import Error
 from fedexec.worker.calls import Calls
+from fedexec.worker.client_state import ClientState
+from fedexec.worker.devices import prepare_device
+from fedexec.worker.gate import Gate
+from fedexec.worker.guarded_strategy import GuardedStrategy
 from fedexec.worker.options import WorkerOptions
+from fedexec.worker.read_tracking import ReadTracker
+from fedexec.worker.records import Records
 from fedexec.worker.session import Session
 
 
@@ -38,22 +47,27 @@ class MissingComputation(Exception):
 class Runtime:
     """With `trusted`, a worker without data reads whatever its user can, as TFF does."""
 
-    def __init__(self, options: WorkerOptions, *, trusted: bool = False) -> None:
+    def __init__(
+        self, options: WorkerOptions, gate: Gate, records: Records, *, trusted: bool = False
+    ) -> None:
         self.options, self.limits = options, options.limits()
+        self.gate, self.records = gate, records
         self.instance = secrets.token_hex(16)
         self.calls = Calls(self.limits)
-        self.site, services = None, {}
+        device = prepare_device(options.device)
+        self.site: Site | None = None
+        self._tracker: ReadTracker | None = None
+        services: dict[str, Any] = {}
         if options.has_data:
             self.site = Site(options, name=options.name, cache_bytes=self.limits.data_cache_bytes)
-            services.update(self.site.services)
+            self._tracker = ReadTracker(self.site)
+            services.update((self._tracker if options.policy else self.site).services)
         if options.state_dir is not None:
-            from fedexec.worker.client_state import ClientState
-
             services.update(ClientState(options.state_dir).services)
         confined = not trusted or options.has_data or options.allow_read
         access = self._file_access() if confined else None
         loader = GraphLoader(self.limits, services=services, access=access)
-        self._eager = EagerTFExecutor._with_loader(loader)
+        self._eager = EagerTFExecutor._with_loader(loader, device)
         self._computations: cachetools.LRUCache = cachetools.LRUCache(
             self.limits.graph_cache_bytes, getsizeof=lambda entry: entry[1]
         )
@@ -65,21 +79,32 @@ class Runtime:
             if not folder.exists():
                 raise ArgumentError(f"--allow-read names {str(folder)!r}, which does not exist.")
         root = self.site.root if self.site else None
-        if root is None:
+        if root is None or self._tracker is None:
             return FileAccess(readable)
-        return FileAccess([root, *readable], base=root if root.is_dir() else root.parent)
+        base = root if root.is_dir() else root.parent
+        return FileAccess([root, *readable], base, self._tracker.note_file)
+
+    def count_clients(self) -> int:
+        """Zero while the data cannot be listed: a call would say why."""
+        with contextlib.suppress(FedexecError):
+            return len(self.site.catalogue().ids) if self.site else 0
+        return 0
 
     def new_session(self, clients: int) -> Session:
         self.limits.check("clients", clients, "The number of clients")
-        strategy = functools.partial(
-            FederatedResolvingStrategy,
-            server=self._eager,
-            clients=[self._eager] * clients,
-            cores=self.options.cores,
+        eager, options = self._eager, self.options
+        strategy = GuardedStrategy(
+            eager,
+            server=eager,
+            clients=[eager] * clients,
+            cores=options.cores,
+            fingerprinted=bool(options.policy or options.audit_log),
         )
         return Session(
-            ReferenceResolvingExecutor(FederatingExecutor(strategy, self._eager)),
-            exports_datasets=self.site is None or self.options.allow_dataset_export,
+            ReferenceResolvingExecutor(FederatingExecutor(lambda _: strategy, eager)),
+            strategy,
+            Masker(self.gate.credentials, self.gate.check_secure_peers),
+            exports_datasets=self.site is None or options.allow_dataset_export,
         )
 
     def computation(self, digest: bytes, serialized: bytes | None) -> syntax.Function:
@@ -103,10 +128,20 @@ class Runtime:
                 self._computations[digest] = (function, len(serialized))
         return function
 
-    def explain(self, failure: Exception) -> Error:
+    def report(self, entry: Entry, failure: Exception) -> Error:
+        """Records a failed request, and returns its answer."""
+        try:
+            self.records.write(entry, failure)
+        except FedexecError as unrecorded:
+            failure = unrecorded
+        return self._explain(failure)
+
+    def _explain(self, failure: Exception) -> Error:
         """What a coordinator is told of a failure. What may quote data goes to the log instead."""
         if isinstance(failure, FedexecError):
             error = failure
+        elif isinstance(failure, Cancelled):
+            error = FedexecError("The call was cancelled.")
         elif isinstance(failure, ProtocolError):
             error = ComputationError(f"The worker received {failure}.")
         else:

@@ -4,96 +4,154 @@ from __future__ import annotations
 
 import concurrent.futures
 import os
+import secrets
 import signal
 import socket
 import sys
 import threading
 import time
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import grpc
 from absl import logging
+from grpc_health.v1 import health, health_pb2_grpc
 
 from fedexec.errors import ArgumentError
-from fedexec.transport import addresses
+from fedexec.transport import addresses, tls, tunnel
+from fedexec.worker import join
+from fedexec.worker.gate import Gate
+from fedexec.worker.metrics import Metrics
 from fedexec.worker.options import WorkerOptions
+from fedexec.worker.records import Records
+
+if TYPE_CHECKING:
+    from fedexec.worker.runtime import Runtime
 
 # Under the 30 seconds that Kubernetes allows by default.
 GRACE_SECONDS = 25.0
 _RELEASE_MEMORY_AFTER_SECONDS = 10.0
+_DAY = 24 * 60 * 60
 
 
 def serve(options: WorkerOptions, *, cluster_name: str | None = None) -> NoReturn:
     """Serves until SIGTERM or SIGINT. `cluster_name` is given by the cluster that started us."""
-    limits = options.limits()
-    stopping = threading.Event()
-    # Every stream and every plain request holds a thread. They start only when needed.
-    threads = 2 * limits.coordinators + limits.running_calls + limits.waiting_calls
-    server = grpc.server(
-        concurrent.futures.ThreadPoolExecutor(threads),
-        options=[*addresses.MESSAGE_SIZE_OPTIONS, ("grpc.so_reuseport", 0)],
-    )
-    address = _bind(server, options)
-
-    # Only now, so that a mistake above is reported without waiting for TensorFlow.
-    from fedexec.worker import tuning
-    from fedexec.worker.plain_service import PlainService
-    from fedexec.worker.runtime import Runtime
-    from fedexec.worker.streaming_service import StreamingService
-
-    logging.use_absl_handler()
-    tuning.tune_process(options.cores)
-    runtime = Runtime(options, trusted=cluster_name is not None)
-    streaming = StreamingService(runtime, options.name or cluster_name or "")
-    plain = PlainService(runtime)
-    server.add_generic_rpc_handlers([streaming.handler(), plain.handler()])
+    signals: list[int] = []  # A handler that took a lock could deadlock.
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stopping.set())
-    server.start()
-    print(f"listening on {address}", flush=True)
-
-    released = 0.0
-    while not stopping.wait(0.25):
-        runtime.calls.enforce_deadlines()
-        streaming.drop_silent_coordinators()
-        plain.drop_idle_sessions()
-        ended = runtime.calls.last_ended
-        if (
-            runtime.calls.idle
-            and released < ended < time.monotonic() - _RELEASE_MEMORY_AFTER_SECONDS
-        ):
-            tuning.release_memory()
-            released = ended
-
-    # The port closes first, so that a coordinator that is turned away waits for our successor.
-    stopped = server.stop(GRACE_SECONDS)
-    runtime.calls.drain(GRACE_SECONDS)
-    streaming.say_goodbye()
-    stopped.wait()
+        signal.signal(number, lambda received, _: signals.append(received))
+    worker = _Worker(options, cluster_name)
+    while not signals:
+        time.sleep(0.1)
+        worker.tend()
+    worker.drain()
     sys.stdout.flush()
     os._exit(0)  # Python would wait for any kernel that is still running.
 
 
-def _bind(server: grpc.Server, options: WorkerOptions) -> str:
-    host = options.host
-    if not addresses.is_local_host(host) and not options.insecure:
-        raise ArgumentError(
-            f"--host {host} would let anyone who can reach this machine run computations on its "
-            "data. On a network that you trust, add --insecure."
+class _Worker:
+    def __init__(self, options: WorkerOptions, cluster_name: str | None) -> None:
+        self._gate, metrics = Gate(options), Metrics()
+        records = Records(options.audit_log, metrics)
+        limits = options.limits()
+        # Every stream and every plain request holds a thread. They start only when needed.
+        threads = 2 * limits.coordinators + limits.running_calls + limits.waiting_calls
+        self._server = grpc.server(
+            concurrent.futures.ThreadPoolExecutor(threads),
+            options=[*addresses.MESSAGE_SIZE_OPTIONS, ("grpc.so_reuseport", 0)],
         )
-    if addresses.is_unix(host):
-        address = host
-        with socket.socket(socket.AF_UNIX) as probe:  # gRPC would take a live socket over.
-            if probe.connect_ex(host.removeprefix("unix:")) == 0:
-                raise ArgumentError(f"Another process is listening on {host}. Choose another path.")
-    else:
-        host = f"[{host}]" if ":" in host and not host.startswith("[") else host
-        address = f"{host}:{options.port}"
-    try:
-        port = server.add_insecure_port(address)
-    except RuntimeError:
-        raise ArgumentError(
-            f"Cannot listen on {address}: the port is taken, or the host is not this machine's. "
-            "Choose another --port, or --port 0 for any free one."
-        ) from None
-    return address if addresses.is_unix(host) else f"{host}:{port}"
+        address = self._bind(options)
+
+        # Only now, so that a mistake above is reported without waiting for TensorFlow.
+        from fedexec.worker import tuning
+        from fedexec.worker.plain_service import PlainService
+        from fedexec.worker.runtime import Runtime
+        from fedexec.worker.streaming_service import StreamingService
+
+        logging.use_absl_handler()
+        # A cluster's output reaches its user, who wants no line for each call.
+        logging.set_verbosity(logging.WARNING if cluster_name else logging.INFO)
+        tuning.tune_process(options.cores)
+        self._release_memory, self._released, self._next_warning = tuning.release_memory, 0.0, 0.0
+        self._runtime: Runtime = Runtime(
+            options, self._gate, records, trusted=cluster_name is not None
+        )
+        name = options.name or cluster_name or ""
+        if options.join is not None:
+            name = join.joining_name(options, self._gate.credentials)
+        self._streaming = StreamingService(self._runtime, name)
+        self._plain = PlainService(self._runtime)
+        self._health = health.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        self._server.add_generic_rpc_handlers([self._streaming.handler(), self._plain.handler()])
+        self._stopping = threading.Event()
+        self._serve_metrics(metrics, options)
+        self._warn_of_expiry()
+        self._server.start()
+        if options.join is not None:
+            self._join(options.join, name, address)
+        print(f"joining {options.join}" if options.join else f"listening on {address}", flush=True)
+
+    def tend(self) -> None:
+        calls = self._runtime.calls
+        calls.enforce_deadlines()
+        self._streaming.drop_silent_coordinators()
+        self._plain.drop_idle_sessions()
+        self._warn_of_expiry()
+        quiet_since = time.monotonic() - _RELEASE_MEMORY_AFTER_SECONDS
+        if calls.idle and self._released < calls.last_ended < quiet_since:
+            self._release_memory()
+            self._released = calls.last_ended
+
+    def drain(self) -> None:
+        self._stopping.set()
+        self._health.enter_graceful_shutdown()
+        # The port closes first, so that a coordinator that is turned away waits for our successor.
+        stopped = self._server.stop(GRACE_SECONDS)
+        self._runtime.calls.drain(GRACE_SECONDS, self._streaming.has_open_calls)
+        self._streaming.say_goodbye()
+        stopped.wait()
+
+    def _bind(self, options: WorkerOptions) -> str:
+        host = f"unix-abstract:fedexec-{secrets.token_hex(16)}" if options.join else options.host
+        if addresses.is_unix(host):
+            address = host
+            with socket.socket(socket.AF_UNIX) as probe:  # gRPC would take a live socket over.
+                if probe.connect_ex(host.removeprefix("unix:")) == 0:
+                    raise ArgumentError(f"Another process is listening on {host}. Choose another.")
+        else:
+            host = f"[{host}]" if ":" in host and not host.startswith("[") else host
+            address = f"{host}:{options.port}"
+        try:
+            if self._gate.credentials is None:
+                port = self._server.add_insecure_port(address)
+            else:
+                port = self._server.add_secure_port(address, tls.for_server(self._gate.credentials))
+        except RuntimeError:
+            raise ArgumentError(
+                f"Cannot listen on {address}: the port is taken, or the host is not this "
+                "machine's. Choose another --port, or --port 0 for any free one."
+            ) from None
+        return address if addresses.is_unix(host) else f"{host}:{port}"
+
+    def _join(self, coordinator: str, name: str, own_address: str) -> None:
+        own = self._gate.credentials
+        greeting = tunnel.Greeting(
+            name, own.certificate.pem.decode(errors="replace") if own else ""
+        )
+        arguments = (coordinator, greeting, own_address.partition(":")[2], self._stopping)
+        threading.Thread(target=join.keep_joined, args=arguments, daemon=True).start()
+
+    def _serve_metrics(self, metrics: Metrics, options: WorkerOptions) -> None:
+        if (wanted := options.metrics_address()) is None:
+            return
+        runtime = self._runtime
+        metrics.watch("running_calls", "Calls that are running", lambda: runtime.calls.load[0])
+        metrics.watch("waiting_calls", "Calls that await a turn", lambda: runtime.calls.load[1])
+        metrics.watch("coordinators", "Open streams", self._streaming.count_coordinators)
+        metrics.watch("clients", "Clients whose data is here", runtime.count_clients)
+        logging.info("Metrics are at http://%s:%d/metrics", wanted[0], metrics.serve(*wanted))
+
+    def _warn_of_expiry(self) -> None:
+        if self._gate.credentials is not None and time.time() > self._next_warning:
+            self._next_warning = time.time() + _DAY
+            if warning := self._gate.credentials.expiry_warning():
+                logging.warning("%s", warning)

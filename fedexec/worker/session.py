@@ -9,17 +9,27 @@ from typing import Any
 
 from fedexec._tff import Executor, ExecutorValue, tff
 from fedexec.errors import ComputationError, PolicyError
-from fedexec.executors import values
+from fedexec.executors import secure_sums, values
 from fedexec.executors.base import struct_of
+from fedexec.security.audit import Entry
+from fedexec.security.policy import Policy
+from fedexec.worker.guarded_strategy import GuardedStrategy
 
 
 class Session:
     """Both protocols come down to these operations. Callers hold `lock` around them."""
 
-    def __init__(self, executor: Executor, *, exports_datasets: bool) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        strategy: GuardedStrategy,
+        masker: secure_sums.Masker,
+        *,
+        exports_datasets: bool,
+    ) -> None:
         self.lock = threading.Lock()
         self.last_used = time.monotonic()
-        self._executor = executor
+        self._executor, self._strategy, self._masker = executor, strategy, masker
         self._exports_datasets = exports_datasets
         self._values: dict[str, ExecutorValue] = {}
 
@@ -38,10 +48,15 @@ class Session:
     async def create_selection(self, name: str, source: str, index: int) -> None:
         self._values[name] = await self._executor.create_selection(self._get(source), index)
 
-    async def compute(self, name: str, disposed: Iterable[str] = ()) -> tuple[Any, tff.Type]:
+    async def compute(
+        self, name: str, policy: Policy, entry: Entry, disposed: Iterable[str] = ()
+    ) -> tuple[Any, tff.Type]:
         """`disposed` go first: a value that is still held would be kept for every client."""
         value = self._get(name)
         self.dispose(disposed)
+        entry.type, entry.clients = str(value.type_signature), await self._strategy.count_clients()
+        self._strategy.policy, self._strategy.entry = policy, entry
+        secure_sums.masker.set(self._masker)  # For this task only.
         if not self._exports_datasets and values.contains(value.type_signature, tff.SequenceType):
             raise PolicyError(
                 "The result holds a dataset, and this worker keeps its data at its site. Return an "

@@ -9,12 +9,16 @@ from typing import Any, Callable
 
 import grpc
 
+from fedexec._tff import tf
 from fedexec._version import __version__
 from fedexec.cancellation import Cancellation, Cancelled
-from fedexec.errors import FedexecError, PolicyError
+from fedexec.errors import FedexecError
 from fedexec.executors.threads import finish
+from fedexec.security.audit import Entry
+from fedexec.security.policy import Policy
 from fedexec.transport import encoding, link
 from fedexec.transport.protocol_pb2 import Batch, Hello, Message
+from fedexec.worker.gate import Caller
 from fedexec.worker.runtime import MissingComputation, Runtime
 from fedexec.worker.session import Session
 
@@ -34,8 +38,15 @@ class StreamingService:
     def drop_silent_coordinators(self) -> None:
         patience = self._runtime.limits.idle_seconds or _IDLE_SECONDS
         for coordinator in self._connected():
-            if time.monotonic() - coordinator.link.last_heard > patience:
+            silence = time.monotonic() - coordinator.link.last_heard
+            if silence > max(patience, 3 * coordinator.link.heartbeat_seconds):
                 coordinator.hang_up()
+
+    def count_coordinators(self) -> int:
+        return len(self._coordinators)
+
+    def has_open_calls(self) -> bool:
+        return any(coordinator.sessions for coordinator in self._connected())
 
     def say_goodbye(self) -> None:
         for coordinator in self._connected():
@@ -46,7 +57,8 @@ class StreamingService:
             return list(self._coordinators)
 
     def _converse(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        coordinator = _Coordinator(self._runtime, self._name, context.cancel)
+        caller = self._runtime.gate.identify(context)
+        coordinator = _Coordinator(self._runtime, self._name, caller, context.cancel)
         with self._lock:
             self._coordinators.add(coordinator)
             count = len(self._coordinators)
@@ -65,10 +77,12 @@ class StreamingService:
 class _Coordinator:
     """One stream. Its sessions are its own, and end with it."""
 
-    def __init__(self, runtime: Runtime, name: str, hang_up: Callable[[], None]) -> None:
+    def __init__(
+        self, runtime: Runtime, name: str, caller: Caller, hang_up: Callable[[], None]
+    ) -> None:
         self.link, self.hang_up = link.Link(runtime.limits), hang_up
-        self._runtime, self._name = runtime, name
-        self._sessions: dict[int, Session] = {}
+        self.sessions: dict[int, Session] = {}
+        self._runtime, self._name, self._caller = runtime, name, caller
         self._running: dict[int, Cancellation] = {}
 
     def serve(self, frames: Iterator[bytes], coordinators: int) -> None:
@@ -79,21 +93,30 @@ class _Coordinator:
                     self._dispatch(received)
                     del received  # It may hold a model, and the next one may be long in coming.
         except (link.ProtocolError, FedexecError) as error:
-            self.link.send(Message(error=self._runtime.explain(error)))
+            self._refuse(Message(), self._entry("connect"), error)
         except grpc.RpcError:
             pass  # The coordinator has gone.
         finally:
             self.link.close(flush=True)
+            self._drop_work()
 
     def end(self) -> None:
         self.link.close()
+        self._drop_work()
+
+    def _drop_work(self) -> None:
         for stop in list(self._running.values()):
             stop.cancel()
-        self._sessions.clear()
+        self.sessions.clear()
+
+    def _entry(self, event: str) -> Entry:
+        return Entry(self._caller.name, self._caller.address, event)
 
     def _greet(self, hello: Hello, coordinators: int) -> bool:
         runtime = self._runtime
+        runtime.gate.admit(self._caller)
         runtime.limits.check("coordinators", coordinators, "The number of coordinators")
+        running, waiting = runtime.calls.load
         answer = Hello(
             protocol=link.PROTOCOL_VERSION,
             version=__version__,
@@ -101,6 +124,10 @@ class _Coordinator:
             instance=runtime.instance,
             has_data=runtime.site is not None,
             shared=runtime.options.shared,
+            tensorflow_version=tf.__version__,
+            clients=runtime.count_clients(),
+            running_calls=running,
+            waiting_calls=waiting,
         )
         self.link.heartbeat_seconds = min(2.0, max(0.05, hello.heartbeat_seconds))
         self.link.chunk_bytes = min(link.LOCAL_CHUNK_BYTES, max(2**12, hello.chunk_bytes))
@@ -113,63 +140,83 @@ class _Coordinator:
         if kind == "cancel":
             self.link.withdraw(message.id)
             self._running.get(message.id, Cancellation()).cancel()
-        elif kind == "release":
-            self._sessions.pop(message.release, None)
-        elif received.refusal is not None:
-            self._refuse(message, received.refusal)
-        elif kind not in ("batch", "catalogue") or message.id in self._running:
-            self._refuse(message, link.ProtocolError("a request of a kind that it does not know"))
-        else:
-            try:
-                # Each request has a thread, also before it is admitted.
-                waiting = len(self._running) + 1 - limits.running_calls
-                limits.check("waiting_calls", waiting, "The number of waiting calls")
-                # Made here, so that a release which follows finds it.
-                session = self._session(message.batch) if kind == "batch" else None
-            except PolicyError as error:
-                self._refuse(message, error)
-                return
-            self._running[message.id] = Cancellation()
-            threading.Thread(target=self._answer, args=(received, session), daemon=True).start()
+            return
+        if kind == "release":
+            self.sessions.pop(message.release, None)
+            return
+        entry = self._entry("catalogue" if kind == "catalogue" else "call")
+        try:
+            if received.refusal is not None:
+                raise received.refusal
+            if kind not in ("batch", "catalogue") or message.id in self._running:
+                raise link.ProtocolError("a request of a kind that it does not know")
+            # Each request has a thread, also before it is admitted.
+            waiting = len(self._running) + 1 - limits.running_calls
+            limits.check("waiting_calls", waiting, "The number of waiting calls")
+            # Made here, so that a release which follows finds it.
+            session = self._session(message.batch) if kind == "batch" else None
+        except (FedexecError, link.ProtocolError) as error:
+            self._refuse(message, entry, error)
+            return
+        self._running[message.id] = Cancellation()
+        threading.Thread(target=self._answer, args=(received, session, entry), daemon=True).start()
 
-    def _refuse(self, message: Message, error: Exception) -> None:
-        self.link.send(Message(id=message.id, error=self._runtime.explain(error)))
+    def _refuse(self, message: Message, entry: Entry, error: Exception) -> None:
+        self.link.send(Message(id=message.id, error=self._runtime.report(entry, error)))
 
     def _session(self, batch: Batch) -> Session:
-        if batch.executor not in self._sessions:
-            self._sessions[batch.executor] = self._runtime.new_session(batch.clients)
-        return self._sessions[batch.executor]
+        if batch.executor not in self.sessions:
+            self._runtime.calls.check_open()
+            self.sessions[batch.executor] = self._runtime.new_session(batch.clients)
+        return self.sessions[batch.executor]
 
-    def _answer(self, received: link.Received, session: Session | None) -> None:
-        request = received.message
+    def _answer(self, received: link.Received, session: Session | None, entry: Entry) -> None:
+        request, gate = received.message, self._runtime.gate
         reply = Message(id=request.id)
         try:
             if session is None:
-                self._send(reply, known_catalogue=request.catalogue.version)
+                gate.admit(self._caller)
+                self._send(reply, entry, known_catalogue=request.catalogue.version)
             else:
                 # The reply is queued before the call counts as ended, so a shutdown waits for it.
                 with session.lock, self._runtime.calls.admitted(self._running[request.id]):
-                    self._send(reply, finish(self._run(received, session, reply)))
+                    work = self._run(received, session, reply, gate.admit(self._caller), entry)
+                    self._send(reply, entry, finish(work))
         except MissingComputation:
             self.link.send(Message(id=request.id, missing_computation=True))
-        except Cancelled:
-            pass
+        except Cancelled as cancelled:
+            self._runtime.report(entry, cancelled)
         except Exception as error:
-            self._refuse(request, error)
+            self._refuse(request, entry, error)
         finally:
             del self._running[request.id]
 
     def _send(
-        self, reply: Message, blobs: Sequence[Any] = (), known_catalogue: str | None = None
+        self,
+        reply: Message,
+        entry: Entry,
+        blobs: Sequence[Any] = (),
+        known_catalogue: str | None = None,
     ) -> None:
         if self._runtime.site is not None:
             catalogue = self._runtime.site.catalogue()
             reply.catalogue_version = catalogue.version
             if known_catalogue not in (None, catalogue.version):
                 reply.catalogue.client_ids.extend(catalogue.ids)
+                entry.clients = len(catalogue.ids)
+        if reply.WhichOneof("kind") is not None:
+            entry.bytes_sent = reply.ByteSize() + sum(len(blob) for blob in blobs)
+            self._runtime.records.write(entry)
         self.link.send(reply, blobs)
 
-    async def _run(self, received: link.Received, session: Session, reply: Message) -> list[Any]:
+    async def _run(
+        self,
+        received: link.Received,
+        session: Session,
+        reply: Message,
+        policy: Policy,
+        entry: Entry,
+    ) -> list[Any]:
         batch, runtime = received.message.batch, self._runtime
         decoder = encoding.Decoder(received.blobs, runtime.limits, runtime.computation)
         # All are read before any is used, so that a batch that must be resent has done nothing.
@@ -189,7 +236,7 @@ class _Coordinator:
             else:
                 (source,) = operation.selection.values
                 await session.create_selection(name, source, operation.selection.index)
-        value, type_ = await session.compute(batch.compute, batch.dispose)
+        value, type_ = await session.compute(batch.compute, policy, entry, batch.dispose)
         encoder = encoding.Encoder()
         reply.result.SetInParent()
         encoder.write(value, type_, reply.result)

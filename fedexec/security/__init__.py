@@ -1,0 +1,1 @@
+"""Who may connect, what may run, and what may leave a site."""

@@ -1,0 +1,76 @@
+"""The audit log: a line of JSON for everything that was asked of a worker."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import json
+import os
+import stat
+import threading
+import time
+
+from fedexec.errors import ArgumentError, PolicyError
+
+VERSION = 1
+_LONGEST_TYPE = 4000
+
+
+@dataclasses.dataclass
+class Entry:
+    """Filled in as a request goes along. It holds no data, no client's ID and no error's text."""
+
+    coordinator: str | None
+    address: str
+    event: str
+    fingerprint: str | None = None
+    type: str | None = None
+    clients: int = 0
+    bytes_sent: int = 0
+    outcome: str = "ok"
+    error: str | None = None
+    rule: str | None = None
+    started: float = dataclasses.field(default_factory=time.monotonic)
+
+
+class AuditLog:
+    """Raises `ArgumentError` if the file cannot be written to begin with."""
+
+    def __init__(self, path: str) -> None:
+        self._path = os.path.abspath(path)
+        self._lock = threading.Lock()
+        try:
+            self._append(b"")
+        except OSError as error:
+            raise ArgumentError(f"Cannot write the audit log {path}: {error.strerror}.") from None
+
+    def write(self, entry: Entry) -> None:
+        """Returns once the line is on disk. Raises `PolicyError` if it cannot be."""
+        now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
+        fields = {"version": VERSION, "time": now, **dataclasses.asdict(entry)}
+        fields["seconds"] = round(time.monotonic() - fields.pop("started"), 3)
+        fields["type"] = entry.type and entry.type[:_LONGEST_TYPE]
+        try:
+            self._append(json.dumps(fields).encode() + b"\n")
+        except OSError as error:
+            raise PolicyError(
+                "The site's audit log cannot be written, so nothing may leave. Its operator must "
+                "mend that.",
+                _detail=f"{self._path}: {error.strerror}.",
+            ) from None
+
+    def _append(self, line: bytes) -> None:
+        # Opened each time, so that the log can be rotated.
+        with self._lock, open(self._path, "a+b", buffering=0, opener=_private) as file:
+            status = os.fstat(file.fileno())
+            # A full disk or a crash may have left half a line.
+            if line and status.st_size and os.pread(file.fileno(), 1, status.st_size - 1) != b"\n":
+                line = b"\n" + line
+            while line:
+                line = line[file.write(line) :]
+            if stat.S_ISREG(status.st_mode):
+                os.fsync(file.fileno())
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
