@@ -8,6 +8,7 @@ from typing import Any, Callable, NamedTuple
 
 from fedexec._tff import tf
 from fedexec.errors import ArgumentError
+from fedexec.learning.tracing import with_python_control_flow
 
 Preprocess = Callable[[tf.data.Dataset, Any], tf.data.Dataset]
 
@@ -34,7 +35,7 @@ def prepare(
 ) -> tf.data.Dataset:
     """Applies `preprocess`, and checks that the result can be learnt from."""
     if preprocess is not None:
-        examples = preprocess(examples, metadata)
+        examples = with_python_control_flow(preprocess)(examples, metadata)
         if not isinstance(examples, tf.data.Dataset):
             raise ArgumentError(
                 "preprocess(examples, metadata) must return a tf.data.Dataset, such as "

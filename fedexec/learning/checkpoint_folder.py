@@ -8,6 +8,7 @@ import re
 import warnings
 from pathlib import Path
 
+from fedexec import durable
 from fedexec._tff import tff
 from fedexec.errors import ArgumentError, FedexecError
 from fedexec.learning import checkpoint_format
@@ -75,17 +76,10 @@ class CheckpointFolder:
 
     def save(self, checkpoint: Checkpoint) -> None:
         number = len(checkpoint.rows)
-        partial = self._directory / ".partial"
         try:
-            # Private, because differential privacy needs the seed to stay a secret.
-            with open(
-                partial, "wb", opener=lambda path, flags: os.open(path, flags, 0o600)
-            ) as file:
+            # The file is private, because differential privacy needs the seed to stay a secret.
+            with durable.replacing(self._directory / f"round-{number:06}.checkpoint") as file:
                 checkpoint_format.write(file, checkpoint, self._state_type)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self._directory / f"round-{number:06}.checkpoint")
-            self._sync_names()
             for path in self._newest_first()[_KEPT:]:
                 path.unlink()
         except OSError as error:
@@ -93,18 +87,8 @@ class CheckpointFolder:
                 f"Round {number} cannot be saved in {self._directory}: {error.strerror}. Earlier "
                 "checkpoints are intact. Mend that, and call train again to go on from them."
             ) from error
-        finally:
-            partial.unlink(missing_ok=True)
 
     def _newest_first(self) -> list[Path]:
         matches = map(_FILE_NAME.fullmatch, os.listdir(self._directory))
         numbered = sorted(((int(match[1]), match[0]) for match in matches if match), reverse=True)
         return [self._directory / name for _, name in numbered]
-
-    def _sync_names(self) -> None:
-        # The new name must reach the disk before an old checkpoint leaves it.
-        descriptor = os.open(self._directory, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -7,9 +7,9 @@ type, the seed and the metrics so far. `state/N` is the state's Nth tensor, as a
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import zipfile
-import zlib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,12 +17,11 @@ from typing import Any, BinaryIO
 import attrs
 
 from fedexec._tff import tf, tff
+from fedexec.durable import ZIP_DAMAGE
 from fedexec.errors import ArgumentError, FedexecError
 from fedexec.learning.metric_rows import Row
 
 _FORMAT = 1
-# What zipfile raises depends on which byte went wrong.
-_DAMAGE = (OSError, ValueError, KeyError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 class DamagedCheckpointError(FedexecError):
@@ -55,14 +54,14 @@ def read(path: Path, state_type: tff.Type) -> Checkpoint:
         with zipfile.ZipFile(path) as archive:
             run = json.loads(archive.read("run.json"))
             _check_fits(run, path, state_type)
-            entries = (archive.read(f"state/{i}") for i in range(len(archive.namelist()) - 1))
+            entries = (archive.read(f"state/{i}") for i in itertools.count())
             state = tff.types.type_to_py_container(_rebuild(entries, state_type), state_type)
             return Checkpoint(state, run["seed"], run["rows"])
     except ArgumentError:
         raise
     except PermissionError as error:
         raise ArgumentError(f"The checkpoint {path} cannot be read: {error.strerror}.") from error
-    except (*_DAMAGE, StopIteration, TypeError, tf.errors.InvalidArgumentError) as error:
+    except (*ZIP_DAMAGE, tf.errors.InvalidArgumentError) as error:
         raise DamagedCheckpointError(f"The checkpoint {path} is damaged ({error}).") from error
 
 

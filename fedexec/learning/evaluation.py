@@ -12,9 +12,11 @@ from fedexec.learning.clients import ClientFormat
 from fedexec.learning.models import ModelFn, build_model, variables_of, weights_type
 from fedexec.learning.objective import MetricsFn, Objective
 from fedexec.learning.personal import PersonalLayers, PersonalWeights
+from fedexec.learning.tracebacks import with_short_tracebacks
 from fedexec.learning.tracing import PortableFunction
 
 
+@with_short_tracebacks
 def build_evaluation(
     model_fn: ModelFn,
     *,
@@ -42,7 +44,7 @@ def build_evaluation(
         ArgumentError: If an option is wrong, or the model does not fit the examples.
     """
     batch_size = options.whole_number(batch_size, "batch_size")
-    options.optional_function(preprocess, "preprocess", "lambda examples, metadata: examples")
+    options.optional_function(preprocess, "preprocess", ("examples", "metadata"), "examples")
     clients = ClientFormat(data, metadata_spec)
     model = build_model(model_fn)
     personal = PersonalLayers(model, local_layers, clients)

@@ -17,9 +17,11 @@ from fedexec.learning.models import ModelFn, build_model, variables_of
 from fedexec.learning.objective import MetricsFn, Objective
 from fedexec.learning.personal import PersonalLayers, PersonalWeights, new_run
 from fedexec.learning.rounds import FedAvgState, Round
+from fedexec.learning.tracebacks import with_short_tracebacks
 from fedexec.learning.updates import UpdateRule
 
 
+@with_short_tracebacks
 def build_fed_avg(
     model_fn: ModelFn,
     *,
@@ -68,7 +70,7 @@ def build_fed_avg(
     seed = options.whole_number(seed, "seed", least=None)
     client_optimizer = options.optimizer_or_sgd(client_optimizer, "client_optimizer", rate=0.01)
     server_optimizer = options.optimizer_or_sgd(server_optimizer, "server_optimizer", rate=1.0)
-    options.optional_function(preprocess, "preprocess", "lambda examples, metadata: examples")
+    options.optional_function(preprocess, "preprocess", ("examples", "metadata"), "examples")
     if shuffle not in (True, False):
         raise ArgumentError(f"shuffle must be True or False, but is {shuffle!r}.")
     clients = ClientFormat(data, metadata_spec)
@@ -92,7 +94,7 @@ def build_fed_avg(
         warnings.warn(
             "This aggregator weights clients equally, so the metadata's weight only decides "
             "whether a client counts: 0 leaves its update out.",
-            stacklevel=2,
+            stacklevel=3,
         )
     round_ = Round(clients, training, personal, rule, aggregation, objective.reporter(), seed)
     initialize = _build_initialize(model, round_)

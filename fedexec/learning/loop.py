@@ -95,14 +95,15 @@ def train(
 
 
 def _check_evaluate(evaluate: Any) -> None:
-    example = "lambda weights: evaluation(weights, clients)"
-    options.optional_function(evaluate, "evaluate", example)
+    body = "evaluation(weights, clients)"
+    options.optional_function(evaluate, "evaluate", ("weights",), body)
     if isinstance(evaluate, tff.Computation):
         parameter = evaluate.type_signature.parameter
         fields = parameter if isinstance(parameter, tff.StructType) else ()
         if any(getattr(field, "placement", None) is tff.CLIENTS for field in fields):
             raise ArgumentError(
-                f"evaluate is given only the weights, but this one needs clients. Pass `{example}`."
+                "evaluate is given only the weights, but this one needs clients. Pass "
+                f"`lambda weights: {body}`."
             )
 
 
@@ -124,6 +125,8 @@ def _sampler(clients: Any, count: int | None) -> Callable[[int, int], list[Any]]
     """Returns a function from the seed and the round to that round's clients."""
     if count is not None:
         count = options.whole_number(count, "clients_per_round")
+    if callable(clients):
+        options.optional_function(clients, "clients", ("round_number",), "federation.client_ids")
     fixed = None if callable(clients) else _as_list(clients, count)
     if fixed == []:
         raise ArgumentError("clients is empty. Check that the workers have found their data.")

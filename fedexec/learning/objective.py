@@ -24,6 +24,7 @@ _RESERVED_NAMES = (
     "num_examples",
     "round",
 )
+_UNBATCHED = "Note that data and preprocess must give single examples, not batches."
 
 
 class Objective:
@@ -35,10 +36,7 @@ class Objective:
                 "loss must be a Keras loss, such as tf.keras.losses.MeanSquaredError() with its "
                 f"parentheses, but is {loss!r}."
             )
-        example = "lambda: [tf.keras.metrics.SparseCategoricalAccuracy()]"
-        if isinstance(metrics_fn, tf.keras.metrics.Metric):
-            raise ArgumentError(f"metrics_fn must be a function, such as `{example}`.")
-        options.optional_function(metrics_fn, "metrics_fn", example)
+        options.optional_function(metrics_fn, "metrics_fn", (), "[tf.keras.metrics.AUC()]")
         metrics = metrics_fn() if metrics_fn else None
         for metric in tf.nest.flatten(metrics):
             if isinstance(metric, tf.keras.metrics.Metric) and metric.built:
@@ -52,6 +50,7 @@ class Objective:
 
     def measure(self, batch: Batch, *, training: bool) -> tf.Tensor:
         """Runs the model, adds the batch to the totals and returns its loss."""
+        self._check_batched_once(batch)
         try:
             predicted = self._model(batch.x, training=training)
             loss = self._keras.compiled_loss(
@@ -61,8 +60,8 @@ class Objective:
         except (TypeError, ValueError) as error:
             x, y = tf.nest.map_structure(tf.type_spec_from_value, (batch.x, batch.y))
             raise ArgumentError(
-                f"The model, loss and metrics do not fit batches of x={x} and y={y}. Note that "
-                f"data and preprocess must give single examples, not batches. Keras says: {error}"
+                f"The model, loss and metrics do not fit batches of x={x} and y={y}. "
+                f"{_UNBATCHED} Keras says: {error}"
             ) from error
         return loss
 
@@ -87,6 +86,19 @@ class Objective:
             )
 
         return report
+
+    def _check_batched_once(self, batch: Batch) -> None:
+        # Dense layers take any rank, so Keras would train on batches of batches without a word.
+        declared = [tensor.shape for tensor in self._model.inputs or ()]
+        given = [tensor.shape for tensor in tf.nest.flatten(batch.x)]
+        if not declared or any(shape.rank is None for shape in [*declared, *given]):
+            return
+        most = max(shape.rank for shape in declared)
+        if all(shape.rank > most and shape[-1] != 1 for shape in given):
+            raise ArgumentError(
+                f"The model takes batches of the shape {declared[0]}, but would get {given[0]}. "
+                f"{_UNBATCHED}"
+            )
 
     def _metrics(self) -> list[tf.keras.metrics.Metric]:
         return [*self._keras.compiled_loss.metrics, *self._keras.compiled_metrics.metrics]

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import numbers
+from collections.abc import Sequence
 from typing import Any
 
-from fedexec._tff import tff
+from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
 
 
@@ -17,9 +20,21 @@ def whole_number(value: Any, name: str, *, least: int | None = 1) -> int:
     return int(value)
 
 
-def optional_function(value: Any, name: str, example: str) -> None:
-    if value is not None and not callable(value):
-        raise ArgumentError(f"{name} must be a function, such as `{example}`, but is {value!r}.")
+def optional_function(value: Any, name: str, parameters: Sequence[str], body: str) -> None:
+    if value is None:
+        return
+    listed = ", ".join(parameters)
+    example = f"`{f'lambda {listed}'.strip()}: {body}`"
+    # A Keras metric or layer can be called too.
+    if not callable(value) or isinstance(value, tf.Module):
+        raise ArgumentError(f"{name} must be a function, such as {example}, but is {value!r}.")
+    try:
+        with contextlib.suppress(ValueError):  # Built-in functions may have no signature.
+            inspect.signature(value).bind(*parameters)
+    except TypeError:
+        raise ArgumentError(
+            f"{name} must take ({listed}), as {example} does, but takes {inspect.signature(value)}."
+        ) from None
 
 
 def optimizer_or_sgd(value: Any, name: str, *, rate: float) -> tff.learning.optimizers.Optimizer:

@@ -9,7 +9,7 @@ from fedexec._tff import tf
 from fedexec.errors import ArgumentError
 from fedexec.graphs.site_calls import site_call
 from fedexec.learning.clients import Client, ClientFormat
-from fedexec.learning.models import variables_of
+from fedexec.learning.models import layers_of, variables_of
 
 
 class PersonalWeights(NamedTuple):
@@ -37,7 +37,7 @@ class PersonalLayers:
             raise ArgumentError(
                 f"local_layers must be a list of layers' names, such as [{names!r}]."
             )
-        layers = [m for m in model.submodules if isinstance(m, tf.keras.layers.Layer) and m.weights]
+        layers = [layer for layer in layers_of(model)[1:] if layer.weights]
         own: set[int] = set()
         for name in names:
             named = [layer for layer in layers if layer.name == name]

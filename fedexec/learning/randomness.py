@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Iterator
 
 from fedexec._tff import tf
+from fedexec.learning.models import layers_of
 
 _DRAWS_A_STEP = 2**20
 
@@ -32,7 +33,7 @@ def seeded_layers(model: tf.keras.Model, seed: tf.Tensor, step: tf.Tensor) -> It
 
     # Keras's stateless mode has a constant seed, and no public way to give it a tensor.
     generators = [
-        layer._random_generator for layer in model.submodules if hasattr(layer, "_random_generator")
+        layer._random_generator for layer in layers_of(model) if hasattr(layer, "_random_generator")
     ]
     before = [dict(vars(generator)) for generator in generators]
     for generator in generators:

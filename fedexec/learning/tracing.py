@@ -18,6 +18,12 @@ _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 _READING_OPS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 _KEY_DTYPES = (tf.string, tf.int64, tf.int32)
 _VALUE_DTYPES = (*_KEY_DTYPES, tf.float32, tf.float64, tf.bool)
+_autograph = tf.__internal__.autograph
+
+
+def with_python_control_flow(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a user's function use `if` and `for` on tensors, as it could in a `tf.function`."""
+    return _autograph.tf_convert(function, _autograph.control_status_ctx())
 
 
 def specs_of(value_type: tff.Type) -> Any:
@@ -36,6 +42,12 @@ class PortableFunction:
     """A function traced once. Each call in a graph gets new variables and lookup tables."""
 
     def __init__(self, function: Callable[..., Any], *specs: Any) -> None:
+        # Our own code needs no AutoGraph, but Keras and tf.data must stay free to convert the
+        # user's, which autograph=False alone would forbid.
+        function = _autograph.tf_convert(
+            function, _autograph.control_status_ctx(), convert_by_default=False
+        )
+
         def unseeded(*arguments: Any) -> Any:
             # The result must not depend on whether the caller has used tf.random.set_seed.
             tf.compat.v1.get_default_graph().seed = None

@@ -8,24 +8,26 @@ its result instead of building on it:
 
 from __future__ import annotations
 
+import fcntl
 import hashlib
+import io
 import os
 import re
 import tempfile
-import threading
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.format import read_array
 
+from fedexec import durable
 from fedexec._tff import tf
 from fedexec.errors import ArgumentError, DataError
 from fedexec.graphs.site_calls import SiteServices
 
 _FORMAT = 1
 _FILE_NAME = re.compile(r"([0-9]+)\.npz")
-_DAMAGE = (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile)
 
 
 class ClientState:
@@ -45,8 +47,6 @@ class ClientState:
                 f"--state-dir must be a folder that the worker can write to, but {directory} is "
                 f"not: {error.strerror}."
             ) from error
-        # Clients save side by side, but one that was drawn twice in a round takes turns.
-        self._locks = [threading.Lock() for _ in range(64)]
         self.services: SiteServices = {"state.load/1": self._load, "state.save/1": self._save}
 
     def _load(self, *inputs: tf.Tensor) -> list[tf.Tensor]:
@@ -67,12 +67,11 @@ class ClientState:
     def _save(self, *inputs: tf.Tensor) -> list[tf.Tensor]:
         request = _Request(self._directory, inputs)
         try:
-            with self._locks[hash(request.folder) % len(self._locks)]:
+            request.folder.mkdir(parents=True, exist_ok=True)
+            with open(request.folder / ".lock", "wb") as lock:
+                # A client that was drawn twice in a round takes turns, also across replicas.
+                fcntl.flock(lock, fcntl.LOCK_EX)
                 if not request.is_saved():
-                    # Later rounds grew from other layers: the run has gone back and turned off.
-                    for number in request.saved_rounds():
-                        if number > request.round:
-                            request.path(number).unlink()
                     request.write()
         except OSError as error:
             raise DataError(
@@ -117,10 +116,14 @@ class _Request:
         path = self.path(round_number)
         name = Path(*path.parts[-3:])
         try:
-            with open(path, "rb") as file, np.load(file, allow_pickle=False) as archive:
-                stored = dict(archive)
+            with zipfile.ZipFile(path) as archive:
+                # np.load can stop short of an entry's end, where its checksum is compared.
+                stored = {
+                    entry.removesuffix(".npy"): read_array(io.BytesIO(archive.read(entry)))
+                    for entry in archive.namelist()
+                }
             version = int(stored.pop("format"))
-        except _DAMAGE as error:
+        except durable.ZIP_DAMAGE as error:
             raise DataError(
                 f"The personal layers in {name}, under --state-dir, are damaged. Restore that "
                 "file, or delete it to go on from the client's previous round.",
@@ -147,16 +150,13 @@ class _Request:
         )
 
     def write(self) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
-        descriptor, partial = tempfile.mkstemp(dir=self.folder, suffix=".partial")
-        try:
-            with open(descriptor, "wb") as file:
-                np.savez(file, format=_FORMAT, **self.arrays())
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(partial, self.path(self.round))
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        with durable.replacing(self.path(self.round)) as file:
+            np.savez(file, format=_FORMAT, **self.arrays())
+            file.flush()
+            # Later rounds grew from other layers: the run has gone back and turned off.
+            for number in self.saved_rounds():
+                if number > self.round:
+                    self.path(number).unlink()
 
 
 def _layout(arrays: dict[str, np.ndarray]) -> dict[str, object]:

@@ -1,0 +1,114 @@
+"""The builders' errors, which name the mistake and its mend before any worker is involved."""
+
+import traceback
+
+import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
+
+import fedexec
+from tests.learning import study
+
+
+def compiled_model():
+    model = study.linear_model()
+    model.compile("adam", study.LOSS)
+    return model
+
+
+def tff_model():
+    batches = (tf.TensorSpec([None, study.FEATURES]), tf.TensorSpec([None], tf.int32))
+    return tff.learning.models.from_keras_model(study.linear_model(), study.LOSS, batches)
+
+
+def preprocessing(function):
+    return {"preprocess": lambda examples, metadata: function(examples)}
+
+
+FOR_BOTH = [
+    ({"model_fn": study.linear_model()}, r"model_fn .* Sequential.* not `make_model\(\)`"),
+    ({"model_fn": compiled_model}, r"compiled model.* Leave out model.compile\(\)"),
+    ({"model_fn": tff_model}, "Leave out from_keras_model"),
+    ({"model_fn": lambda: None}, "returned a NoneType"),
+    ({"model_fn": lambda: tf.keras.Sequential([tf.keras.layers.Dense(1)])}, "tf.keras.Input"),
+    ({"loss": tf.keras.losses.MeanSquaredError}, "with its parentheses"),
+    ({"metrics_fn": [tf.keras.metrics.AUC()]}, "metrics_fn must be a function"),
+    ({"metrics_fn": tf.keras.metrics.AUC()}, "metrics_fn must be a function"),
+    ({"batch_size": 0}, "batch_size must be at least 1"),
+    ({"batch_size": 2.5}, "batch_size must be an integer"),
+    ({"data": tf.data.Dataset.range(3)}, "Pass its element_spec"),
+    ({"data": lambda client_id: None}, "fedexec.client_dataset"),
+    ({"data": "/srv/clinic"}, "data must be a TFF type"),
+    ({"data": {"image": tf.float32, "label": tf.int32}}, "Rearrange it with preprocess"),
+    ({"data": (tf.TensorSpec([9]), tf.int32)}, r"expected shape=\(None, 512\)"),
+    ({"metadata_spec": {"batch_size": tf.float32}}, "scalar such as tf.int32"),
+    ({"metadata_spec": {"batch_size": 20}}, "metadata_spec must be a TFF type"),
+    (preprocessing(lambda examples: examples.batch(2)), "single examples, not batches"),
+    (preprocessing(lambda examples: None), "must return a tf.data.Dataset"),
+    ({"preprocess": lambda examples: examples}, r"preprocess must take \(examples, metadata\)"),
+    ({"local_layers": "own"}, r"list of layers' names, such as \['own'\]"),
+    ({"model_fn": study.personal_model, "local_layers": ["onw"]}, "are .*'own'"),
+    (
+        {"model_fn": study.personal_model, "local_layers": ["own"], "data": study.EXAMPLE},
+        "kept under each client's ID",
+    ),
+]
+FOR_TRAINING = [
+    ({"client_optimizer": tf.keras.optimizers.SGD()}, "client_optimizer .* Keras's SGD.*sgdm"),
+    ({"server_optimizer": tf.keras.optimizers.legacy.Adam()}, "server_optimizer .* Keras's Adam"),
+    ({"client_optimizer": lambda: tf.keras.optimizers.SGD()}, "tff.learning.optimizers"),
+    ({"epochs": 0}, "epochs must be at least 1"),
+    ({"shuffle": 1000}, "shuffle must be True or False"),
+    ({"seed": None}, "seed must be an integer"),
+    ({"aggregator": tff.learning.robust_aggregator}, r"robust_aggregator\(\)"),
+    (
+        {"metrics_fn": lambda: [tf.keras.metrics.SparseCategoricalAccuracy("loss")]},
+        "'loss' is already taken",
+    ),
+    ({"model_fn": study.personal_model, "local_layers": ["own", "shared"]}, "change no weight"),
+]
+
+
+@pytest.mark.parametrize(("options", "message"), FOR_BOTH + FOR_TRAINING)
+def test_build_fed_avg_explains(options, message):
+    with pytest.raises(fedexec.ArgumentError, match=message):
+        study.build(**options)
+
+
+@pytest.mark.parametrize(("options", "message"), FOR_BOTH)
+def test_build_evaluation_explains(options, message):
+    with pytest.raises(fedexec.ArgumentError, match=message):
+        study.build_evaluation(**options)
+
+
+def test_a_fault_in_the_users_function_shows_its_line_and_few_others():
+    with pytest.raises(KeyError) as caught:
+        study.build(**preprocessing(lambda examples: examples.map(lambda row: row["lable"])))
+    text = "".join(traceback.format_exception(caught.type, caught.value, caught.tb))
+    assert 'row["lable"]' in text
+    assert len(text.splitlines()) <= 25, text
+
+
+def test_a_training_step_that_would_be_ignored_draws_a_warning():
+    class Custom(tf.keras.Sequential):
+        def train_step(self, data):
+            raise AssertionError
+
+    with pytest.warns(UserWarning, match="Custom.train_step is not used") as caught:
+        study.build_evaluation(
+            lambda: Custom([tf.keras.Input([study.FEATURES]), study.linear_model()])
+        )
+    assert caught[0].filename == study.__file__
+
+
+def test_a_weight_that_the_aggregator_would_ignore_draws_a_warning():
+    with pytest.warns(UserWarning, match="weights clients equally"):
+        study.build(
+            metadata_spec={"weight": tf.float32}, aggregator=tff.aggregators.UnweightedMeanFactory()
+        )
+
+
+def test_endless_examples_are_an_error_and_not_a_hang(federation):
+    evaluation = study.build_evaluation(**preprocessing(lambda examples: examples.repeat()))
+    with pytest.raises(fedexec.FedexecError, match="Leave out repeat"):
+        evaluation(tff.learning.models.ModelWeights(study.LINEAR, []), ["ada"])

@@ -1,0 +1,245 @@
+"""Layers that clients keep at their site."""
+
+import contextlib
+import hashlib
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
+
+import fedexec
+from fedexec.learning import train
+from fedexec.worker.client_state import ClientState
+from tests.learning import study
+from tests.learning.study import CLIENTS, DATA, TWO_LAYERS, assert_close, assert_identical
+
+pytestmark = pytest.mark.usefixtures("federation")
+
+# Written by format 1, after two rounds of `personal` with ada and di. Never write them anew.
+KEPT = Path(__file__).parent / "format_1"
+
+
+@pytest.fixture(scope="module")
+def personal():
+    return study.build(
+        study.personal_model,
+        local_layers=["own"],
+        shuffle=False,
+        batch_size=4,
+        client_optimizer=tff.learning.optimizers.build_sgdm(0.3),
+    )
+
+
+@pytest.fixture(scope="module")
+def losses():
+    evaluation = study.build_evaluation(study.personal_model, local_layers=["own"], per_client=True)
+    return lambda weights, clients: [own["loss"] for own in evaluation(weights, clients)["clients"]]
+
+
+class ByHand:
+    """The same training in NumPy."""
+
+    def __init__(self, *rounds):
+        self.own, self.shared = {}, TWO_LAYERS[2:]
+        for clients in rounds:
+            models = [study.descend(self.model(c), c, 4, learning_rate=0.3)[0] for c in clients]
+            self.own.update((client, model[:2]) for client, model in zip(clients, models))
+            self.shared = study.average([model[2:] for model in models], study.sizes(clients))
+
+    def model(self, client):
+        return [*self.own.get(client, TWO_LAYERS[:2]), *self.shared]
+
+    def losses(self, clients):
+        return [study.losses(self.model(client), *DATA[client]).mean() for client in clients]
+
+
+def file_of(study_folder, weights, site, client):
+    digest = hashlib.sha256(client.encode()).hexdigest()
+    return study_folder / "state" / site / str(weights.run) / digest / f"{weights.round}.npz"
+
+
+def test_each_client_trains_and_is_evaluated_with_its_latest_layers(personal, losses):
+    rounds = [["ada", "di"], ["di", "bo"], ["ada", "eve", "di"]]
+    weights = []
+    train(personal, lambda number: rounds[number - 1], rounds=3, evaluate=weights.append)
+
+    for number, then in enumerate(weights, start=1):
+        expected = ByHand(*rounds[:number])
+        assert then.round == number
+        assert_close(losses(then, CLIENTS), expected.losses(CLIENTS))
+        model = fedexec.learning.to_keras(study.personal_model, then)
+        assert_identical(model.get_layer("own").get_weights(), TWO_LAYERS[:2])
+        assert_close(model.get_layer("shared").get_weights(), expected.shared)
+
+
+def test_a_round_that_is_run_again_counts_once(personal, losses):
+    state, _ = personal.next(personal.initialize(), CLIENTS)
+    for _ in range(3):
+        after, _ = personal.next(state, [*CLIENTS, "ada"])
+    expected = ByHand(CLIENTS, [*CLIENTS, "ada"])
+    assert_close(losses(personal.get_model_weights(after), CLIENTS), expected.losses(CLIENTS))
+
+
+def test_going_back_to_an_earlier_state_forgets_the_layers_that_came_after(personal, losses):
+    start = personal.initialize()
+    train(personal, ["ada", "di"], rounds=3, state=start)
+    rounds = [["ada", "di", "bo"], ["ada", "di"], ["bo"]]
+    other = train(personal, lambda number: rounds[number - 1], rounds=3, state=start)
+    assert_close(losses(other.weights, CLIENTS), ByHand(*rounds).losses(CLIENTS))
+
+
+def test_runs_keep_apart_even_under_a_global_seed(personal, losses):
+    tf.random.set_seed(0)
+    try:
+        one = train(personal, ["ada"], rounds=2)
+        tf.random.set_seed(0)
+        other = train(personal, ["bo"], rounds=2)
+    finally:
+        tf.random.set_seed(None)
+    assert_close(losses(one.weights, CLIENTS), ByHand(["ada"], ["ada"]).losses(CLIENTS))
+    assert_close(losses(other.weights, CLIENTS), ByHand(["bo"], ["bo"]).losses(CLIENTS))
+
+
+def test_two_sites_clients_of_one_name_keep_apart(personal, losses):
+    twins = ["north/twin", "south/twin"]
+    history = train(personal, twins, rounds=2)
+    assert_close(losses(history.weights, twins), ByHand(twins, twins).losses(twins))
+
+
+def test_a_non_finite_update_does_not_spoil_the_clients_layers(personal, study_folder):
+    history = train(personal, ["wild"], rounds=1)
+    with np.load(file_of(study_folder, history.weights, "south", "wild")) as stored:
+        assert_identical([stored["weight_0"], stored["weight_1"]], TWO_LAYERS[:2])
+
+
+@contextlib.contextmanager
+def wiretap(address):
+    """Yields an address that relays one connection to a worker, and the bytes that come back."""
+    heard = bytearray()
+
+    def pump(source, sink, record):
+        with contextlib.suppress(OSError):
+            while data := source.recv(2**16):
+                record.extend(data)
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_RDWR)
+
+    def relay():
+        with server.accept()[0] as near, socket.socket(socket.AF_UNIX) as far:
+            far.connect(address.removeprefix("unix:"))
+            outward = threading.Thread(target=pump, args=(near, far, bytearray()), daemon=True)
+            outward.start()
+            pump(far, near, heard)
+            outward.join(60)
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.settimeout(60)
+        thread = threading.Thread(target=relay, daemon=True)
+        thread.start()
+        yield f"127.0.0.1:{server.getsockname()[1]}", heard
+        thread.join(60)
+
+
+def test_personal_layers_never_cross_the_wire(personal, losses, study_cluster, study_folder):
+    with wiretap(study_cluster.addresses[0]) as (address, heard), fedexec.connect([address]):
+        weights = train(personal, ["cy"], rounds=2).weights
+        (loss,) = losses(weights, ["cy"])
+
+    with np.load(file_of(study_folder, weights, "north", "cy")) as stored:
+        assert_close([stored["weight_0"]], ByHand(["cy"], ["cy"]).own["cy"][:1])
+        assert stored["weight_1"].tobytes() not in heard
+        # All that the site said is too short to hold the layer, or its change, in any form.
+        assert len(heard) < stored["weight_0"].nbytes / 2
+    # The tap does hear what the site shares.
+    assert np.float32(loss).tobytes() in heard
+
+
+def test_a_killed_run_resumes_bit_for_bit_after_a_workers_restart(study_cluster, tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "tests.learning.killed_run",
+        tmp_path,
+        *study_cluster.addresses,
+    ]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=Path(__file__).parents[2]) as child:
+        try:
+            process = study.build_with_everything_that_is_random_or_kept()
+            assert b"4\n" in child.stdout
+        finally:
+            child.kill()
+    study_cluster.workers[0].restart()
+
+    rounds = int(max(tmp_path.glob("*.checkpoint")).stem.removeprefix("round-")) + 4
+    options = {"rounds": rounds, "clients_per_round": 3, "seed": 1}
+    resumed = train(process, CLIENTS, checkpoint_dir=tmp_path, **options)
+    unbroken = train(process, CLIENTS, **options)
+
+    assert rounds >= 7
+    assert_identical(resumed.state._replace(run=0), unbroken.state._replace(run=0))
+    assert resumed.to_dataframe().equals(unbroken.to_dataframe())
+
+
+def test_a_checkpoint_and_personal_layers_of_format_1_still_open(personal, study_folder, tmp_path):
+    shutil.copytree(KEPT / "state", study_folder / "state", dirs_exist_ok=True)
+    shutil.copy(KEPT / "round-000002.checkpoint", tmp_path)
+    clients = ["ada", "di"]
+
+    history = train(personal, clients, rounds=3, checkpoint_dir=tmp_path, seed=0)
+
+    assert_close(history.weights.trainable[2:], ByHand(clients, clients, clients).shared)
+    assert history.to_dataframe()["num_examples"].tolist() == [19, 19, 19]
+
+
+def test_a_damaged_or_newer_file_is_named_and_left_alone(personal, losses, study_folder):
+    weights = train(personal, ["ada"], rounds=2).weights
+    path = file_of(study_folder, weights, "north", "ada")
+
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    with pytest.raises(fedexec.DataError, match="2.npz, under --state-dir, are damaged") as caught:
+        losses(weights, ["ada"])
+    assert (caught.value.worker, caught.value.client_id) == ("north", "ada")
+    assert path.read_bytes() == content
+
+    np.savez(path, format=2)
+    with pytest.raises(fedexec.DataError, match="have format 2.*Upgrade fedexec at the site"):
+        losses(weights, ["ada"])
+
+
+def test_a_full_disk_at_the_site_fails_the_round_and_keeps_its_layers(personal, study_folder):
+    first = train(personal, ["ada"], rounds=1)
+    folder = file_of(study_folder, first.weights, "north", "ada").parent
+    (folder / ".partial").symlink_to("/dev/full")
+
+    with pytest.raises(fedexec.DataError, match="under --state-dir: No space left"):
+        personal.next(first.state, ["ada"])
+    state, _ = personal.next(first.state, ["ada"])
+    assert_close(study.trainable(personal, state)[2:], ByHand(["ada"], ["ada"]).shared)
+
+
+def test_evaluation_with_other_local_layers_than_were_trained_is_refused(personal):
+    weights = train(personal, ["ada"], rounds=1).weights
+    with pytest.raises(fedexec.DataError, match="not the ones asked for"):
+        study.build_evaluation(study.personal_model, local_layers=["shared"])(weights, ["ada"])
+
+
+def test_no_id_acts_as_a_path(tmp_path):
+    save = ClientState(str(tmp_path / "state")).services["state.save/1"]
+    run = tf.constant(1, tf.int64)
+    save(run, tf.constant("../../out"), run, tf.constant([0]), tf.ones([2]))
+    (path,) = tmp_path.rglob("*.npz")
+    assert path.parent.parent == tmp_path / "state" / "1"
+
+
+def test_a_state_dir_that_cannot_be_written_is_refused_at_the_start():
+    with pytest.raises(fedexec.ArgumentError, match="--state-dir must be a folder"):
+        ClientState(__file__)
