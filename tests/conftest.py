@@ -16,6 +16,7 @@ import tensorflow_federated as tff
 
 import fedexec
 from fedexec.transport.addresses import open_channel
+from tests.failure.nursery import Nursery
 from tests.stock import stock_context, worker_binary
 
 
@@ -67,6 +68,12 @@ def start_cluster():
     """`LocalCluster`, for workers that end with the test."""
     with contextlib.ExitStack() as started:
         yield lambda *args, **options: started.enter_context(fedexec.LocalCluster(*args, **options))
+
+
+@pytest.fixture(scope="session")
+def nursery():
+    with Nursery() as started:
+        yield started
 
 
 @pytest.fixture(scope="session")

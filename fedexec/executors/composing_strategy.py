@@ -12,8 +12,8 @@ from typing import Any, Callable
 import numpy as np
 
 from fedexec._tff import Executor, ExecutorValue, tff
-from fedexec.errors import FedexecError
-from fedexec.executors import plan, syntax, terms
+from fedexec.errors import ComputationError, FedexecError
+from fedexec.executors import plan, secure_sums, syntax, terms
 from fedexec.executors.stage_program import StageProgram
 from fedexec.executors.strategy import Stage, Strategy
 
@@ -23,6 +23,8 @@ class FederatedComposingStrategy(Strategy):
 
     Every group starts an aggregate from its zero, so the zero must be the identity of `merge`.
     """
+
+    masks_secure_sums = True
 
     @classmethod
     def factory(
@@ -62,6 +64,7 @@ class FederatedComposingStrategy(Strategy):
 
     async def _run_stage(self, stage: Stage) -> dict[plan.Node, Any]:
         groups = {child: group for child, group in enumerate(await self._groups()) if group}
+        await self._exchange_keys(stage, [self._children[child] for child in groups])
         program = StageProgram(stage)
         merges = [aggregate.inputs[3] for aggregate in stage.aggregates]
         await self._settle([*program.parameters, *merges] if groups else stage.sinks)
@@ -82,6 +85,10 @@ class FederatedComposingStrategy(Strategy):
                         partial if first else await self._merge(node, results[node], partial)
                     )
                 for node, members in zip(stage.gathers, list(fetched)[len(stage.aggregates) :]):
+                    if len(members) != len(group):
+                        raise ComputationError(
+                            f"A worker answered for {len(members)} of its {len(group)} clients."
+                        )
                     for position, member in zip(group, members):
                         results[node][position] = member
                 for index, node in enumerate(stage.kept):
@@ -91,6 +98,14 @@ class FederatedComposingStrategy(Strategy):
                 task.cancel()
             await asyncio.gather(*tasks.values(), return_exceptions=True)
         return results
+
+    async def _exchange_keys(self, stage: Stage, children: Sequence[Executor]) -> None:
+        sums = [node for node in stage.aggregates if isinstance(node, secure_sums.SecureSum)]
+        if sums:
+            offers = await asyncio.gather(*[_offers(child, len(sums)) for child in children])
+            for index, node in enumerate(sums):
+                column = np.array([each[index] for each in offers], dtype=object)
+                node.offers = plan.Source(column, secure_sums.OFFERS_TYPE)
 
     async def _run_child(
         self, child: int, group: Sequence[int], program: StageProgram
@@ -135,6 +150,14 @@ async def _result_or_any_failure(tasks: dict[int, asyncio.Future], wanted: int) 
         running = [task for task in tasks.values() if not task.done()]
         await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
     return tasks.pop(wanted).result()
+
+
+async def _offers(executor: Executor, count: int) -> Any:
+    """A new key for each of a stage's secure sums."""
+    offer = secure_sums.intrinsic(secure_sums.OFFER, None, secure_sums.OFFER_TYPE)
+    function = await executor.create_value(offer, offer.type_signature)
+    calls = [await executor.create_call(function) for _ in range(count)]
+    return await (await executor.create_struct(calls)).compute()
 
 
 async def _count_clients(executor: Executor) -> int:

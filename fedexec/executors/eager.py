@@ -9,11 +9,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from tensorflow.python.eager import cancellation as tf_cancellation
+from tensorflow.python.eager import context, execute
 
 from fedexec import cancellation
 from fedexec._tff import Executor, ExecutorValue, computation_pb2, tf, tff
 from fedexec.errors import ArgumentError, ComputationError
-from fedexec.executors import datasets, syntax, values
+from fedexec.executors import datasets, secure_sums, syntax, values
 from fedexec.executors.arguments import conform
 from fedexec.executors.base import LayerValue, named_elements, struct_type, type_of
 from fedexec.executors.reference_resolving import ReferenceResolvingExecutor
@@ -69,6 +71,11 @@ class EagerTFExecutor(Executor):
             with tf.device(self._device) if self._device else contextlib.nullcontext():
                 outputs = self._load(function)(inputs)
             return LayerValue(self, values.unflatten(iter(outputs), type_), type_)
+        if isinstance(function, syntax.Intrinsic) and function.uri in secure_sums.OPERATIONS:
+            arrays = None if arg is None else await arg.compute()
+            return await self.create_value(
+                secure_sums.OPERATIONS[function.uri](arrays, type_), type_
+            )
         if isinstance(function, syntax.Intrinsic) and arg is not None:
             return LayerValue(self, await self._run_intrinsic(function, arg.content), type_)
         partial = function if isinstance(function, _Partial) else _Partial(function, ())
@@ -161,16 +168,22 @@ def _elements(sequence: tf.Tensor, element_type: tff.Type) -> Iterator[Any]:
     described = datasets.structure_attrs(element_type)
     positions = np.argsort(datasets.component_order(element_type))
     iterator = tf.raw_ops.AnonymousIteratorV3(**described)
+    dtypes = [dtype.as_datatype_enum for dtype in described["output_types"]]
+    op_attrs = ("output_types", dtypes, "output_shapes", described["output_shapes"])
+    # A filter can search an endless dataset within one step, and only a manager stops that.
+    manager, call = tf_cancellation.CancellationManager(), cancellation.current()
     try:
         tf.raw_ops.MakeIterator(dataset=sequence, iterator=iterator)
         while True:
-            cancellation.current().check()
-            components = tf.raw_ops.IteratorGetNext(iterator=iterator, **described)
+            with call.calling(manager.start_cancel):
+                components = execute.execute_with_cancellation(
+                    b"IteratorGetNext", len(dtypes), [iterator], op_attrs, context.context(), manager
+                )
             yield values.unflatten((components[position] for position in positions), element_type)
-    except tf.errors.OutOfRangeError:
-        return
     except tf.errors.OpError as error:
-        raise failures.translate(error, {}) from None
+        call.check()
+        if not isinstance(error, tf.errors.OutOfRangeError):
+            raise failures.translate(error, {}) from None
 
 
 def _signature(graph: syntax.Graph, on_elements: bool) -> Signature:

@@ -6,7 +6,7 @@ from typing import Any, Callable
 
 from fedexec._tff import tff
 from fedexec.errors import ComputationError
-from fedexec.executors import plan, syntax
+from fedexec.executors import plan, secure_sums, syntax
 
 
 def _parts(argument: plan.Node, count: int) -> list[plan.Node]:
@@ -65,8 +65,9 @@ PLACED: dict[str, Callable[[Any], plan.Node]] = {
     "federated_value_at_server": _shared,
     "federated_zip_at_clients": lambda argument: argument,
     "federated_zip_at_server": _shared,
+    **{uri: secure_sums.planner(uri) for uri in secure_sums.BOUNDS},
 }
-_UNPLACED = frozenset({"sequence_map", "sequence_reduce"})
+_UNPLACED = frozenset({"sequence_map", "sequence_reduce", *secure_sums.OPERATIONS})
 
 
 def unplaced_call(function: plan.Node, argument: plan.Node | None) -> plan.Node:
@@ -87,6 +88,6 @@ def check_supported(expression: Any) -> None:
                     "imitates one in the clear. Use the plain intrinsic if that is acceptable."
                 )
             raise ComputationError(
-                f"{part.uri} must be compiled before it runs. Call it through "
-                "fedexec.framework.ExecutionContext."
+                f"{part.uri} cannot run by itself. Call it inside a tff.federated_computation, "
+                "on a stack whose top is a ReferenceResolvingExecutor."
             )

@@ -47,7 +47,13 @@ masker: contextvars.ContextVar[Masker | None] = contextvars.ContextVar("masker",
 
 
 class SecureSum(plan.Aggregate):
-    """An aggregate whose parts leave their workers only under masks."""
+    """An aggregate whose parts leave their workers only under masks.
+
+    Attributes:
+        offers: A key from each of the workers, once they have been asked.
+    """
+
+    offers: plan.Source
 
 
 def planner(uri: str) -> Callable[[plan.Node], plan.Node]:
@@ -84,7 +90,7 @@ def _state_type(member: tff.Type) -> tff.StructType:
 
 
 def add(one: np.ndarray, other: np.ndarray, modulus: int) -> np.ndarray:
-    total = np.add(one, other, dtype=np.uint64, casting="unsafe")
+    total = np.add(np.asarray(one).view(np.uint64), np.asarray(other).view(np.uint64))
     return np.asarray(total % np.uint64(modulus) if modulus else total).view(np.int64)
 
 
@@ -93,23 +99,24 @@ def subtract(one: np.ndarray, other: np.ndarray, modulus: int) -> np.ndarray:
 
 
 def _enter(bound_name: str, argument: Any, _: tff.Type) -> Any:
-    leaves, bounds = values.flatten(argument[0]), [int(b) for b in values.flatten(argument[1])]
-    if len(bounds) not in (1, len(leaves)):
+    leaves = [np.asarray(leaf, np.int64) for leaf in values.flatten(argument[0])]
+    bounds = [int(bound) for bound in values.flatten(argument[1])]
+    bounds = bounds * len(leaves) if len(bounds) == 1 else bounds
+    if len(bounds) != len(leaves):
         raise ComputationError(f"A secure sum needs one {bound_name}, or one for each tensor.")
-    bounds = bounds if len(bounds) == len(leaves) else bounds * len(leaves)
-    for leaf, bound in zip(leaves, bounds):
-        if not (bound_name != "max_input") <= bound <= _LARGEST:
+    for bound in bounds:
+        if not (0 if bound_name == "max_input" else 1) <= bound <= _LARGEST:
             raise ComputationError(f"A secure sum cannot have a {bound_name} of {bound}.")
-        largest = {"max_input": bound, "modulus": bound - 1}.get(
-            bound_name, 2 ** min(bound, 63) - 1
-        )
-        if np.size(leaf) and not 0 <= int(np.min(leaf)) <= int(np.max(leaf)) <= largest:
+    if bound_name == "modulus":  # TFF defines it for any integer, and its aggregators rely on that.
+        return tuple(map(np.mod, leaves, bounds)), np.array(bounds, np.int64)
+    for leaf, bound in zip(leaves, bounds):
+        largest = bound if bound_name == "max_input" else 2 ** min(bound, 63) - 1
+        if np.any(leaf < 0) or np.any(leaf > largest):
             raise ComputationError(
                 f"A secure sum with a {bound_name} of {bound} takes numbers from 0 to {largest}, "
                 "and was given one outside them. Clip the values first."
             )
-    moduli = bounds if bound_name == "modulus" else [0] * len(leaves)
-    return tuple([np.asarray(leaf, np.int64) for leaf in leaves]), np.array(moduli, np.int64)
+    return tuple(leaves), np.zeros(len(leaves), np.int64)
 
 
 def _zero(_: None, state: tff.StructType) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import cachetools
 
 from fedexec._tff import tff
-from fedexec.executors import plan, syntax, terms
+from fedexec.executors import plan, secure_sums, syntax, terms
 from fedexec.executors.strategy import Stage
 from fedexec.limits import GIB
 
@@ -52,7 +52,10 @@ class StageProgram:
         if isinstance(sink, plan.Gather):
             return self._add("gather", None, [value])
         zero = self._number(sink.inputs[1], unevaluated=_is_closed(sink.inputs[1]))
-        return self._add("aggregate", sink.type, [value, zero, *map(self._number, sink.inputs[2:])])
+        part = self._add("aggregate", sink.type, [value, zero, *map(self._number, sink.inputs[2:])])
+        if isinstance(sink, secure_sums.SecureSum):
+            return self._add("mask", sink.type, [part, self._number(sink.offers)])
+        return part
 
     def _number(self, node: plan.Node, unevaluated: bool = False) -> int:
         if unevaluated:  # Not remembered: another use of this node must get its one true value.
@@ -101,10 +104,31 @@ def _write(lines: Sequence[_Line], results: Sequence[int], kept: Sequence[int]) 
     for number, line in enumerate(lines):
         inputs = [references[source] for source in line.inputs]
         term = next(arguments) if line.kind == "parameter" else _term(line, inputs)
+        if line.kind == "call" and isinstance(term.type, tff.FunctionType):
+            term = _as_closed_lambda(lines, number) or term
         bindings.append((f"v{number}", term))
         references.append(terms.reference(f"v{number}", term.type))
     result = terms.struct([terms.struct([references[n] for n in part]) for part in (results, kept)])
     return syntax.Lambda(terms.function(parameter, terms.block(bindings, result)).proto)
+
+
+def _as_closed_lambda(lines: Sequence[_Line], number: int) -> terms.Term | None:
+    """A lambda that captures only functions, with those written into it.
+
+    TFF's own worker cannot map a lambda that captures, and TFF's compiler spares it these.
+    """
+
+    def inlined(line: _Line) -> terms.Term | None:
+        parts = [inlined(lines[source]) for source in line.inputs]
+        if line.kind == "parameter" or not all(parts):
+            return None
+        return _term(line, list(filter(None, parts)))
+
+    if (function := inlined(lines[number])) is None:
+        return None
+    type_ = function.type.parameter
+    parameter = None if type_ is None else terms.reference("fedexec_argument", type_)
+    return terms.function(parameter, terms.call(function, parameter))
 
 
 def _term(line: _Line, inputs: list[terms.Term]) -> terms.Term:
@@ -121,6 +145,8 @@ def _term(line: _Line, inputs: list[terms.Term]) -> terms.Term:
         argument = terms.struct([_placed(inputs[0]), *inputs[1:], terms.identity(line.detail)])
         result = tff.FederatedType(line.detail, tff.SERVER)
         return terms.intrinsic("federated_aggregate", argument, result)
+    if line.kind == "mask":
+        return _masked(*inputs)
     placed = any(isinstance(term.type, tff.FederatedType) for term in inputs)
     if line.kind == "pick":
         if not placed:
@@ -140,6 +166,20 @@ def _map(function: terms.Term, argument: terms.Term | None = None) -> terms.Term
     if argument is None:
         return terms.intrinsic("federated_eval_at_clients", function, result)
     return terms.intrinsic("federated_map", terms.struct([function, _placed(argument)]), result)
+
+
+def _masked(part: terms.Term, offers: terms.Term) -> terms.Term:
+    pair = tff.StructType([part.type.member, offers.type])
+    offers = terms.intrinsic("federated_value_at_server", offers, _at_server(offers.type))
+    both = terms.intrinsic(
+        "federated_zip_at_server", terms.struct([part, offers]), _at_server(pair)
+    )
+    mask = terms.named(secure_sums.MASK, tff.FunctionType(pair, part.type.member))
+    return terms.intrinsic("federated_apply", terms.struct([mask, both]), part.type)
+
+
+def _at_server(member: tff.Type) -> tff.FederatedType:
+    return tff.FederatedType(member, tff.SERVER)
 
 
 def _placed(term: terms.Term) -> terms.Term:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from fedexec._tff import Executor, tff
-from fedexec.executors import datasets, plan, values
+from fedexec.errors import ComputationError
+from fedexec.executors import datasets, plan, secure_sums, values
 
 
 class Stage:
@@ -38,6 +39,8 @@ class Stage:
 class Strategy(abc.ABC):
     """Does the shared work itself, and leaves each stage to a subclass."""
 
+    masks_secure_sums = False
+
     def __init__(self, unplaced: Executor, server: Executor, children: Sequence[Executor]) -> None:
         self._unplaced, self._server, self._children = unplaced, server, children
 
@@ -53,6 +56,10 @@ class Strategy(abc.ABC):
             executor.close()
 
     async def run(self, roots: Sequence[plan.Node]) -> None:
+        if not self.masks_secure_sums and any(
+            isinstance(node, secure_sums.SecureSum) for node in plan.pending(roots)
+        ):
+            raise ComputationError(secure_sums.NEEDS_WORKERS)
         while sinks := _ready_sinks(roots):
             stage = Stage(sinks)
             results = await self._run_stage(stage)

@@ -43,9 +43,14 @@ def call(function: Term, argument: Term | None = None) -> Term:
     return _term(function.type.result, call=fields)
 
 
+def named(uri: str, type_: tff.FunctionType) -> Term:
+    """An intrinsic itself."""
+    return _term(type_, intrinsic={"uri": uri})
+
+
 def intrinsic(uri: str, argument: Term, result: tff.Type) -> Term:
     """A call of an intrinsic."""
-    return call(_term(tff.FunctionType(argument.type, result), intrinsic={"uri": uri}), argument)
+    return call(named(uri, tff.FunctionType(argument.type, result)), argument)
 
 
 def block(bindings: Sequence[tuple[str, Term]], result: Term) -> Term:

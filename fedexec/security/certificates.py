@@ -45,13 +45,13 @@ class Certificate:
             common = self.leaf.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
         except (x509.InvalidVersion, x509.DuplicateExtension, TypeError, KeyError) as error:
             raise ValueError(error) from None
-        names = names or x509.SubjectAlternativeName([])
-        self.hosts: list[str] = [
-            *names.get_values_for_type(x509.DNSName),
-            *map(str, names.get_values_for_type(x509.IPAddress)),
-        ]
+
+        def named(kind: type) -> list[str]:
+            return [str(name.value) for name in names or () if isinstance(name, kind)]
+
+        self.hosts = [*named(x509.DNSName), *named(x509.IPAddress)]
         self.name = str(common[0].value) if common else next(iter(self.hosts), "")
-        uris = names.get_values_for_type(x509.UniformResourceIdentifier)
+        uris = named(x509.UniformResourceIdentifier)
         # None for a certificate from another authority's tools.
         self.role: str | None = next(
             (uri.removeprefix(ROLE_PREFIX) for uri in uris if uri.startswith("urn:fedexec:")), None

@@ -1,0 +1,93 @@
+import contextlib
+import itertools
+
+import pytest
+
+import fedexec
+from fedexec.security import authority
+from tests.failure.nursery import PATIENCE
+from tests.failure.workers import Worker
+from tests.security.sites import VALUES, Site
+
+
+@pytest.fixture(scope="session")
+def issue(tmp_path_factory):
+    """Returns a new member's folder, from the federation's authority or a foreign one."""
+    folder, numbers = tmp_path_factory.mktemp("certs"), itertools.count()
+    for name in ("ours", "foreign"):
+        authority.create(folder / name)
+
+    def issued(name, role, hosts=("127.0.0.1",), by="ours", **options):
+        out = folder / f"{name}-{next(numbers)}"
+        authority.issue(folder / by, name, role, hosts, out, **options)
+        return out
+
+    return issued
+
+
+@pytest.fixture(scope="session")
+def certs(issue):
+    return issue("lab", "coordinator")
+
+
+@pytest.fixture(scope="session")
+def guarded_sites(nursery, issue, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("guarded")
+    return [Site(nursery, folder, name, issue(name, "worker")) for name in VALUES]
+
+
+@pytest.fixture
+def sites(guarded_sites):
+    """North, south and west, with no rules and empty audit logs."""
+    for site in guarded_sites:
+        site.rule()
+        site.audit_path.unlink(missing_ok=True)
+        if site.process.exit_code() is not None:
+            site.start()
+    return guarded_sites
+
+
+@pytest.fixture
+def north(sites):
+    return sites[0]
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def connect(cleanup, certs):
+    def connected(*workers, certs=certs, **options):
+        addresses = [worker.address for worker in workers]
+        options = {"timeout": PATIENCE, **options}
+        return cleanup.enter_context(fedexec.connect(addresses, certs=certs, **options))
+
+    return connected
+
+
+@pytest.fixture
+def start_worker(nursery, tmp_path, cleanup):
+    def start(name, *flags):
+        worker = Worker(nursery, tmp_path, name, *flags)
+        cleanup.callback(lambda: worker.process.kill())
+        return worker
+
+    return start
+
+
+@pytest.fixture
+def run_worker(nursery, tmp_path, cleanup):
+    """Starts `fedexec worker` with exactly these flags, and does not wait for it."""
+    numbers = itertools.count()
+
+    def run(*flags):
+        log = tmp_path / f"run-{next(numbers)}.log"
+        argv = ["worker", *map(str, flags)]
+        process = nursery.start("tests.failure.workers:serve", argv, {}, log=log)
+        cleanup.callback(process.kill)
+        return process
+
+    return run

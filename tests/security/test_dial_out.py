@@ -1,0 +1,143 @@
+"""`fedexec worker --join` and `fedexec.listen`."""
+
+import socket
+import threading
+
+import portpicker
+import psutil
+import pytest
+
+import fedexec
+from fedexec import ArgumentError, PolicyError, WorkerUnavailableError
+from fedexec.transport import addresses, tunnel
+from fedexec.worker import join
+from tests.failure.nursery import PATIENCE, wait_for
+from tests.security.sites import VALUES, add_up, secure_total, total, write_data
+
+
+@pytest.fixture
+def address():
+    return f"127.0.0.1:{portpicker.pick_unused_port()}"
+
+
+@pytest.fixture
+def start_site(run_worker, issue, address, tmp_path):
+    def start(name, *flags, **certificate):
+        data = tmp_path / name
+        if not data.exists():
+            write_data(data, VALUES[name])
+        folder = issue(name, "worker", hosts=[], **certificate)
+        process = run_worker("--join", address, "--data", data, "--certs", folder, *flags)
+        process.wait_for_output(f"joining {address}")
+        return process
+
+    return start
+
+
+def test_sites_that_open_no_port_serve_one_notebook_after_another(start_site, address, certs):
+    processes = [start_site(name) for name in ("west", "south", "north")]
+    for _ in range(2):
+        with fedexec.listen(address, workers=3, certs=certs, timeout=PATIENCE) as federation:
+            assert list(federation.workers) == ["north", "south", "west"]
+            assert total(federation.client_ids) == 6420
+            assert federation.last_call.round_trips == 1
+            assert secure_total(["bo", "di", "flo"]) == 937
+    for process in processes:
+        states = [each.status for each in psutil.Process(process.pid).net_connections("inet")]
+        assert psutil.CONN_LISTEN not in states
+
+
+def test_a_restarted_worker_gets_its_place_back_and_a_stranger_none(start_site, address, certs):
+    north = start_site("north")
+    with fedexec.listen(address, workers=1, certs=certs, timeout=PATIENCE) as federation:
+        north.kill()
+        wait_for(lambda: not federation.workers["north"].alive, "the loss to be noticed")
+        start_site("south").wait_for_output("it has hung up")
+        start_site("north")
+        assert total(["ada"]) == 3
+        assert federation.client_ids == ["ada", "bo", "cy"]
+
+
+def test_min_clients_starts_without_a_site_that_comes_later(start_site, address, certs):
+    start_site("north")
+    with pytest.warns(RuntimeWarning, match="has not dialled in"):
+        federation = fedexec.listen(address, workers=2, certs=certs, timeout=5, min_clients=1)
+    with federation:
+        start_site("west")
+        wait_for(lambda: "flo" in federation.client_ids, "the late site")
+        assert total(["ada", "flo"]) == 903
+
+
+@pytest.mark.parametrize("rpc_mode", ["STREAMING", "REQUEST_REPLY"])
+def test_loopback_needs_no_certificates(run_worker, address, rpc_mode):
+    for _ in range(2):
+        run_worker("--join", address)
+    with fedexec.listen(address, workers=2, timeout=PATIENCE, rpc_mode=rpc_mode) as federation:
+        assert add_up([1, 2, 3]) == 6
+        assert len(federation.last_call.workers) == 2
+
+
+def test_certificates_are_checked_whichever_end_dials(start_site, address, certs, issue):
+    start_site("north")
+    for options, message in [
+        ({}, "worker north, but it needs a certificate"),
+        ({"certs": issue("lab", "coordinator", by="foreign")}, "worker north, but .* is foreign"),
+    ]:
+        with pytest.raises(WorkerUnavailableError, match=message):
+            fedexec.listen(address, workers=1, timeout=4, **options)
+    with pytest.raises(ArgumentError, match="role 'worker'"):
+        fedexec.listen(address, workers=1, certs=issue("south", "worker"))
+    elsewhere = issue("lab", "coordinator", hosts=["elsewhere"])
+    with pytest.raises(PolicyError, match="wrongly named"):
+        fedexec.listen(address, workers=1, certs=elsewhere, timeout=PATIENCE)
+
+
+def test_a_claim_without_the_key_does_not_take_a_place(start_site, address, certs, issue):
+    claim = tunnel.Greeting("south", (issue("south", "worker") / "cert.pem").read_text())
+
+    def call_then_start():
+        for greeting in (b"GET / HTTP/1.1\r\n", claim.encode()):
+            with wait_for(lambda: _connection(address), "the listener") as connection:
+                connection.sendall(greeting)
+                connection.recv(1)
+        start_site("north")
+
+    caller = threading.Thread(target=call_then_start)
+    caller.start()
+    with fedexec.listen(address, workers=1, certs=certs, timeout=PATIENCE) as federation:
+        caller.join()
+        assert list(federation.workers) == ["north"]
+
+
+def _connection(address):
+    try:
+        return socket.create_connection(addresses.split(address), PATIENCE)
+    except ConnectionRefusedError:
+        return None
+
+
+def test_a_taken_port_is_an_error():
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        pytest.raises(ArgumentError, match="taken"),
+    ):
+        fedexec.listen(f"127.0.0.1:{taken.getsockname()[1]}", workers=1)
+
+
+def test_a_worker_dials_through_the_sites_proxy(monkeypatch):
+    requests = []
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        proxy.settimeout(PATIENCE)
+
+        def answer():
+            with proxy.accept()[0] as connection:
+                requests.append(connection.recv(1000))
+                connection.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+
+        thread = threading.Thread(target=answer)
+        thread.start()
+        monkeypatch.setenv("https_proxy", f"127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        join._dial("lab.invalid:8470").close()
+        thread.join()
+    assert requests[0].startswith(b"CONNECT lab.invalid:8470 ")
