@@ -13,6 +13,7 @@ from fedexec.errors import ArgumentError, FedexecError
 from fedexec.executors import plan
 from fedexec.executors.ordered_fold import OrderedFold
 from fedexec.executors.strategy import Stage, Strategy
+from fedexec.graphs import reads
 from fedexec.graphs.op_threads import limit_op_threads
 
 # Distinct executors are mostly remote ones, whose threads only wait.
@@ -95,6 +96,7 @@ class _Pass:
             self._accumulate[aggregate] = await plan.embed(self._server, aggregate.inputs[2], {})
 
     async def run_client(self, index: int) -> dict[plan.Node, Any]:
+        reads.position.set(index)
         try:
             return await self._run_client(index)
         except FedexecError as error:

@@ -7,17 +7,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from fedexec._tff import tf
 from fedexec.graphs.nodes import (
     CALL_OPS,
+    AttrValue,
     FunctionDef,
     GraphDef,
     NodeDef,
+    add_constant,
+    add_node,
     ancestors,
     functions_by_name,
     keep_only,
     producer,
 )
 
+_FLOATS = frozenset(dtype.as_datatype_enum for dtype in (tf.float16, tf.float32, tf.float64))
 # Ops that initial values are drawn with, which can neither fail nor have an effect.
 _HARMLESS = frozenset(
     {
@@ -43,16 +48,25 @@ def drop_dead_initializers(graph: GraphDef, function: FunctionDef, initializer: 
             and all(
                 nodes[n].op in _HARMLESS for n in ancestors([producer(initial[0].input[1])], nodes)
             )
+            and variable.attr["dtype"].type in _FLOATS
+            and tf.TensorShape(variable.attr["shape"].shape).is_fully_defined()
             and handle not in function.ret.values()
             and _assigns_first(handle, later, nodes, library)
         ):
-            initial[0].op = "NoOp"
-            initial[0].ClearField("attr")
-            del initial[0].input[:2]
+            initial[0].input[1] = _add_unwritten_memory(function, variable)
+    nodes = {node.name: node for node in function.node_def}
     # TensorFlow would keep an unused random op, since it is stateful.
     roots = [*map(producer, function.ret.values()), *function.control_ret.values()]
     needed = ancestors(roots, nodes)
     keep_only(function.node_def, [name in needed for name in nodes])
+
+
+def _add_unwritten_memory(function: FunctionDef, variable: NodeDef) -> str:
+    """Costs nothing, and gives the variable the shape that an assignment is checked against."""
+    name, nodes = f"{variable.name}/fedexec_empty", function.node_def
+    shape = add_constant(nodes, f"{name}/shape", [d.size for d in variable.attr["shape"].shape.dim])
+    add_node(nodes, name, "Empty", [shape], dtype=variable.attr["dtype"], init=AttrValue(b=False))
+    return f"{name}:output:0"
 
 
 def _assigns_first(
@@ -71,8 +85,7 @@ def _assigns_first(
 
 def _assigns(handle: str, node: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
     if node.op == "AssignVariableOp":
-        validates = "validate_shape" in node.attr and node.attr["validate_shape"].b
-        return node.input[0] == handle and not validates
+        return node.input[0] == handle
     if node.op not in CALL_OPS or list(node.input).count(handle) != 1:
         return False
     callee = library[node.attr["f"].func.name]

@@ -50,6 +50,10 @@ def translate(error: tf.errors.OpError, ops_by_node: Mapping[str, str]) -> Fedex
     )
 
 
+def names_its_cause(error: tf.errors.OpError, ops_by_node: Mapping[str, str]) -> bool:
+    return bool(_TICKET.search(error.message) or _failed_op(error.message, ops_by_node))
+
+
 def _failed_op(message: str, ops_by_node: Mapping[str, str]) -> str | None:
     for path in _NODE.findall(message):
         # Inlining a function puts its caller's name before those of its nodes.

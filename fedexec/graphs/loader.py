@@ -2,66 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import secrets
 import threading
-import weakref
-from collections.abc import Sequence
 
 import cachetools
-from tensorflow.python.eager import cancellation as tf_cancellation
-from tensorflow.python.eager import context, execute
 
-from fedexec import cancellation
 from fedexec._tff import tf
-from fedexec.graphs import check, failures, isolate
+from fedexec.graphs import calling_thread, check, failures, isolate
 from fedexec.graphs.as_function import Signature, move_into_function
 from fedexec.graphs.bind import Callbacks
 from fedexec.graphs.dead_initializers import drop_dead_initializers
 from fedexec.graphs.files import FileAccess
-from fedexec.graphs.nodes import GraphDef, all_nodes, producer
+from fedexec.graphs.loaded import LoadedGraph
+from fedexec.graphs.nodes import GraphDef, producer
 from fedexec.graphs.plain_iterators import skip_dataset_tuning
 from fedexec.graphs.reduce_loops import rewrite_reductions
 from fedexec.graphs.site_calls import SiteServices
+from fedexec.graphs.straight_line import straighten
 from fedexec.limits import Limits
-
-# What a loaded graph holds beyond its serialised bytes: kernels and executors for each node.
-_BYTES_PER_NODE = 4096
-_ATTRS = ("executor_type", "", "config_proto", tf.compat.v1.ConfigProto().SerializeToString())
-
-
-class LoadedGraph:
-    """Runs a graph on flat lists of eager tensors. Any number of threads may call it at once."""
-
-    def __init__(self, graph: GraphDef, name: str, outputs: int, callbacks: Callbacks) -> None:
-        self.name, self._outputs = name, outputs
-        self._callbacks = callbacks  # TensorFlow holds them only weakly.
-        self._ops_by_node = {node.name: node.op for node in all_nodes(graph)}
-        self.size = graph.ByteSize() + _BYTES_PER_NODE * len(self._ops_by_node)
-        self._context = context.context()
-        added: list[str] = []
-        weakref.finalize(self, _unload, added).atexit = False
-        for function in graph.library.function:
-            self._context.add_function_def(function)
-            added.append(function.signature.name)
-
-    def __call__(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        # A manager for each run, since TensorFlow cancels all that share one when a run fails.
-        manager = tf_cancellation.CancellationManager()
-        call = cancellation.current()
-        try:
-            with call.calling(manager.start_cancel):
-                return execute.execute_with_cancellation(
-                    self.name, self._outputs, inputs, _ATTRS, self._context, manager
-                )
-        except tf.errors.OpError as error:
-            call.check()
-            raise failures.translate(error, self._ops_by_node) from None
-
-
-def _unload(names: Sequence[str]) -> None:
-    for name in names:
-        context.remove_function(name)
 
 
 class GraphLoader:
@@ -88,7 +48,9 @@ class GraphLoader:
 
     def load(self, key: bytes, serialized: bytes, signature: Signature) -> LoadedGraph:
         with self._load_lock:  # Every client of a first round asks at once.
-            loaded = self.cached(key) or self._load(serialized, signature)
+            loaded = self.cached(key) or self._load(
+                serialized, signature, calling_thread.is_possible()
+            )
             if loaded.size <= self._loaded.maxsize:
                 with self._cache_lock:
                     self._loaded[key] = loaded
@@ -111,7 +73,7 @@ class GraphLoader:
         isolate.drop_directives(graph)
         return graph
 
-    def _load(self, serialized: bytes, signature: Signature) -> LoadedGraph:
+    def _load(self, serialized: bytes, signature: Signature, straight: bool) -> LoadedGraph:
         # Not named by content: an evicted copy would take the functions of its successor along.
         name = f"fedexec_{secrets.token_hex(8)}"
         graph = self._admit(serialized, name)
@@ -119,7 +81,14 @@ class GraphLoader:
         drop_dead_initializers(graph, function, producer(signature.initializer))
         rewrite_reductions(graph)
         skip_dataset_tuning(graph)
+        load_plain = None
+        if straight:
+            straighten(graph, function)
+            if not check.prints(graph):  # It would print twice.
+                load_plain = functools.partial(self._load, serialized, signature, straight=False)
         try:
-            return LoadedGraph(graph, name, len(signature.outputs), self._callbacks)
+            return LoadedGraph(
+                graph, function, self._callbacks, straight=straight, load_plain=load_plain
+            )
         except tf.errors.OpError as error:
             raise failures.translate(error, {}) from None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, MutableSequence
+from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Sequence
 from typing import Any
 
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.core.framework.types_pb2 import DT_INT32
 
 CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 
@@ -80,6 +81,57 @@ def add_node(nodes: Any, name: str, op: str, inputs: Iterable[str], **attrs: Att
     for key, value in attrs.items():
         node.attr[key].CopyFrom(value)
     return node
+
+
+def add_constant(nodes: Any, name: str, values: Sequence[int]) -> str:
+    """Adds a vector of int32 to a function, and returns the name of its tensor."""
+    vector = {
+        "dtype": DT_INT32,
+        "tensor_shape": {"dim": [{"size": len(values)}]},
+        "int_val": values,
+    }
+    add_node(
+        nodes, name, "Const", [], dtype=AttrValue(type=DT_INT32), value=AttrValue(tensor=vector)
+    )
+    return f"{name}:output:0"
+
+
+def add_function(
+    graph: GraphDef, name: str, dtypes: Sequence[int]
+) -> tuple[FunctionDef, list[str]]:
+    """Returns a new function without nodes or results, and the names of its arguments."""
+    function = graph.library.function.add()
+    function.signature.name = name
+    for index, dtype in enumerate(dtypes):
+        function.signature.input_arg.add(name=f"argument_{index}", type=dtype)
+    return function, [argument.name for argument in function.signature.input_arg]
+
+
+def finish_function(
+    function: FunctionDef, results: Sequence[str], dtypes: Sequence[int], effect: str | None = None
+) -> FunctionDef:
+    """`effect` names a node that must run even if no result needs it."""
+    for index, (tensor, dtype) in enumerate(zip(results, dtypes)):
+        function.signature.output_arg.add(name=f"result_{index}", type=dtype)
+        function.ret[f"result_{index}"] = tensor
+    if effect is not None:
+        function.signature.is_stateful = True
+        function.signature.control_output.append(effect)
+        function.control_ret[effect] = effect
+    return function
+
+
+def turn_into_call(node: NodeDef, function: FunctionDef) -> None:
+    node.op = "StatefulPartitionedCall"
+    node.ClearField("attr")
+    node.ClearField("experimental_type")
+    node.attr["f"].CopyFrom(function_attr(function))
+    node.attr["Tin"].CopyFrom(types_attr(a.type for a in function.signature.input_arg))
+    node.attr["Tout"].CopyFrom(types_attr(a.type for a in function.signature.output_arg))
+
+
+def function_attr(function: FunctionDef) -> AttrValue:
+    return AttrValue(func={"name": function.signature.name})
 
 
 def types_attr(dtypes: Iterable[int]) -> AttrValue:

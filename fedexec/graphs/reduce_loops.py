@@ -6,7 +6,7 @@ A loop is instantiated once, with the graph around it.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 from fedexec._tff import tf
 from fedexec.graphs.nodes import (
@@ -14,14 +14,19 @@ from fedexec.graphs.nodes import (
     FunctionDef,
     GraphDef,
     NodeDef,
+    add_function,
     add_node,
+    finish_function,
+    function_attr,
     functions_by_name,
+    turn_into_call,
     types_attr,
     unknown_shapes_attr,
 )
 
 _RESOURCE = tf.resource.as_datatype_enum
 _VARIANT = tf.variant.as_datatype_enum
+_BODY = "_reduction_body"
 
 
 def rewrite_reductions(graph: GraphDef) -> None:
@@ -31,8 +36,15 @@ def rewrite_reductions(graph: GraphDef) -> None:
         for index, node in enumerate(reductions):
             step = library[node.attr["f"].func.name]
             name = f"{function.signature.name}_reduce{index}"
-            _Loop(graph, name, node, step).replace(node)
+            turn_into_call(node, _Loop(graph, name, node, step).whole())
             _rename_outputs(function, f"{node.name}:components:", f"{node.name}:output:")
+
+
+def step_of(node: NodeDef, library: Mapping[str, FunctionDef]) -> NodeDef | None:
+    """If a node is one of these loops, the node in its body that calls the reduction's function."""
+    if node.op != "While" or not (body := node.attr["body"].func.name).endswith(_BODY):
+        return None
+    return next(inner for inner in library[body].node_def if inner.name == "step")
 
 
 class _Loop:
@@ -51,16 +63,10 @@ class _Loop:
         # The loop carries the iterator, the next element if any, the state and the captures.
         self._carried = [_RESOURCE, _VARIANT, *self._state, *self._captured]
 
-    def replace(self, node: NodeDef) -> None:
-        node.op = "StatefulPartitionedCall"
-        node.ClearField("attr")
-        node.ClearField("experimental_type")
-        node.attr["f"].CopyFrom(self._whole())
-        node.attr["Tin"].CopyFrom(types_attr([_VARIANT, *self._state, *self._captured]))
-        node.attr["Tout"].CopyFrom(types_attr(self._state))
-
-    def _whole(self) -> AttrValue:
-        function, (dataset, *rest) = self._function("", [_VARIANT, *self._carried[2:]])
+    def whole(self) -> FunctionDef:
+        function, (dataset, *rest) = add_function(
+            self._graph, self._name, [_VARIANT, *self._carried[2:]]
+        )
         nodes, iterator = function.node_def, "iterator:handle:0"
         add_node(nodes, "iterator", "AnonymousIteratorV3", [], **self._element_attrs)
         add_node(nodes, "start", "MakeIterator", [dataset, iterator])
@@ -73,63 +79,34 @@ class _Loop:
             "While",
             [iterator, "first:optional:0", *rest],
             T=types_attr(self._carried),
-            cond=self._condition(),
-            body=self._body(),
+            cond=function_attr(self._condition()),
+            body=function_attr(self._body()),
             parallel_iterations=AttrValue(i=1),
         )
         results = [f"loop:output:{2 + index}" for index in range(len(self._state))]
-        return _finish(function, results, self._state, effect="loop")
+        return finish_function(function, results, self._state, effect="loop")
 
-    def _condition(self) -> AttrValue:
-        function, arguments = self._function("_condition", self._carried)
+    def _condition(self) -> FunctionDef:
+        function, arguments = add_function(self._graph, f"{self._name}_condition", self._carried)
         add_node(function.node_def, "more", "OptionalHasValue", [arguments[1]])
-        return _finish(function, ["more:has_value:0"], [tf.bool.as_datatype_enum])
+        return finish_function(function, ["more:has_value:0"], [tf.bool.as_datatype_enum])
 
-    def _body(self) -> AttrValue:
-        function, (iterator, optional, *rest) = self._function("_body", self._carried)
-        nodes, state, captured = (
-            function.node_def,
-            rest[: len(self._state)],
-            rest[len(self._state) :],
+    def _body(self) -> FunctionDef:
+        function, (iterator, optional, *rest) = add_function(
+            self._graph, self._name + _BODY, self._carried
         )
+        nodes = function.node_def
+        state, captured = rest[: len(self._state)], rest[len(self._state) :]
         add_node(nodes, "element", "OptionalGetValue", [optional], **self._element_attrs)
         element = [f"element:components:{index}" for index in range(len(self._element))]
-        add_node(
-            nodes,
-            "step",
-            "StatefulPartitionedCall",
-            [*state, *element, *captured],
-            f=AttrValue(func={"name": self._step.signature.name}),
-            Tin=types_attr([*self._state, *self._element, *self._captured]),
-            Tout=types_attr(self._state),
-        )
+        turn_into_call(nodes.add(name="step", input=[*state, *element, *captured]), self._step)
         # After the step, since the dataset may read what the step writes.
         add_node(
             nodes, "next", "IteratorGetNextAsOptional", [iterator, "^step"], **self._element_attrs
         )
         new_state = [f"step:output:{index}" for index in range(len(state))]
         results = [iterator, "next:optional:0", *new_state, *captured]
-        return _finish(function, results, self._carried, effect="step")
-
-    def _function(self, suffix: str, dtypes: Sequence[int]) -> tuple[FunctionDef, list[str]]:
-        function = self._graph.library.function.add()
-        function.signature.name = self._name + suffix
-        for index, dtype in enumerate(dtypes):
-            function.signature.input_arg.add(name=f"argument_{index}", type=dtype)
-        return function, [argument.name for argument in function.signature.input_arg]
-
-
-def _finish(
-    function: FunctionDef, results: Sequence[str], dtypes: Sequence[int], effect: str | None = None
-) -> AttrValue:
-    for index, (tensor, dtype) in enumerate(zip(results, dtypes)):
-        function.signature.output_arg.add(name=f"result_{index}", type=dtype)
-        function.ret[f"result_{index}"] = tensor
-    if effect is not None:
-        function.signature.is_stateful = True
-        function.signature.control_output.append(effect)
-        function.control_ret[effect] = effect
-    return AttrValue(func={"name": function.signature.name})
+        return finish_function(function, results, self._carried, effect="step")
 
 
 def _rename_outputs(function: FunctionDef, old: str, new: str) -> None:

@@ -7,13 +7,14 @@ import ctypes
 from fedexec._tff import tf
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_SPARE_THREADS = 16
 _libc = ctypes.CDLL(None)
 
 
 def tune_process(cores: int) -> None:
     """Must run before TensorFlow's first op."""
-    # Ops run on the thread of their client. Each client's share of the cores is set as it starts.
-    tf.config.threading.set_inter_op_parallelism_threads(-1)
+    # A long loop keeps its thread, so there are some to spare for other calls.
+    tf.config.threading.set_inter_op_parallelism_threads(cores + _SPARE_THREADS)
     tf.config.threading.set_intra_op_parallelism_threads(cores)
     # glibc would hand every large tensor back to the kernel, and fault it in again a step later.
     _libc.mallopt(_M_ARENA_MAX, 1)

@@ -1,0 +1,86 @@
+"""Shapes a graph so that TensorFlow can run it op by op, on the thread that calls it.
+
+Its usual executor hands every op to a pool of threads, which costs more than a small op does. Its
+single-threaded one cannot branch, so branches and loops move into functions that go to the pool.
+A reduction's loop stays on the calling thread, and hands the pool one whole step at a time: only
+a call gets TensorFlow's optimiser and its oneDNN kernels, which the body of a loop does not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tensorflow.core.framework.types_pb2 import DT_INT32
+
+from fedexec.graphs import reduce_loops, site_calls
+from fedexec.graphs.nodes import (
+    CALL_OPS,
+    FunctionDef,
+    GraphDef,
+    NodeDef,
+    add_function,
+    add_node,
+    finish_function,
+    function_attrs,
+    functions_by_name,
+    reachable_functions,
+    turn_into_call,
+)
+
+_BRANCHING = frozenset({"If", "StatelessIf", "Case", "StatelessCase", "While", "StatelessWhile"})
+_SINGLE_THREADED = b"SINGLE_THREADED_EXECUTOR"
+# Parts of the names of ops that wait for other threads, or that only the usual executor knows.
+_NOT_STRAIGHT = ("Dataset", "Iterator", "Switch", "Merge", "Enter", "Ref", site_calls.OP)
+
+
+def straighten(graph: GraphDef, main: FunctionDef) -> None:
+    library = functions_by_name(graph)
+    pending, seen = [main], set()
+    while pending:
+        function = pending.pop()
+        for index, node in enumerate(function.node_def):
+            if (step := reduce_loops.step_of(node, library)) is not None:
+                if _never_waits(step, library):
+                    step.attr["executor_type"].s = _SINGLE_THREADED
+            elif node.op in _BRANCHING:
+                _move_out(graph, node, f"{function.signature.name}_branching{index}")
+            elif (name := _callee(node)) in library and name not in seen:
+                seen.add(name)
+                # XLA takes a function whole.
+                if not _is_compiled(node) and not _is_compiled(library[name]):
+                    pending.append(library[name])
+
+
+def _callee(node: NodeDef) -> str:
+    return node.attr["f"].func.name if node.op in CALL_OPS and "f" in node.attr else node.op
+
+
+def _is_compiled(holder: NodeDef | FunctionDef) -> bool:
+    return "_XlaMustCompile" in holder.attr and holder.attr["_XlaMustCompile"].b
+
+
+def _never_waits(call: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
+    """A step that held a thread of the pool while it waited for another could wait for ever."""
+    functions = [library[name] for name in reachable_functions([call], library)]
+    return not any(
+        "_noinline" in function.attr and not _is_compiled(function) for function in functions
+    ) and not any(
+        (node.op not in CALL_OPS and any(function_attrs(node)))
+        or any(part in node.op for part in _NOT_STRAIGHT)
+        for function in functions
+        for node in function.node_def
+    )
+
+
+def _move_out(graph: GraphDef, node: NodeDef, name: str) -> None:
+    if "While" in node.op:
+        taken = given = list(node.attr["T"].list.type)
+    else:
+        selector = node.attr["Tcond"].type if "If" in node.op else DT_INT32
+        taken, given = [selector, *node.attr["Tin"].list.type], list(node.attr["Tout"].list.type)
+    function, arguments = add_function(graph, name, taken)
+    function.attr["_noinline"].b = True
+    add_node(function.node_def, "moved", node.op, arguments, **node.attr)
+    results = [f"moved:output:{index}" for index in range(len(given))]
+    finish_function(function, results, given, effect="moved")
+    turn_into_call(node, function)

@@ -1,0 +1,65 @@
+"""Runs one TensorFlow computation as it was written, and as fedexec rewrites it."""
+
+import secrets
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+import tensorflow_federated as tff
+
+from fedexec.executors import eager, syntax
+from fedexec.graphs import loader
+from fedexec.graphs.nodes import GraphDef, all_nodes
+
+
+def in_session(computation, *arguments):
+    """The reference: the untouched graph in a fresh session, which is how stock TFF runs it."""
+    parsed = syntax.as_function(computation)
+    signature = eager._signature(parsed, on_elements=False)
+    feeds = dict(zip(signature.inputs, arguments))
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+        tf.import_graph_def(GraphDef.FromString(parsed.proto.tensorflow.graph_def.value), name="")
+        if signature.initializer:
+            session.run(signature.initializer, feeds)
+        return session.run(list(signature.outputs), feeds)
+
+
+class Loaded:
+    """A computation after all the loader's steps but those named in `without`."""
+
+    def __init__(self, computation, without=(), services=None):
+        parsed = syntax.as_function(computation)
+        skipped = {name: lambda *_: None for name in without}
+        spy = mock.Mock(wraps=loader.LoadedGraph)
+        with mock.patch.multiple(loader, LoadedGraph=spy, **skipped):
+            self._loaded = loader.GraphLoader(services=services).load(
+                secrets.token_bytes(8),
+                parsed.proto.tensorflow.graph_def.value,
+                eager._signature(parsed, on_elements=False),
+            )
+        self.ops = [node.op for node in all_nodes(spy.call_args.args[0])]
+
+    def __call__(self, *arguments):
+        return [result.numpy() for result in self._loaded(list(map(tf.constant, arguments)))]
+
+
+def assert_identical(actual, expected):
+    assert len(actual) == len(expected)
+    for one, other in zip(actual, expected):
+        np.testing.assert_array_equal(one, other)
+        assert np.shape(one) == np.shape(other)
+
+
+def compare(rewrite, computation, *calls):
+    """Checks each call with and without a rewrite, and returns the two loaded forms."""
+    rewritten, plain = Loaded(computation), Loaded(computation, without=[rewrite])
+    for arguments in calls:
+        expected = in_session(computation, *arguments)
+        assert_identical(plain(*arguments), expected)
+        assert_identical(rewritten(*arguments), expected)
+    return rewritten, plain
+
+
+def taking(*specs):
+    """Makes a computation of a function whose parameters are dtypes or `tf.TensorSpec`s."""
+    return tff.tensorflow.computation(*specs)
