@@ -50,11 +50,8 @@ def client_dataset(
         holdout: Makes `test` this share of the stored `train`, and `train` the rest.
         seed: With the client and the row, fixes which rows are held out.
     """
-    structure = _structure(to_type(element_spec, "element_spec"))
-    fields = tf.nest.flatten(_example_fields(structure, columns, "x"))
-    if classes is not None:
-        fields = _with_classes(fields, classes)
-    request = Request(tuple(fields), split, missing, holdout, seed).to_json()
+    structure, fields = example_fields(element_spec, columns, classes)
+    request = Request(fields, split, missing, holdout, seed).to_json()
 
     @tff.tensorflow.computation(np.str_)
     def client_dataset(client_id: tf.Tensor) -> tf.data.Dataset:
@@ -85,6 +82,15 @@ def client_metadata(spec: Any) -> tff.Computation:
     return client_metadata
 
 
+def example_fields(
+    element_spec: Any, columns: Any, classes: Iterable[str] | None
+) -> tuple[Any, tuple[Field, ...]]:
+    """Returns an example's nest of `tf.TensorSpec`s, and a field for each of them."""
+    structure = _structure(to_type(element_spec, "element_spec"))
+    fields = tf.nest.flatten(_nested_fields(structure, columns, "x"))
+    return structure, tuple(fields if classes is None else _with_classes(fields, classes))
+
+
 def _structure(type_spec: tff.Type) -> Any:
     """The nest of `tf.TensorSpec`s that `tf.data` uses for a type."""
     if isinstance(type_spec, tff.TensorType) and type_spec.shape is not None:
@@ -108,7 +114,7 @@ def _names(structure: Any) -> Sequence[str] | None:
     )
 
 
-def _example_fields(structure: Any, columns: Any, name: str) -> Any:
+def _nested_fields(structure: Any, columns: Any, name: str) -> Any:
     """Puts a `Field` in the place of each spec. `columns` mirrors `structure`, or part of it."""
     if isinstance(structure, tf.TensorSpec):
         if columns is None:
@@ -125,7 +131,7 @@ def _example_fields(structure: Any, columns: Any, name: str) -> Any:
             f"columns must map some of the fields {list(names)} to columns, but is {columns!r}."
         )
     children = structure.values() if isinstance(structure, Mapping) else structure
-    fields = [_example_fields(child, columns.get(key), key) for key, child in zip(names, children)]
+    fields = [_nested_fields(child, columns.get(key), key) for key, child in zip(names, children)]
     return dict(zip(names, fields)) if isinstance(structure, Mapping) else fields
 
 

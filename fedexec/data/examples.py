@@ -141,7 +141,11 @@ class _Column:
         return Values(_with_placeholders(converted.values, absent, shape)), gaps
 
     def _as_lists(self, field: Field, shape: tuple[int | None, ...]) -> pa.Array:
-        if all(size == 1 for size in shape) or not is_text(self._cells) or field.dtype == "string":
+        if all(size == 1 for size in shape):
+            return self._cells
+        if pa.types.is_null(self._cells.type):
+            return pa.nulls(len(self._cells), pa.list_(pa.null()))
+        if not is_text(self._cells) or field.dtype == "string":
             return self._cells
         lists, unclear = shapes.split_lists(self._cells)
         self._refuse(unclear, "its commas may be decimal. Write a list as [1, 2.5] or as 1 2.5.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,6 +31,10 @@ def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> It
         first = next(blocks, b"")
         dialect = sniff(first, options)
         rows_before = dialect.layout.skip
+        to_batch = functools.partial(
+            grid.to_batch, layout=dialect.layout, options=options, mark=dialect.decimal_mark
+        )
+        batch = None
         # Without this, a file whose only row was taken for its header would seem to be empty.
         Header(dialect.layout.names).select(fields)
         for block in _whole_rows(itertools.chain([first[dialect.start :]], blocks), dialect):
@@ -40,10 +45,11 @@ def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> It
                     row=rows_before + 1,
                 )
             table, rows, rows_before = _parse(block, dialect, rows_before)
-            yield grid.to_batch(table.columns, rows, dialect.layout, options, dialect.decimal_mark)
-        if rows_before == dialect.layout.skip:
-            columns = [pa.array([], pa.string())] * dialect.layout.width
-            yield grid.to_batch(columns, np.arange(0), dialect.layout, options)
+            yield (batch := to_batch(table.columns, rows))
+        if batch is None:
+            yield to_batch([pa.array([], pa.string())] * dialect.layout.width, np.arange(0))
+        else:
+            grid.refuse_totals(batch)
 
 
 def _whole_rows(blocks: Iterable[bytes], dialect: Dialect) -> Iterator[bytes | None]:

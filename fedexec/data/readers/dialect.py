@@ -8,9 +8,6 @@ import itertools
 import re
 from dataclasses import dataclass
 
-import pyarrow as pa
-
-from fedexec.data import numerals
 from fedexec.data.options import DataOptions
 from fedexec.data.readers import grid
 
@@ -49,9 +46,8 @@ def sniff(block: bytes, options: DataOptions) -> Dialect:
     first = max(layout.skip - 1, 0)
     line = text[ends[first] : ends[first + 1]] if head else ""
     padded = separator in line and line.count(f"{separator} ") == line.count(separator)
-    cells = [cell for row in head[layout.skip :] for cell in row]
     start = hidden + len(text[: ends[layout.skip]].encode())
-    return Dialect(separator, padded, _decimal_mark(cells, separator), layout, start)
+    return Dialect(separator, padded, _decimal_mark(head[layout.skip :], separator), layout, start)
 
 
 def _head(text: str, separator: str) -> tuple[list[list[str]], list[int]]:
@@ -95,11 +91,8 @@ def _share(head: grid.Rows, width: int) -> float:
     return sum(len(row) == width for row in rows) / len(rows)
 
 
-def _decimal_mark(cells: list[str], separator: str) -> str:
+def _decimal_mark(body: grid.Rows, separator: str) -> str:
     if separator == ",":
         return "."
-    marks = numerals.decimal_marks(pa.array(cells, pa.string()))
-    if len(marks) == 1:
-        return marks.pop()
     # Semicolons come from places where 1.234 is more than a thousand.
-    return "" if separator == ";" else "."
+    return grid.decimal_mark(body, "" if separator == ";" else ".")

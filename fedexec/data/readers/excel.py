@@ -38,7 +38,10 @@ def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> It
     columns = [pa.array(list(map(_spell, cells)), pa.string()) for cells in zip(*body)]
     columns += [pa.repeat("", len(body))] * (sheet.layout.width - len(columns))
     rows = sheet.layout.skip + 1 + np.arange(len(body))
-    yield grid.to_batch(columns, rows, sheet.layout, options)
+    mark = grid.decimal_mark([list(map(_spell, row)) for row in body[: grid.HEAD_ROWS]], ".")
+    batch = grid.to_batch(columns, rows, sheet.layout, options, mark)
+    grid.refuse_totals(batch)
+    yield batch
 
 
 def _sheets(path: Path, options: DataOptions) -> list[_Sheet]:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from fedexec.data.batches import Batch, name_key, plain, to_mask
 from fedexec.data.faults import Fault, quote
-from fedexec.data.numerals import MISSING
+from fedexec.data.numerals import MISSING, decimal_marks
 from fedexec.data.options import DataOptions
 from fedexec.errors import ArgumentError
 
@@ -22,6 +22,7 @@ HEAD_ROWS = 50
 
 Rows = Sequence[Sequence[str]]
 _NUMBER = re.compile(r"\s*[-+]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?\s*", re.IGNORECASE)
+_TOTAL = r"(?i)^\s*(grand )?(totals?|sum|summe|gesamt|totale|totaal)\s*:?\s*$"
 
 
 @dataclass(frozen=True)
@@ -133,7 +134,7 @@ def to_batch(
     rows: np.ndarray,
     layout: Layout,
     options: DataOptions,
-    decimal_mark: str = ".",
+    mark: str,
 ) -> Batch:
     """Names the columns of some rows of text, and leaves out the rows that are empty."""
     columns = list(map(plain, columns))
@@ -157,7 +158,26 @@ def to_batch(
     table = pa.Table.from_arrays(columns, layout.names)
     if empty.any():
         table, rows = table.filter(~empty), rows[~empty]
-    return Batch(table, rows, decimal_mark)
+    return Batch(table, rows, mark)
+
+
+def refuse_totals(last: Batch) -> None:
+    """A row of totals at a grid's end would pass for one more example."""
+    if last.table.num_columns < 2 or len(last.rows) < 3:
+        return
+    named = to_mask(pc.match_substring_regex(plain(last.table.column(0)), _TOTAL))
+    others = [column[-1].as_py() or "" for column in last.table.columns[1:]]
+    if named[-1] and named.sum() == 1 and is_data(others):
+        raise Fault(
+            "it looks like a row of totals. Remove it; or move it up, if it is an example.",
+            row=int(last.rows[-1]),
+        )
+
+
+def decimal_mark(body: Rows, default: str) -> str:
+    """The mark that some cells show to be decimal, unless they show neither or both."""
+    marks = decimal_marks(pa.array([cell for row in body for cell in row], pa.string()))
+    return marks.pop() if len(marks) == 1 else default
 
 
 def _blank(column: pa.Array) -> np.ndarray:

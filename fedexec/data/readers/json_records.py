@@ -88,7 +88,8 @@ def _record(text: bytes, row: int) -> dict[str, Any]:
         record = json.loads(text, object_pairs_hook=_merge_keys)
     except ValueError as error:
         raise Fault(
-            "it is not a whole JSON object in which each key appears once. Correct it.",
+            "it is not a whole JSON object in which each key appears once. Correct it; JSON Lines "
+            "has one object on each line, and no array around them.",
             row=row + getattr(error, "lineno", 1) - 1,
             detail=describe(error),
         ) from error
