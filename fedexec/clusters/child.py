@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import select
 import shutil
 import sys
 import threading
@@ -25,8 +26,11 @@ def main() -> None:
 
 
 def _follow_parent(folder: str) -> None:
-    # The parent never writes again, and the pipe closes however it dies.
-    os.read(sys.stdin.fileno(), 1)
+    # The parent never writes again, and the pipe closes however it dies, unless a process that it
+    # forked still holds a copy.
+    parent = os.getppid()
+    while os.getppid() == parent and not select.select([sys.stdin], [], [], 1)[0]:
+        pass
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
 

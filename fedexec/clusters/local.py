@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
+import numbers
 import os
+import re
 import shutil
 import tempfile
 import threading
@@ -14,15 +16,16 @@ from pathlib import Path
 from typing import Any, Union
 
 from fedexec.clusters.local_worker import LocalWorker
-from fedexec.display import html_table
+from fedexec.display import html_table, release_outputs
 from fedexec.errors import ArgumentError
 from fedexec.limits import Limits
 from fedexec.transport.addresses import ClusterAddress
 from fedexec.worker.options import WorkerOptions
 
 _Path = Union[str, os.PathLike]
-# A Unix socket's path ends at 107 bytes.
-_LONGEST_FOLDER = 70
+# A Unix socket's path ends at 107 bytes, and gRPC reads it as a URI.
+_FIT_FOR_SOCKETS = re.compile(r"[\w./-]{1,70}", re.ASCII)
+_NETWORK_OPTIONS = ("host", "port", "insecure", "join")
 
 
 class LocalCluster:
@@ -50,18 +53,20 @@ class LocalCluster:
         workers: int | None = None,
         **worker_options: Any,
     ) -> None:
+        release_outputs(LocalCluster)
         paths = _paths(data, workers)
         settings = _settings(worker_options)
         settings.setdefault("share_errors", True)
         settings.setdefault("threads", -(-len(os.sched_getaffinity(0)) // len(paths)))
-        if len(paths) > 1 and (isinstance(data, (str, os.PathLike)) or settings.get("loader")):
+        one_source = isinstance(data, (str, os.PathLike)) or (data is None and "loader" in settings)
+        if len(paths) > 1 and one_source:
             settings.setdefault("shared", True)
         if "name" in settings and len(paths) > 1:
             raise ArgumentError(
                 "Workers cannot share a name. Leave it out: each is named after its data."
             )
-        short = len(os.fsencode(tempfile.gettempdir())) <= _LONGEST_FOLDER
-        folder = Path(tempfile.mkdtemp(prefix="fedexec-", dir=None if short else "/tmp"))
+        fit = _FIT_FOR_SOCKETS.fullmatch(tempfile.gettempdir())
+        folder = Path(tempfile.mkdtemp(prefix="fedexec-", dir=None if fit else "/tmp"))
         self.workers: list[LocalWorker] = []
         closed = threading.Event()
         relay = threading.Thread(
@@ -73,7 +78,15 @@ class LocalCluster:
         )
         try:
             for index, (path, name) in enumerate(zip(paths, _names(paths))):
-                options = WorkerOptions(data=path, host=f"unix:{folder}/{index}.sock", **settings)
+                own = {**settings, "data": path, "host": f"unix:{folder}/{index}.sock"}
+                if (
+                    "state_dir" in own
+                    and data is not None
+                    and not (one_source or own.get("shared"))
+                ):
+                    # Two sites may each have a client of the same name.
+                    own["state_dir"] = os.path.join(own["state_dir"], name)
+                options = WorkerOptions(**own)
                 self.workers.append(
                     LocalWorker(options.name or name, options, folder / f"{index}.log")
                 )
@@ -111,8 +124,10 @@ class LocalCluster:
 
 
 def _paths(data: Any, workers: int | None) -> list[str | None]:
-    if workers is not None and (type(workers) is not int or not 1 <= workers <= Limits.workers):
-        raise ArgumentError(f"workers must be from 1 to {Limits.workers}, not {workers!r}.")
+    if workers is not None and not (_is_whole(workers) and 1 <= workers <= Limits.workers):
+        raise ArgumentError(
+            f"workers must be a whole number from 1 to {Limits.workers}, not {workers!r}."
+        )
     if data is None:
         return [None] * (workers or 1)
     try:
@@ -131,8 +146,13 @@ def _paths(data: Any, workers: int | None) -> list[str | None]:
     return list(paths)
 
 
+def _is_whole(value: object) -> bool:
+    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+
+
 def _names(paths: Sequence[str | None]) -> list[str]:
     stems = [Path(path).stem if path else "worker" for path in paths]
+    stems = [stem if stem and stem.isprintable() else "worker" for stem in stems]
     if len(set(stems)) == len(stems) and paths[0]:
         return stems
     return [f"{stem}-{index}" for index, stem in enumerate(stems)]
@@ -143,7 +163,7 @@ def _settings(given: Mapping[str, Any]) -> dict[str, Any]:
     fields = {field.name: field for field in dataclasses.fields(WorkerOptions)}
     settings = {}
     for name, value in given.items():
-        if name in ("host", "port", "insecure"):
+        if name in _NETWORK_OPTIONS:
             raise ArgumentError(f"A LocalCluster listens on Unix sockets, so it takes no {name}.")
         if name not in fields:
             close = difflib.get_close_matches(name, fields, n=1)
@@ -159,9 +179,9 @@ def _settings(given: Mapping[str, Any]) -> dict[str, Any]:
             settings[name] = several
         elif isinstance(default, bool) or "type" in fields[name].metadata:
             kind = fields[name].metadata.get("type", bool)
-            if type(value) is not kind:
+            if not (_is_whole(value) if kind is int else isinstance(value, kind)):
                 raise ArgumentError(f"{name} must be of type {kind.__name__}, not {value!r}.")
-            settings[name] = value
+            settings[name] = kind(value)
         else:
             settings[name] = ",".join(several)
     return settings

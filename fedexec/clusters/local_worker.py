@@ -37,6 +37,8 @@ class LocalWorker:
     def __init__(self, name: str, options: WorkerOptions, log_path: Path) -> None:
         self.name, self.address, self.log_path = name, options.host, log_path
         self._options = options
+        self._working_folder = os.getcwd()  # So that relative paths mean the same after a restart.
+        self._import_path = [os.path.abspath(entry) for entry in sys.path]
         self._output_lock = threading.Lock()
         self._relayed = 0
         self._ready = False
@@ -68,6 +70,7 @@ class LocalWorker:
         with self.log_path.open("ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-c", _LAUNCH, str(Path(fedexec.__file__).parents[1])],
+                cwd=self._working_folder,
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
@@ -77,7 +80,7 @@ class LocalWorker:
         settings = {
             "name": self.name,
             "folder": str(self.log_path.parent),
-            "path": [os.path.abspath(entry) for entry in sys.path],
+            "path": self._import_path,
             "options": dataclasses.asdict(self._options),
         }
         assert self._process.stdin is not None
@@ -104,13 +107,14 @@ class LocalWorker:
             with self.log_path.open("rb") as log:
                 log.seek(self._relayed)
                 lines = [line for line in log if line.endswith(b"\n")]
-            self._ready = self._ready or any(line.startswith(_READY) for line in lines)
+            shown = lines
+            if not self._ready:
+                shown = [line for line in lines if not line.startswith(_READY)]
+                self._ready = len(shown) < len(lines)
             if self._ready:
                 self._relayed += sum(map(len, lines))
-                shown = [
-                    line.decode(errors="replace") for line in lines if not line.startswith(_READY)
-                ]
-                sys.stderr.write("".join(f"[{self.name}] {line}" for line in shown))
+                prefix = f"[{self.name}] "
+                sys.stderr.write("".join(prefix + line.decode(errors="replace") for line in shown))
                 sys.stderr.flush()
 
     def _kill(self) -> None:
@@ -119,3 +123,8 @@ class LocalWorker:
         assert self._process.stdin is not None
         with contextlib.suppress(OSError):
             self._process.stdin.close()
+        # An unfinished last line would be lost, and would hide the next process's first.
+        with contextlib.suppress(OSError), self.log_path.open("r+b") as log:
+            log.seek(-1, os.SEEK_END)
+            if log.read() != b"\n":
+                log.write(b"\n")

@@ -6,13 +6,16 @@ import concurrent.futures
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+from fedexec.cancellation import Cancellation
 from fedexec.errors import WorkerUnavailableError
 from fedexec.transport.connection import Connection
 from fedexec.transport.conversation import Traffic
 from fedexec.transport.protocol_pb2 import Message
 from fedexec.transport.streaming import StreamingConnection
+
+_MOST_ASKED_AT_ONCE = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,18 +52,34 @@ class Roster:
 
     def refresh(self, *, only_if_changed: bool = False) -> None:
         """Asks the live workers for their clients, or only those that have hinted at a change."""
-        asked = [
-            worker
-            for worker in self.workers
-            if isinstance(worker, StreamingConnection) and worker.alive
-            if (self._has_changed(worker) if only_if_changed else True)
-        ]
-        if asked:
-            with concurrent.futures.ThreadPoolExecutor(min(len(asked), 32)) as pool:
-                for done in [
-                    pool.submit(contextvars.copy_context().run, self._ask, w) for w in asked
-                ]:
-                    done.result()
+        asked = {}
+        for worker in _reachable(self.workers):
+            if not worker.hello.has_data:
+                self._catalogues[worker] = _Catalogue()
+            elif not only_if_changed or self._has_changed(worker):
+                asked[worker] = Traffic()
+        self._ask_all(asked)
+
+    def call_the_roll(self, traffic: Mapping[Connection, Traffic]) -> None:
+        """Returns once each of these workers has either answered or been found lost."""
+        self._ask_all({worker: traffic[worker] for worker in _reachable(traffic)})
+
+    def _ask_all(self, asked: Mapping[StreamingConnection, Traffic]) -> None:
+        if not asked:
+            return
+        threads = min(len(asked), _MOST_ASKED_AT_ONCE)
+        # Each question is cancelled with the caller, also by Ctrl-C, so the pool never holds it up.
+        stop = Cancellation()
+        with stop.applied(), concurrent.futures.ThreadPoolExecutor(threads, "fedexec-ask") as pool:
+            try:
+                answers = [
+                    pool.submit(contextvars.copy_context().run, self._ask, worker, traffic)
+                    for worker, traffic in asked.items()
+                ]
+                for answer in answers:
+                    answer.result()
+            finally:
+                stop.cancel()
 
     def _has_changed(self, worker: StreamingConnection) -> bool:
         known = self._catalogues[worker]
@@ -69,20 +88,20 @@ class Roster:
             return (worker.hello.instance, hinted) != (known.instance, known.version)
         return False
 
-    def _ask(self, worker: StreamingConnection) -> None:
+    def _ask(self, worker: StreamingConnection, traffic: Traffic) -> None:
         with contextlib.suppress(WorkerUnavailableError):
             conversation, known = worker.conversation(), self._catalogues[worker]
             instance = conversation.hello.instance
-            if not conversation.hello.has_data:
-                self._catalogues[worker] = _Catalogue(instance)
-                return
             version = known.version if instance == known.instance else ""
-            reply = conversation.request(
-                Message(catalogue={"version": version}), (), Traffic()
-            ).message
+            question = Message(catalogue={"version": version})
+            reply = conversation.request(question, (), traffic).message
             if reply.catalogue_version != version:
                 ids = frozenset(reply.catalogue.client_ids)
                 self._catalogues[worker] = _Catalogue(instance, reply.catalogue_version, ids)
+
+
+def _reachable(workers: Iterable[Connection]) -> list[StreamingConnection]:
+    return [w for w in workers if isinstance(w, StreamingConnection) and w.alive]
 
 
 def are_one_site(holders: Iterable[Connection]) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 from absl import logging
 
 from fedexec import cancellation
-from fedexec.errors import FedexecError
+from fedexec.errors import FedexecError, PolicyError
 from fedexec.transport import wire_errors
 from fedexec.transport.link import Link, Received
 from fedexec.transport.protocol_pb2 import Hello, Message
@@ -54,6 +54,7 @@ class Conversation:
 
     def request(self, message: Message, blobs: Sequence[Any], traffic: Traffic) -> Received:
         """Blocks until the reply comes, the conversation ends or the call is cancelled."""
+        self.link.check_size(sum(map(len, blobs)))
         message.id = self.new_id()
         answer: queue.SimpleQueue = queue.SimpleQueue()
         with self._lock:
@@ -73,17 +74,21 @@ class Conversation:
         if not isinstance(reply, Received) or reply.message.HasField("error"):
             self.link.withdraw(message.id)
         if isinstance(reply, cancellation.Cancelled):
-            self.link.send(Message(id=message.id, cancel=True), urgent=True)
+            self._cancel(message)
             raise reply
         if isinstance(reply, FedexecError):
             raise type(reply)(reply._message, worker=self.name)
         traffic.bytes_received += reply.size
         traffic.unanswered = False
         if reply.refusal is not None:
-            raise reply.refusal
+            self._cancel(message)  # Or the rest of the reply would still be sent.
+            raise PolicyError(reply.refusal._message, worker=self.name)
         if reply.message.HasField("error"):
             raise wire_errors.from_proto(reply.message.error, self.name)
         return reply
+
+    def _cancel(self, message: Message) -> None:
+        self.link.send(Message(id=message.id, cancel=True), urgent=True)
 
     def _wait(self, answer: queue.SimpleQueue, started: float) -> Any:
         while True:

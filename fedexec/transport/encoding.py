@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Container, Iterator, Sequence
 from typing import Any, Callable
@@ -17,6 +18,9 @@ from fedexec.transport.link import ProtocolError
 from fedexec.transport.protocol_pb2 import Leaf, Value
 
 _INLINE_BYTES = 2**14
+# Protobuf stops at 2 GiB, and long before that it holds up every other thread, heartbeats too.
+_INLINE_BYTES_IN_ALL = 2**25
+_LENGTH = np.dtype("<u8")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -30,7 +34,13 @@ def encode_type(type_: tff.Type) -> bytes:
 
 @functools.lru_cache(maxsize=1024)
 def decode_type(serialized: bytes) -> tff.Type:
-    return tff.types.deserialize_type(computation_pb2.Type.FromString(serialized))
+    try:
+        type_ = tff.types.deserialize_type(computation_pb2.Type.FromString(serialized))
+    except Exception:  # TFF has no one kind of error for this.
+        raise ProtocolError("a type that cannot be read") from None
+    if _nesting(type_) > MAX_NESTING:
+        raise ProtocolError(f"structures nested more than {MAX_NESTING} deep")
+    return type_
 
 
 def _nesting(type_: tff.Type) -> int:
@@ -50,6 +60,7 @@ class Encoder:
         self.blobs: list[Any] = []
         self.digests: set[bytes] = set()
         self._known = known
+        self._inline_room = _INLINE_BYTES_IN_ALL
 
     def write(self, value: Any, type_: tff.Type, into: Value) -> None:
         if isinstance(type_, tff.TensorType):
@@ -81,12 +92,14 @@ class Encoder:
         array = np.asarray(value, _dtype(type_), order="C")
         leaf.shape.extend(array.shape)
         if array.dtype == object:
-            leaf.strings.extend(array.flat)
+            lengths = np.fromiter(map(len, array.flat), _LENGTH, array.size)
+            self._content(b"".join([lengths.tobytes(), *array.flat]), leaf)
         else:
             self._content(array.reshape(-1).view(np.uint8), leaf)
 
     def _content(self, content: Any, leaf: Leaf) -> None:
-        if len(content) <= _INLINE_BYTES:
+        if len(content) <= min(_INLINE_BYTES, self._inline_room):
+            self._inline_room -= len(content)
             leaf.inline = bytes(content)
         else:
             leaf.blob = len(self.blobs)
@@ -111,6 +124,7 @@ class Decoder:
         load_function: Callable[[bytes, bytes | None], syntax.Function] | None = None,
     ) -> None:
         self._blobs, self._limits, self._load_function = blobs, limits, load_function
+        self._tensor_bytes = 0
 
     def read(self, encoded: Value, type_: tff.Type) -> Any:
         leaves = iter(encoded.leaves)
@@ -149,10 +163,13 @@ class Decoder:
         shape, dtype = tuple(leaf.shape), _dtype(type_)
         if not values.has_shape(shape, type_):
             raise ProtocolError("a tensor of another shape than its type")
+        content = self._content(leaf)
+        # Counted here as well, since a message can name one blob any number of times.
+        self._tensor_bytes += len(content)
+        self._limits.check("value_bytes", self._tensor_bytes, "The size of the values in bytes")
         try:
             if dtype.hasobject:
-                return np.array(list(leaf.strings), dtype).reshape(shape)
-            content = self._content(leaf)
+                return _strings(content, math.prod(shape)).reshape(shape)
             if len(content) != math.prod(shape) * dtype.itemsize:
                 raise ValueError
             return content.view(dtype).reshape(shape)
@@ -165,3 +182,16 @@ class Decoder:
         if leaf.blob >= len(self._blobs):
             raise ProtocolError("a reference to a blob that was not sent")
         return self._blobs[leaf.blob]
+
+
+def _strings(content: np.ndarray, count: int) -> np.ndarray:
+    """The content is the length of each string, and then the strings. Raises `ValueError`."""
+    start = count * _LENGTH.itemsize
+    if start > len(content):
+        raise ValueError
+    bounds = list(itertools.accumulate(content[:start].view(_LENGTH).tolist(), initial=start))
+    if bounds[-1] != len(content):
+        raise ValueError
+    text, strings = content.data, np.empty(count, object)
+    strings[:] = [bytes(text[begin:end]) for begin, end in zip(bounds, bounds[1:])]
+    return strings

@@ -32,6 +32,9 @@ LOCAL_CHUNK_BYTES = 2**20
 HEARTBEAT, WHOLE, START, CHUNK, ABANDON = (bytes([kind]) for kind in range(5))
 _ALIGNMENT = 64  # Lets TensorFlow use a received tensor where it lies.
 _ALWAYS_FITS = 2**28
+# Only a start frame can be longer than a chunk. This one would announce eight million parts.
+_LONGEST_FRAME = 2**26
+_BYTES_PER_PART = 512
 
 
 class ProtocolError(Exception):
@@ -120,11 +123,13 @@ class Link:
         for frame in frames:
             self.last_heard = time.monotonic()
             kind, body = frame[:1], memoryview(frame)[1:]
+            if len(frame) > _LONGEST_FRAME:
+                raise ProtocolError("a frame that is too long")
             if kind == WHOLE:
                 yield Received(_parse(body), size=len(body))
             elif kind == START and assembly is None and len(body) >= 16 and len(body) % 8 == 0:
                 message_id, *sizes = struct.unpack(f"<{len(body) // 8}Q", body)
-                refusal = self._refusal(sum(sizes))
+                refusal = self._refusal(sizes)
                 assembly = _Assembly(sizes, keep=refusal is None)
                 if refusal is not None:
                     yield Received(Message(id=message_id), refusal=refusal)
@@ -139,13 +144,20 @@ class Link:
             elif kind != HEARTBEAT:
                 raise ProtocolError("a frame of an unexpected kind")
 
-    def _refusal(self, size: int) -> PolicyError | None:
+    def check_size(self, size: int) -> None:
+        self._limits.check("value_bytes", size, "The size of a message in bytes")
+
+    def _refusal(self, sizes: Sequence[int]) -> PolicyError | None:
         try:
-            self._limits.check("value_bytes", size, "The size of a message in bytes")
+            self.check_size(size := sum(sizes))
         except PolicyError as error:
             return error
-        if size > _ALWAYS_FITS and size > psutil.virtual_memory().available:
-            return PolicyError(f"A message of {size:,} bytes does not fit in the free memory.")
+        needed = size + _BYTES_PER_PART * len(sizes)
+        if needed > _ALWAYS_FITS and needed > psutil.virtual_memory().available:
+            return PolicyError(
+                f"A message of {size:,} bytes does not fit in the receiver's free memory. Send "
+                "less at once, or give it more."
+            )
         return None
 
 

@@ -8,6 +8,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
+from typing import Callable
 
 from absl import logging
 
@@ -41,12 +42,15 @@ class Calls:
     def idle(self) -> bool:
         return not self._running
 
+    @property
+    def load(self) -> tuple[int, int]:
+        """How many calls are running, and how many are waiting."""
+        return len(self._running), self._waiting
+
     @contextlib.contextmanager
     def admitted(self, stop: Cancellation) -> Iterator[None]:
         """Waits for a turn, and runs the block under `stop`. Refuses if too many are waiting."""
         with stop.calling(self._notify), self._changed:
-            if self._draining:
-                raise WorkerUnavailableError("The worker is shutting down.")
             if not self._has_room():
                 self._limits.check(
                     "waiting_calls", self._waiting + 1, "The number of waiting calls"
@@ -86,11 +90,20 @@ class Calls:
                     logging.error("A cancelled call will not stop, so the worker exits to end it.")
                     os._exit(EXIT_STUCK)
 
-    def drain(self, seconds: float) -> None:
+    def check_open(self) -> None:
+        """For a call's first request. The later ones of a call are let in during a drain too."""
+        if self._draining:
+            raise WorkerUnavailableError("The worker is shutting down.")
+
+    def drain(self, seconds: float, between_requests: Callable[[], bool] = bool) -> None:
         """Takes no new calls, and waits for those that were taken."""
-        with self._changed:
-            self._draining = True
-            self._changed.wait_for(lambda: not self._running and not self._waiting, seconds)
+        self._draining = True
+        logging.warning("Shutting down: running calls have %g s to finish.", seconds)
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline and (
+            self._running or self._waiting or between_requests()
+        ):
+            time.sleep(0.02)
 
     def _has_room(self) -> bool:
         return len(self._running) < self._limits.running_calls

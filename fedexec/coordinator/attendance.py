@@ -1,0 +1,126 @@
+"""Which worker runs each of a call's clients, once some workers are lost or late."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterable, Mapping
+
+from absl import logging
+
+from fedexec.coordinator.routing import Route
+from fedexec.errors import FedexecError, WorkerUnavailableError
+from fedexec.transport.connection import Connection
+
+
+class Attendance:
+    """A worker that is given up on stays so for the rest of the call.
+
+    Attributes:
+        chosen: Each client's worker, or None if the client is dropped.
+        lost: The workers that the call does without, and why.
+    """
+
+    def __init__(self, started: float, min_clients: int | None, needs_all: bool) -> None:
+        self.route = Route([])
+        self.chosen: list[Connection | None] = []
+        self.lost: dict[Connection, FedexecError] = {}
+        self._started, self._min_clients, self._needs_all = started, min_clients, needs_all
+        self._late_once: set[int] = set()
+        self._late_twice: dict[int, FedexecError] = {}
+
+    @property
+    def workers(self) -> list[Connection]:
+        return list(dict.fromkeys(filter(None, self.chosen)))
+
+    @property
+    def dropped(self) -> list[int]:
+        return [index for index, worker in enumerate(self.chosen) if worker is None]
+
+    def label(self, index: int) -> str | int:
+        return index if self.route.ids is None else self.route.ids[index]
+
+    def take(self, route: Route) -> None:
+        """Waits for the workers that are needed, and does without those that the options allow."""
+        self.route = route
+        candidates = route.candidates[:1] if route.anywhere else route.candidates
+        # A worker that was given up on before this call began is not waited for again.
+        long_gone = {
+            worker: worker.unavailable()
+            for worker in dict.fromkeys(worker for workers in candidates for worker in workers)
+            if (since := worker.down_since) is not None and since + worker.timeout <= self._started
+        }
+        if long_gone:
+            with contextlib.suppress(FedexecError):
+                self._assign({**long_gone, **self.lost})
+                self.lost = {**long_gone, **self.lost}
+        while True:
+            self.chosen, already = self._assign(self.lost), len(self.lost)
+            for worker in self.workers:
+                if not worker.alive:
+                    logging.warning(
+                        "Waiting up to %g s for worker %s to return.", worker.timeout, worker.name
+                    )
+                try:
+                    worker.wait_until_alive(self._started)
+                except WorkerUnavailableError as error:
+                    self.lost[worker] = error
+            if len(self.lost) == already:
+                return
+
+    def do_without(self, late: Iterable[Connection], error: FedexecError) -> None:
+        """Clients that are late on a second worker too are to blame themselves, and are dropped."""
+        for worker in late:
+            own = {index for index, chosen in enumerate(self.chosen) if chosen is worker}
+            if not worker.alive:
+                self.lost[worker] = worker.unavailable()
+            elif again := own & self._late_once:
+                self._late_twice.update(dict.fromkeys(again, error))
+            else:
+                self.lost[worker] = error
+                self._late_once |= own
+
+    def warn(self) -> None:
+        if not self.lost:
+            return
+        outcome = "other workers ran all the clients"
+        if dropped := len(self.dropped):
+            outcome = (
+                f"{dropped} of {len(self.chosen)} clients were dropped (see last_call.dropped)"
+            )
+        names = ", ".join(worker.name for worker in self.lost)
+        causes = " ".join(dict.fromkeys(error._message for error in self.lost.values()))
+        # Python shows the same text only once, but every result that lacks clients must say so.
+        warnings.warn_explicit(
+            f"The call finished without {names}: {outcome}. {causes}",
+            RuntimeWarning,
+            filename="fedexec",
+            lineno=0,
+            registry=None if dropped else _already_shown,
+        )
+
+    def _assign(self, lost: Mapping[Connection, FedexecError]) -> list[Connection | None]:
+        """Raises a lost worker's error unless the call may go on without it."""
+        route, least = self.route, self._min_clients
+        chosen = route.assign(lost)
+        if lost and route.anywhere and least is None and chosen != route.assign(()):
+            raise next(iter(lost.values()))
+        for index in self._late_twice:
+            chosen[index] = None
+        if None not in chosen:
+            return chosen
+        first = chosen.index(None)
+        error = self._late_twice.get(first) or lost[route.candidates[first][0]]
+        if least is None:
+            raise error
+        left = len({self.label(index) for index, worker in enumerate(chosen) if worker})
+        if self._needs_all:
+            reason = "A call that returns a value for each client cannot drop any."
+        elif left < least:
+            reason = f"That leaves {left} distinct clients, and min_clients is {least}."
+        else:
+            return chosen
+        raise type(error)(f"{error._message} {reason}", worker=error.worker)
+
+
+_already_shown: dict = {}
