@@ -1,7 +1,7 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench protocol
+.PHONY: demo test lint bench flower protocol
 
 demo: $(READY)
 	$(BIN)/fedexec demo
@@ -11,6 +11,11 @@ test: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+# Flower, for `make bench`. Its protobuf is newer than TensorFlow asks for, hence --no-deps.
+flower: $(READY)
+	$(BIN)/python -m venv .venv-flower
+	.venv-flower/bin/python -m pip install --quiet --no-deps -r benchmarks/compare/flower-requirements.txt
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import tempfile
 import threading
@@ -17,6 +18,7 @@ import tensorflow_federated as tff
 import fedexec
 from fedexec.transport.addresses import open_channel
 from tests.failure.nursery import Nursery
+from tests.failure.workers import Worker
 from tests.stock import stock_context, worker_binary
 
 
@@ -74,6 +76,37 @@ def start_cluster():
 def nursery():
     with Nursery() as started:
         yield started
+
+
+@pytest.fixture
+def cleanup():
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def start_worker(nursery, tmp_path, cleanup):
+    def start(name, *flags, **options):
+        worker = Worker(nursery, tmp_path, name, *flags, **options)
+        cleanup.callback(lambda: worker.process.kill())
+        return worker
+
+    return start
+
+
+@pytest.fixture
+def run_worker(nursery, tmp_path, cleanup):
+    """Starts `fedexec worker` with exactly these flags, and does not wait for it."""
+    numbers = itertools.count()
+
+    def run(*flags):
+        log = tmp_path / f"run-{next(numbers)}.log"
+        argv = ["worker", *map(str, flags)]
+        process = nursery.start("tests.failure.workers:serve", argv, {}, log=log)
+        cleanup.callback(process.kill)
+        return process
+
+    return run
 
 
 @pytest.fixture(scope="session")

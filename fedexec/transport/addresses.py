@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import os
 import re
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import grpc
@@ -69,7 +72,10 @@ def check(address: str, insecure: bool) -> None:
 
 
 def open_channel(
-    address: str, credentials: grpc.ChannelCredentials | None = None, host: str | None = None
+    address: str,
+    credentials: grpc.ChannelCredentials | None = None,
+    host: str | None = None,
+    timeout: float = 30.0,
 ) -> grpc.Channel:
     """`host` is the name that the server's certificate must have, if not the address's own."""
     options: list[tuple[str, Any]] = [
@@ -78,6 +84,9 @@ def open_channel(
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", 1000),
+        # Only with keepalive does gRPC have the kernel give up on a write that nobody takes.
+        ("grpc.keepalive_time_ms", 2 * 60 * 60 * 1000),
+        stuck_write_option(timeout + 5),
         ("grpc.enable_http_proxy", int(not is_local(address))),
     ]
     if credentials is None:
@@ -85,6 +94,21 @@ def open_channel(
     if host is not None:
         options.append(("grpc.ssl_target_name_override", host))
     return grpc.secure_channel(address, credentials, options)
+
+
+def stuck_write_option(seconds: float) -> tuple[str, int]:
+    return "grpc.keepalive_timeout_ms", int(1000 * min(seconds, 2e6))
+
+
+@contextlib.contextmanager
+def closing(channel: grpc.Channel) -> Iterator[grpc.Channel]:
+    """gRPC's own close waits for a write that is stuck, so it is not waited for long."""
+    try:
+        yield channel
+    finally:
+        closer = threading.Thread(target=channel.close, name="fedexec-close", daemon=True)
+        closer.start()
+        closer.join(0.2)
 
 
 def proxy_hint(address: str) -> str:

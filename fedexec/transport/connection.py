@@ -117,7 +117,7 @@ class Connection(abc.ABC):
         while not self._closed.is_set():
             started, down_since = time.monotonic(), self.down_since
             try:
-                with self._endpoint.channel(self._closed) as channel:
+                with self._endpoint.channel(self._closed, self.timeout) as channel:
                     if channel is not None:
                         self._attend(channel)
             except ValueError:  # What gRPC raises once the user has closed their channel.

@@ -22,7 +22,7 @@ class Endpoint(abc.ABC):
 
     @abc.abstractmethod
     def channel(
-        self, closed: threading.Event
+        self, closed: threading.Event, timeout: float
     ) -> contextlib.AbstractContextManager[grpc.Channel | None]:
         """A channel for one attempt, or None if `closed` is set while waiting for one."""
 
@@ -45,10 +45,12 @@ class Dialled(Endpoint):
         self._credentials = credentials
         self._host = "localhost" if addresses.is_unix(address) else addresses.split(address)[0]
 
-    def channel(self, closed: threading.Event) -> grpc.Channel:
+    def channel(
+        self, closed: threading.Event, timeout: float
+    ) -> contextlib.AbstractContextManager[grpc.Channel]:
         secured = self._credentials and tls.for_channel(self._credentials)
-        unix = addresses.is_unix(self.address)
-        return addresses.open_channel(self.address, secured, self._host if unix else None)
+        host = self._host if addresses.is_unix(self.address) else None
+        return addresses.closing(addresses.open_channel(self.address, secured, host, timeout))
 
     def diagnose(self) -> str | None:
         if addresses.proxy_hint(self.address) or (self._met and self._credentials is None):
@@ -66,7 +68,7 @@ class Given(Endpoint):
         self.address, self._channel = addresses.of_channel(channel), channel
 
     @contextlib.contextmanager
-    def channel(self, closed: threading.Event) -> Iterator[grpc.Channel]:
+    def channel(self, closed: threading.Event, timeout: float) -> Iterator[grpc.Channel]:
         yield self._channel
 
 

@@ -140,7 +140,7 @@ class Place(Endpoint):
         return f"Check that it is running, and its --join.{hint} {self._listener.complaint}".strip()
 
     @contextlib.contextmanager
-    def channel(self, closed: threading.Event) -> Iterator[grpc.Channel | None]:
+    def channel(self, closed: threading.Event, timeout: float) -> Iterator[grpc.Channel | None]:
         changed = self._listener.changed
         with changed:
             while not self.waiting and not closed.is_set():
@@ -175,7 +175,8 @@ def _channel_over(
         )
         relay.start()
         try:
-            with addresses.open_channel(f"unix-abstract:{name}", secured, host) as channel:
+            channel = addresses.open_channel(f"unix-abstract:{name}", secured, host)
+            with addresses.closing(channel):
                 yield channel
         finally:
             tunnel.hang_up(door)

@@ -16,7 +16,7 @@ import threading
 VERSION = 1
 _LONGEST_GREETING = 2**15
 _BUFFER_BYTES = 2**18
-_SILENT_SECONDS = 20
+_SILENT_SECONDS = 60
 
 
 @dataclasses.dataclass(frozen=True)

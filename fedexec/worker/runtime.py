@@ -12,6 +12,7 @@ from typing import Any
 
 import cachetools
 from absl import logging
+from google.protobuf.message import DecodeError
 
 from fedexec._tff import tff
 from fedexec.cancellation import Cancelled
@@ -119,7 +120,10 @@ class Runtime:
         # Checked, or one coordinator could plant a computation under another's digest.
         if hashlib.sha256(serialized).digest() != digest:
             raise ProtocolError("a computation that does not match its digest")
-        function = syntax.as_function(syntax.Proto.FromString(serialized))
+        try:
+            function = syntax.as_function(syntax.Proto.FromString(serialized))
+        except DecodeError:
+            raise ProtocolError("a computation that cannot be parsed") from None
         if function is None or not isinstance(function.type_signature, tff.FunctionType):
             raise ProtocolError("a computation that is not a function")
         function = lower(function)

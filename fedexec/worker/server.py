@@ -17,7 +17,7 @@ from absl import logging
 from grpc_health.v1 import health, health_pb2_grpc
 
 from fedexec.errors import ArgumentError
-from fedexec.transport import addresses, tls, tunnel
+from fedexec.transport import addresses, link, tls, tunnel
 from fedexec.worker import join
 from fedexec.worker.gate import Gate
 from fedexec.worker.metrics import Metrics
@@ -56,7 +56,11 @@ class _Worker:
         threads = 2 * limits.coordinators + limits.running_calls + limits.waiting_calls
         self._server = grpc.server(
             concurrent.futures.ThreadPoolExecutor(threads),
-            options=[*addresses.MESSAGE_SIZE_OPTIONS, ("grpc.so_reuseport", 0)],
+            options=[
+                *addresses.MESSAGE_SIZE_OPTIONS,
+                ("grpc.so_reuseport", 0),
+                addresses.stuck_write_option(limits.idle_seconds or link.IDLE_SECONDS),
+            ],
         )
         address = self._bind(options)
 
@@ -105,10 +109,10 @@ class _Worker:
         self._stopping.set()
         self._health.enter_graceful_shutdown()
         # The port closes first, so that a coordinator that is turned away waits for our successor.
-        stopped = self._server.stop(GRACE_SECONDS)
+        stopped, end = self._server.stop(GRACE_SECONDS), time.monotonic() + GRACE_SECONDS
         self._runtime.calls.drain(GRACE_SECONDS, self._streaming.has_open_calls)
         self._streaming.say_goodbye()
-        stopped.wait()
+        stopped.wait(max(1, end - time.monotonic()))
 
     def _bind(self, options: WorkerOptions) -> str:
         host = f"unix-abstract:fedexec-{secrets.token_hex(16)}" if options.join else options.host

@@ -22,8 +22,6 @@ from fedexec.worker.gate import Caller
 from fedexec.worker.runtime import MissingComputation, Runtime
 from fedexec.worker.session import Session
 
-_IDLE_SECONDS = 120
-
 
 class StreamingService:
     def __init__(self, runtime: Runtime, name: str) -> None:
@@ -36,11 +34,12 @@ class StreamingService:
         return grpc.method_handlers_generic_handler(link.SERVICE, methods)
 
     def drop_silent_coordinators(self) -> None:
-        patience = self._runtime.limits.idle_seconds or _IDLE_SECONDS
+        patience = self._runtime.limits.idle_seconds or link.IDLE_SECONDS
         for coordinator in self._connected():
             silence = time.monotonic() - coordinator.link.last_heard
             if silence > max(patience, 3 * coordinator.link.heartbeat_seconds):
                 coordinator.hang_up()
+                coordinator.end()  # gRPC would not say so until a stuck write has ended.
 
     def count_coordinators(self) -> int:
         return len(self._coordinators)

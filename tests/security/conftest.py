@@ -1,4 +1,3 @@
-import contextlib
 import itertools
 
 import pytest
@@ -6,7 +5,6 @@ import pytest
 import fedexec
 from fedexec.security import authority
 from tests.failure.nursery import PATIENCE
-from tests.failure.workers import Worker
 from tests.security.sites import VALUES, Site
 
 
@@ -53,12 +51,6 @@ def north(sites):
 
 
 @pytest.fixture
-def cleanup():
-    with contextlib.ExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
 def connect(cleanup, certs):
     def connected(*workers, certs=certs, **options):
         addresses = [worker.address for worker in workers]
@@ -66,28 +58,3 @@ def connect(cleanup, certs):
         return cleanup.enter_context(fedexec.connect(addresses, certs=certs, **options))
 
     return connected
-
-
-@pytest.fixture
-def start_worker(nursery, tmp_path, cleanup):
-    def start(name, *flags):
-        worker = Worker(nursery, tmp_path, name, *flags)
-        cleanup.callback(lambda: worker.process.kill())
-        return worker
-
-    return start
-
-
-@pytest.fixture
-def run_worker(nursery, tmp_path, cleanup):
-    """Starts `fedexec worker` with exactly these flags, and does not wait for it."""
-    numbers = itertools.count()
-
-    def run(*flags):
-        log = tmp_path / f"run-{next(numbers)}.log"
-        argv = ["worker", *map(str, flags)]
-        process = nursery.start("tests.failure.workers:serve", argv, {}, log=log)
-        cleanup.callback(process.kill)
-        return process
-
-    return run

@@ -1,0 +1,1 @@
+workspace(name = "fedexec_project")
