@@ -1,13 +1,17 @@
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test lint bench flower protocol
+.PHONY: demo test test-ray lint bench flower protocol
 
 demo: $(READY)
 	$(BIN)/fedexec demo
 
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile
+
+test-ray: $(READY)
+	$(BIN)/python -m pip install --quiet --no-deps -r requirements-ray.txt
+	$(BIN)/python -m tests.service.on_ray
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.compare $(ARGS)

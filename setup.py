@@ -53,6 +53,7 @@ setup(
     extras_require={
         "excel": ["python-calamine>=0.3"],
         "notebook": ["ipykernel>=6", "matplotlib>=3.6"],
+        "ray": ["ray~=2.52.0"],
         "tff": ["tensorflow-federated==0.87.0"],
     },
     entry_points={"console_scripts": ["fedexec = fedexec.cli.main:main"]},

@@ -2,26 +2,32 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import sys
 from collections.abc import Sequence
-
-from absl.flags import argparse_flags
+from typing import Any
 
 from fedexec._version import __version__
-from fedexec.cli import certs, data, demo, worker
+from fedexec.cli import certs, data, demo, doctor, status, worker
 from fedexec.errors import FedexecError
 
 # Each has `register(subparsers)`, which sets the default `run`. None imports TensorFlow until it
 # runs, so that --help is quick.
-COMMANDS = (worker, demo, data, certs)
+COMMANDS = (worker, demo, status, data, certs, doctor)
 
 
-def build_parser() -> argparse_flags.ArgumentParser:
-    parser = argparse_flags.ArgumentParser(
+class _Parser(argparse.ArgumentParser):
+    """Takes no abbreviations: a later flag would break the scripts that used them."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(allow_abbrev=False, **options)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(
         prog="fedexec",
         description="Runs TensorFlow Federated programs on workers that keep their own data.",
-        inherited_absl_flags=None,
     )
     parser.add_argument("--version", action="version", version=f"fedexec {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)

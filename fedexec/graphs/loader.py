@@ -18,6 +18,7 @@ from fedexec.graphs.files import FileAccess
 from fedexec.graphs.loaded import LoadedGraph
 from fedexec.graphs.nodes import GraphDef, producer
 from fedexec.graphs.plain_iterators import skip_dataset_tuning
+from fedexec.graphs.prints import tame_prints
 from fedexec.graphs.reduce_loops import rewrite_reductions
 from fedexec.graphs.site_calls import SiteServices
 from fedexec.graphs.straight_line import straighten
@@ -36,6 +37,7 @@ class GraphLoader:
     ) -> None:
         self._limits = limits or Limits()
         self._callbacks = Callbacks(services or {}, access)
+        self._confined = access is not None
         self._loaded: cachetools.LRUCache = cachetools.LRUCache(
             self._limits.graph_cache_bytes, getsizeof=lambda graph: graph.size
         )
@@ -68,6 +70,8 @@ class GraphLoader:
         graph = check.parse(serialized)
         check.check(graph, self._limits)
         self._callbacks.bind(graph)
+        if self._confined:
+            tame_prints(graph)
         isolate.rename_functions(graph, prefix)
         isolate.make_state_private(graph)
         isolate.drop_directives(graph)

@@ -46,7 +46,7 @@ class Certificate:
         except (x509.InvalidVersion, x509.DuplicateExtension, TypeError, KeyError) as error:
             raise ValueError(error) from None
 
-        def named(kind: type) -> list[str]:
+        def named(kind: type[x509.GeneralName]) -> list[str]:
             return [str(name.value) for name in names or () if isinstance(name, kind)]
 
         self.hosts = [*named(x509.DNSName), *named(x509.IPAddress)]

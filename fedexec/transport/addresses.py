@@ -22,13 +22,14 @@ MESSAGE_SIZE_OPTIONS = [
 
 
 class ClusterAddress(str):
-    """An address that keeps its cluster alive."""
+    """An address that keeps its cluster alive, and may bring its own way to be dialled."""
 
     cluster: Any
+    endpoint: Any
 
-    def __new__(cls, address: str, cluster: Any) -> ClusterAddress:
+    def __new__(cls, address: str, cluster: Any, endpoint: Any = None) -> ClusterAddress:
         self = super().__new__(cls, address)
-        self.cluster = cluster
+        self.cluster, self.endpoint = cluster, endpoint
         return self
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
@@ -62,6 +63,8 @@ def is_host_and_port(address: str) -> bool:
 
 def check(address: str, insecure: bool) -> None:
     """`insecure` allows any address, as certificates do too."""
+    if isinstance(address, ClusterAddress) and address.endpoint is not None:
+        return  # It has certificates of its own.
     if not is_unix(address) and not is_host_and_port(address):
         raise ArgumentError(f"{address!r} is not an address. Write HOST:PORT, as in clinic-a:8470.")
     if not is_local(address) and not insecure:

@@ -75,6 +75,8 @@ class Given(Endpoint):
 def endpoint_of(
     target: str | grpc.Channel | Endpoint, credentials: Credentials | None = None
 ) -> Endpoint:
+    if isinstance(target, addresses.ClusterAddress) and target.endpoint is not None:
+        return target.endpoint
     if isinstance(target, Endpoint):
         return target
     return Dialled(target, credentials) if isinstance(target, str) else Given(target)

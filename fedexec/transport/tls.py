@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import ssl
+from typing import Any
 
 import grpc
 
@@ -25,7 +26,7 @@ def for_channel(own: Credentials) -> grpc.ChannelCredentials:
 def mismatch(own: Credentials | None, worker: Certificate | None, host: str) -> str | None:
     """Why a coordinator and the worker that it knows as `host` cannot agree, if they cannot."""
     if own is None:
-        return worker and "it needs a certificate, which is missing here. Pass certs="
+        return "it needs a certificate, which is missing here. Pass certs=" if worker else None
     if worker is None:
         return "its certificate is missing: it does not speak TLS. Start it with --certs"
     if fault := own.certificate.fault(own.authority, COORDINATOR):
@@ -48,7 +49,8 @@ def certificate_at(address: str) -> Certificate | None:
     try:
         with _dial(address) as plain, context.wrap_socket(plain) as secured:
             # Before Python 3.13 only the private object gives the intermediates too.
-            chain = getattr(secured._sslobj, "get_unverified_chain", list)()  # type: ignore[attr-defined]
+            inner: Any = getattr(secured, "_sslobj", None)
+            chain = inner.get_unverified_chain() if hasattr(inner, "get_unverified_chain") else []
             pem = "".join(each.public_bytes() for each in chain)
             leaf = secured.getpeercert(binary_form=True) or b""
         return Certificate((pem or ssl.DER_cert_to_PEM_cert(leaf)).encode())

@@ -1,10 +1,19 @@
-"""A worker's Prometheus metrics. No label holds a client's ID, or anything a coordinator chose."""
+"""A worker's Prometheus metrics, and beside them a page for probes that have no certificate.
+
+No label holds a client's ID, or anything that a coordinator chose.
+"""
 
 from __future__ import annotations
 
-from typing import Callable
+import contextlib
+import http.server
+import socket
+import socketserver
+import threading
+from typing import Any, Callable
 
 import prometheus_client as prometheus
+from prometheus_client.exposition import choose_encoder
 
 from fedexec._version import __version__
 from fedexec.errors import ArgumentError
@@ -48,12 +57,60 @@ class Metrics:
         self._sent.inc(entry.bytes_sent)
         self._clients.inc(entry.clients if entry.outcome == "ok" else 0)
 
-    def serve(self, host: str, port: int) -> int:
+    def serve(self, host: str, port: int, stopping: threading.Event | None = None) -> int:
         """Returns the port, which is a free one if 0 was asked for."""
         try:
-            return prometheus.start_http_server(port, host, self._registry)[0].server_port
-        except OSError as error:
+            server = _Server(host, port, self._registry, stopping or threading.Event())
+        except (OSError, UnicodeError) as error:
             raise ArgumentError(
-                f"Cannot serve metrics on {host}:{port}: {error.strerror}. Choose another "
-                "--metrics-port."
+                f"Cannot serve metrics on {host}:{port}: {getattr(error, 'strerror', error)}. "
+                "Choose another --metrics-port."
             ) from None
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        return server.server_address[1]
+
+
+class _Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+
+    def __init__(
+        self,
+        host: str,
+        port: int,
+        registry: prometheus.CollectorRegistry,
+        stopping: threading.Event,
+    ) -> None:
+        self.registry, self.stopping = registry, stopping
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), _Pages)
+
+
+class _Pages(http.server.BaseHTTPRequestHandler):
+    server: _Server
+    timeout = 10
+
+    def do_GET(self) -> None:
+        path = self.path.partition("?")[0]
+        if path == "/metrics":
+            encode, kind = choose_encoder(self.headers.get("Accept", ""))
+            self._answer(200, encode(self.server.registry), kind)
+        elif path != "/healthz":
+            self._answer(404, b"The pages here are /metrics and /healthz.\n")
+        elif self.server.stopping.is_set():
+            self._answer(503, b"shutting down\n")
+        else:
+            self._answer(200, b"ok\n")
+
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):  # A probe may hang up at any point.
+            super().handle()
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """Probes would drown the lines for calls."""
+
+    def _answer(self, status: int, body: bytes, kind: str = "text/plain") -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from fedexec.data.options import DataOptions
@@ -27,7 +28,7 @@ class WorkerOptions(DataOptions):
     certs: str | None = _option(None, "a worker's folder from `fedexec certs issue`", "DIR")
     insecure: bool = _option(False, "go beyond this machine without TLS, open to all")
     join: str | None = _option(None, "dial this coordinator, and open no port", "HOST:PORT")
-    metrics_port: str | None = _option(None, "serve /metrics here, on loopback", "[HOST:]PORT")
+    metrics_port: str | None = _option(None, "serve /metrics and /healthz", "[HOST:]PORT")
     allow_read: Sequence[str] = _option((), "a further folder that graphs may read", "DIR")
     allow_dataset_export: bool = _option(False, "let datasets, and so raw examples, leave")
     share_errors: bool = _option(False, "send whole error messages, which may quote data")
@@ -56,6 +57,7 @@ class WorkerOptions(DataOptions):
             if getattr(self, flag) == "":  # An unset shell variable must not drop a safeguard.
                 raise ArgumentError(f"--{flag.replace('_', '-')} is empty. Give it a value.")
         self._check_network()
+        self._check_out_of_reach()
         self.metrics_address()
         self.limits()
 
@@ -74,6 +76,16 @@ class WorkerOptions(DataOptions):
                 f"{where} would let anyone on the network run computations on this machine's "
                 "data. Add --certs, or on a network that you trust, --insecure."
             )
+
+    def _check_out_of_reach(self) -> None:
+        readable = [Path(folder).resolve() for folder in (self.data, *self.allow_read) if folder]
+        for flag in ("certs", "state_dir", "audit_log"):
+            path = getattr(self, flag)
+            if path and any(Path(path).resolve().is_relative_to(root) for root in readable):
+                raise ArgumentError(
+                    f"--{flag.replace('_', '-')} is inside --data or --allow-read, where any "
+                    "computation could read it. Move it out."
+                )
 
     def metrics_address(self) -> tuple[str, int] | None:
         if self.metrics_port is None:

@@ -152,7 +152,8 @@ class _Worker:
         metrics.watch("waiting_calls", "Calls that await a turn", lambda: runtime.calls.load[1])
         metrics.watch("coordinators", "Open streams", self._streaming.count_coordinators)
         metrics.watch("clients", "Clients whose data is here", runtime.count_clients)
-        logging.info("Metrics are at http://%s:%d/metrics", wanted[0], metrics.serve(*wanted))
+        port = metrics.serve(*wanted, self._stopping)
+        logging.info("Metrics are at http://%s:%d/metrics", wanted[0], port)
 
     def _warn_of_expiry(self) -> None:
         if self._gate.credentials is not None and time.time() > self._next_warning:

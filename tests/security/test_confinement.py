@@ -199,9 +199,16 @@ class _Tap:
         return block
 
 
+def printing(text):
+    with tf.control_dependencies([tf.print(text, end="\x1b\n")]):
+        return tf.identity(text)
+
+
 def test_text_from_the_other_side_cannot_steer_a_terminal(worker):
     with pytest.raises(ComputationError):
         at_site(lambda text: tf.strings.to_number(text), "\x1b[2J\nforged line")
+    at_site(printing, "\x1b[2J \u009b \r printed é")
+    assert "?[2J ? ? printed é?" in worker.process.output
     assert "\x1b" not in worker.process.output
     assert "\nforged line" not in worker.process.output
     error = wire_errors.from_proto(Error(kind="os.system", message="\x1b[2J", client_id="\r"), "w")

@@ -128,6 +128,7 @@ def test_another_authority_needs_the_policy_to_name_coordinators(connect, start_
         (["--join", "lab.invalid:8470"], "Add --certs"),
         (["--certs", "x", "--insecure"], "not both"),
         (["--certs", ""], "is empty"),
+        (["--certs", "docs/certs", "--data", "docs"], "any computation could read it"),
         (["--certs", "nowhere"], "is missing"),
         (["--join", "127.0.0.1:1", "--port", "5"], "opens no port"),
     ],
