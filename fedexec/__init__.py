@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     import fedexec.framework as framework
     import fedexec.learning as learning
     from fedexec.clusters.local import LocalCluster
+    from fedexec.clusters.ray_cluster import RayCluster
     from fedexec.coordinator.federation import (
         Federation,
         connect,
@@ -38,6 +39,7 @@ __all__ = [
     "FedexecError",
     "LocalCluster",
     "PolicyError",
+    "RayCluster",
     "UnknownClientError",
     "WorkerUnavailableError",
     "client_dataset",
@@ -53,6 +55,7 @@ __all__ = [
 _HOMES = {
     "Federation": "coordinator.federation",
     "LocalCluster": "clusters.local",
+    "RayCluster": "clusters.ray_cluster",
     "client_dataset": "data.computations",
     "client_metadata": "data.computations",
     "connect": "coordinator.federation",

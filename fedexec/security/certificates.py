@@ -37,7 +37,6 @@ class Certificate:
     """A certificate, and any intermediate ones that follow it. Raises `ValueError`."""
 
     def __init__(self, pem: bytes) -> None:
-        self.pem = pem
         try:
             self.chain = x509.load_pem_x509_certificates(pem)
             self.leaf = self.chain[0]
@@ -45,6 +44,8 @@ class Certificate:
             common = self.leaf.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
         except (x509.InvalidVersion, x509.DuplicateExtension, TypeError, KeyError) as error:
             raise ValueError(error) from None
+        # Written anew, since TLS is stricter about a file's form.
+        self.pem = b"".join(each.public_bytes(serialization.Encoding.PEM) for each in self.chain)
 
         def named(kind: type[x509.GeneralName]) -> list[str]:
             return [str(name.value) for name in names or () if isinstance(name, kind)]
@@ -129,11 +130,10 @@ def _date_fault(certificate: x509.Certificate) -> str | None:
 
 
 def read_certificate(path: Path) -> Certificate:
+    pem = _read(path)
     try:
-        return Certificate(_read(path))
-    except ValueError as error:
-        if isinstance(error, ArgumentError):
-            raise
+        return Certificate(pem)
+    except ValueError:
         raise ArgumentError(f"{path} is not a certificate in PEM form. Copy it again.") from None
 
 
@@ -152,8 +152,7 @@ def read_key(path: Path, certificate: Certificate) -> Any:
 
 def _read(path: Path) -> bytes:
     try:
-        # Editors on Windows add a byte-order mark, which TLS would not take.
-        return path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+        return path.read_bytes()
     except OSError as error:
         state = "is missing" if isinstance(error, FileNotFoundError) else "cannot be read"
         raise ArgumentError(

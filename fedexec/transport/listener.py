@@ -9,6 +9,7 @@ import secrets
 import socket
 import struct
 import threading
+import time
 from collections.abc import Iterator
 
 import grpc
@@ -68,7 +69,8 @@ class Listener:
         while not self._closed:
             try:
                 connection, peer = self._socket.accept()
-            except OSError:
+            except OSError:  # Closed, or out of descriptors for now.
+                time.sleep(0.01)
                 continue
             if len(self._greeting) >= _MOST_GREETING:
                 connection.close()

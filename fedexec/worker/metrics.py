@@ -57,10 +57,10 @@ class Metrics:
         self._sent.inc(entry.bytes_sent)
         self._clients.inc(entry.clients if entry.outcome == "ok" else 0)
 
-    def serve(self, host: str, port: int, stopping: threading.Event | None = None) -> int:
+    def serve(self, host: str, port: int, stopping: threading.Event) -> int:
         """Returns the port, which is a free one if 0 was asked for."""
         try:
-            server = _Server(host, port, self._registry, stopping or threading.Event())
+            server = _Server(host, port, self._registry, stopping)
         except (OSError, UnicodeError) as error:
             raise ArgumentError(
                 f"Cannot serve metrics on {host}:{port}: {getattr(error, 'strerror', error)}. "

@@ -138,9 +138,7 @@ class _Worker:
 
     def _join(self, coordinator: str, name: str, own_address: str) -> None:
         own = self._gate.credentials
-        greeting = tunnel.Greeting(
-            name, own.certificate.pem.decode(errors="replace") if own else ""
-        )
+        greeting = tunnel.Greeting(name, own.certificate.pem.decode() if own else "")
         arguments = (coordinator, greeting, own_address.partition(":")[2], self._stopping)
         threading.Thread(target=join.keep_joined, args=arguments, daemon=True).start()
 

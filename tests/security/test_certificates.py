@@ -79,6 +79,14 @@ def test_mixed_up_files_are_noticed(issue, name, message):
         Credentials.load(folder, "coordinator")
 
 
+@pytest.mark.parametrize("line_end", [b"\r\n", b"\r"])
+def test_a_certificate_survives_an_editor(issue, line_end):
+    path = issue("lab", "coordinator") / "cert.pem"
+    original = path.read_bytes()
+    path.write_bytes(b"\xef\xbb\xbf" + original.replace(b"\n", line_end))
+    assert Credentials.load(path.parent, "coordinator").certificate.pem == original
+
+
 def test_expiry_is_warned_of_30_days_ahead(issue):
     assert Credentials.load(issue("a", "worker", days=31), "worker").expiry_warning() is None
     assert (
