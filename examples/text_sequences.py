@@ -19,7 +19,7 @@ import fedexec
 
 SITES = {"north": ["heapq", "statistics"], "south": ["smtplib", "pathlib", "threading"]}
 LINE = {"x": tf.TensorSpec([None], tf.int32), "y": tf.int32}
-ROUNDS = 10
+ROUNDS = 6
 
 
 def lines_of(module):

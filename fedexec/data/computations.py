@@ -75,9 +75,8 @@ def client_metadata(spec: Any) -> tff.Computation:
     @tff.tensorflow.computation(np.str_)
     def client_metadata(client_id: tf.Tensor) -> Any:
         values = site_call(METADATA_SERVICE, [request, client_id], [leaf.dtype for leaf in leaves])
-        for value, leaf in zip(values, leaves):
-            value.set_shape(leaf.shape)
-        return tf.nest.pack_sequence_as(structure, values)
+        shaped = [tf.ensure_shape(value, leaf.shape) for value, leaf in zip(values, leaves)]
+        return tf.nest.pack_sequence_as(structure, shaped)
 
     return client_metadata
 

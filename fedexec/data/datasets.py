@@ -30,7 +30,9 @@ class DatasetMaker:
 
     def in_memory(self, examples: Sequence[Values]) -> tf.Tensor:
         if any(field.size is None for field in self._fields):
-            return self._slice_ragged(*_arrays(examples))
+            return self._slice_ragged(
+                *tf.nest.map_structure(_constant, _arrays(examples), self._batch_spec)
+            )
         return tf.raw_ops.TensorSliceDataset(
             components=[
                 tf.constant(values.data, field.dtype)
@@ -87,13 +89,17 @@ def _traced(make: Callable[..., tf.data.Dataset], signature: Sequence[Any]) -> A
     def make_variant(*arguments: Any) -> tf.Tensor:
         return tf.data.experimental.to_variant(make(*arguments))
 
-    return tf.function(make_variant, input_signature=signature, autograph=False)
+    return tf.function(make_variant, autograph=False).get_concrete_function(*signature)
 
 
 def _batch_spec(field: Field) -> Any:
     if field.size:
         return tf.TensorSpec([None, *field.shape], field.dtype)
     return tf.TensorSpec([None], field.dtype), tf.TensorSpec([None, len(field.shape)], tf.int64)
+
+
+def _constant(array: np.ndarray, spec: tf.TensorSpec) -> tf.Tensor:
+    return tf.constant(array, spec.dtype)
 
 
 def _arrays(examples: Sequence[Values]) -> tuple[Any, ...]:

@@ -78,7 +78,7 @@ def fit(stored: np.ndarray, shape: tuple[int | None, ...]) -> tuple[np.ndarray, 
     else:
         # Axes of size one aside, the unknown sizes are the stored ones in order.
         axes = [axis for axis, size in enumerate(shape) if size != 1]
-        if len(axes) == stored.shape[1]:
+        if len(axes) <= stored.shape[1]:
             shapes[:, unknown] = stored[:, [axes.index(axis) for axis in unknown]]
     misfit = shapes.prod(axis=1) != sizes
     if stored.shape[1] > 1 and len(shape) > 1:

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import codecs
 import gzip
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
-import charset_normalizer
-
 from fedexec.data.batches import BATCH_BYTES
 from fedexec.data.faults import Fault, describe
+from fedexec.data.readers.code_pages import code_page
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = {
@@ -21,7 +19,6 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8-sig",
 }
-_CODE_PAGES = [f"cp{page}" for page in (1252, 1250, 1251, 1253, 1254, 1255, 1256, 1257, 932, 949)]
 _UNREADABLE = "it is not text in one encoding. Save it as UTF-8."
 
 
@@ -64,18 +61,4 @@ def _encoding(block: bytes) -> str:
     # A few bad bytes among good UTF-8 are damage, which a code page would hide.
     if invalid <= len(text) - len(text.encode("ascii", "ignore")):
         return "utf-8"
-    return _code_page(block)
-
-
-def _code_page(block: bytes) -> str:
-    """Western European, unless the words that are not ASCII make more sense in another."""
-    words = [word for word in re.split(rb'[\s,;"]+', block) if not word.isascii()]
-    guesses = charset_normalizer.from_bytes(
-        b" ".join(list(dict.fromkeys(words))[:500]), cp_isolation=_CODE_PAGES
-    )
-    best = guesses.best()
-    western = any(
-        "cp1252" in guess.could_be_from_charset and best and guess.chaos <= best.chaos
-        for guess in guesses
-    )
-    return "cp1252" if western or best is None else best.encoding
+    return code_page(block)

@@ -1,0 +1,146 @@
+"""A site's data through real workers, which keep their errors' details to themselves."""
+
+import contextlib
+import types
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
+
+import fedexec
+from tests.data.reading import SECRET, write
+from tests.data.test_formats import write_tfrecord
+
+LOADER = """
+import tensorflow as tf
+
+client_ids = ["squares", "broken"]
+
+def load(client_id, split):
+    count = int("s3cr3t") if client_id == "broken" else 5
+    return tf.data.Dataset.range(count).map(lambda n: {"v": n * n}, num_parallel_calls=2)
+"""
+
+
+@pytest.fixture(scope="module")
+def sites(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sites")
+    write(root / "folder/ada.csv", "v\n1\n2\n")
+    write(root / "folder/ada.json", '{"Beds": 12, "lab": {"name": "Zoë", "range": [1, 2.5]}}')
+    write(root / "folder/bad.csv", f"v\n1\n{SECRET}\n")
+    write(root / "folder/large/metadata.json", '{"beds": 3, "lab": {"name": "", "range": []}}')
+    np.savez(root / "folder/large/train.npz", v=np.arange(20_000))
+    np.savez(root / "folder/large_bad.npz", v=np.append(np.zeros(40_000), 0.5))
+    write_tfrecord(root / "folder/records.tfrecord", [{"v": n} for n in range(10)])
+    write(root / "private.json", '{"beds": 1}')
+    write(root / "folder/linked.csv", "v\n1\n")
+    (root / "folder/linked.json").symlink_to(root / "private.json")
+    write(root / "all.csv", "007,10\n8,20\n007,-9\n007,30\n")
+    write(root / "modules/clinic_loader.py", LOADER)
+    options = [
+        {"data": root / "folder", "limit": {"data_cache_bytes": 60_000}},
+        {"data": root / "all.csv", "client_column": "id", "csv_columns": "id,v", "csv_missing": -9},
+        {"loader": "clinic_loader"},
+    ]
+    with contextlib.ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(root / "modules")
+
+        def start(own):
+            return stack.enter_context(fedexec.LocalCluster(share_errors=False, threads=1, **own))
+
+        with ThreadPoolExecutor() as pool:
+            clusters = list(pool.map(start, options))
+        addresses = [cluster.addresses[0] for cluster in clusters]
+        federation = stack.enter_context(fedexec.connect(addresses))
+        logs = [cluster.workers[0].log_path for cluster in clusters]
+        yield types.SimpleNamespace(root=root, federation=federation, logs=logs)
+
+
+def at_clients(computation):
+    @tff.federated_computation(tff.FederatedType(np.str_, tff.CLIENTS))
+    def mapped(ids):
+        return tff.federated_map(computation, ids)
+
+    return mapped
+
+
+@pytest.fixture(scope="module")
+def totals():
+    data = fedexec.client_dataset({"v": tf.int64}, missing="drop")
+
+    @tff.tensorflow.computation(np.str_)
+    def total(client_id):
+        return data(client_id).reduce(np.int64(0), lambda total, row: total + row["v"])
+
+    return at_clients(total)
+
+
+def test_every_kind_of_site_serves_one_computation(sites, totals):
+    clients = ["007", "ada", "squares", "records", "large", "8", "ada"]
+    for _ in range(2):  # The second time from the caches.
+        assert totals(clients) == [40, 3, 30, 45, sum(range(20_000)), 20, 3]
+
+
+def test_datasets_pass_from_one_computation_to_the_next(sites):
+    data = fedexec.client_dataset({"v": tf.TensorSpec([None], tf.int64)})
+
+    @tff.tensorflow.computation(data.type_signature.result)
+    def count_twice(examples):
+        return examples.repeat(2).padded_batch(999).reduce(0, lambda n, b: n + tf.size(b["v"]))
+
+    @tff.federated_computation(tff.FederatedType(np.str_, tff.CLIENTS))
+    def count(ids):
+        return tff.federated_map(count_twice, tff.federated_map(data, ids))
+
+    assert count(["records", "large", "squares"]) == [20, 40_000, 10]
+
+
+def test_new_clients_and_changed_files_are_served_by_the_next_call(sites, totals):
+    for value in (5, 6):
+        write(sites.root / "folder/new.csv", f"v\n{value}\n")
+        with open(sites.root / "all.csv", "a") as file:
+            file.write(f"Zoë,{value}\n")
+        assert totals(["new", "Zoë"]) == [value, 5 if value == 5 else 11]
+    assert {"new", "Zoë"} <= set(sites.federation.client_ids)
+
+
+@pytest.mark.parametrize(
+    "client, place, log",
+    [("bad", "file 'bad.csv', row 3, column 'v'", 0), ("broken", "raised ValueError", 2)],
+)
+def test_an_error_says_where_and_only_the_sites_log_says_what(sites, totals, client, place, log):
+    with pytest.raises(fedexec.DataError) as caught:
+        totals(["ada", client])
+    assert caught.value.client_id == client and caught.value.worker
+    assert place in str(caught.value) and SECRET not in str(caught.value)
+    assert SECRET in sites.logs[log].read_text()
+    assert totals(["ada"]) == [3]
+
+
+def test_an_error_deep_in_a_streamed_client_is_a_data_error(sites, totals):
+    with pytest.raises(fedexec.DataError, match="row 40001, column 'v'"):
+        totals(["large_bad"])
+
+
+def test_metadata(sites):
+    spec = {"lab": {"range": tf.TensorSpec([None]), "name": tf.string}, "beds": tf.int32}
+    metadata = at_clients(fedexec.client_metadata(spec))
+    ada, large = metadata(["ada", "large"])
+    assert (ada["beds"], ada["lab"]["name"].decode(), large["beds"]) == (12, "Zoë", 3)
+    assert (list(ada["lab"]["range"]), list(large["lab"]["range"])) == ([1, 2.5], [])
+    for client, reason in [("bad", "has no metadata"), ("linked", "leads out of --data")]:
+        with pytest.raises(fedexec.DataError, match=reason):
+            metadata([client])
+
+
+def test_an_id_that_a_graph_computes_is_no_path(sites):
+    metadata = fedexec.client_metadata({"beds": tf.int32})
+
+    @tff.tensorflow.computation(np.str_)
+    def stray(client_id):
+        return metadata(tf.strings.regex_replace(client_id, ".+", "../private"))
+
+    with pytest.raises(fedexec.UnknownClientError, match="no client '../private'"):
+        at_clients(stray)(["ada"])
