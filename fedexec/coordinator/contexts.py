@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import inspect
+from collections.abc import Mapping
 from typing import Any, Callable
 
 from fedexec._tff import Executor, ExecutorValue, Struct, tff
@@ -73,6 +74,9 @@ class ExecutionContext(tff.framework.SyncExecutionContext):
             return interruptibly(lambda: finish(self._async_context._run(comp, argument)))
         except (FedexecError, KeyboardInterrupt) as error:
             # The message has the cause; the executors' frames would only bury it.
+            # And a notebook keeps its last error, whose frames must not keep the workers alive.
+            error.__context__ = None
+            del self
             raise error.with_traceback(None) from None
 
 
@@ -85,10 +89,11 @@ class _Argument:
         if isinstance(value, tff.framework.Ingestable):
             if not type_.is_assignable_from(value.type_signature):
                 raise ArgumentError(
-                    f"For {path}, expected {type_}, but got {value.type_signature}."
+                    f"For {path}, expected {type_}, but got a {type(value).__name__} of "
+                    f"{value.type_signature}. Give it a computation with the expected result."
                 )
             self._value = value
-        elif isinstance(type_, tff.StructType) and _holds_ingestable(value):
+        elif isinstance(type_, tff.StructType) and _holds_ingestable(value, type_, path):
             self._parts = [_Argument(*field) for field in arguments.fields(value, type_, path)]
         else:
             self._value = arguments.conform(value, type_, path)
@@ -103,10 +108,10 @@ class _Argument:
         if len(set(lengths.values())) > 1:
             found = ", ".join(f"{path} has {length}" for path, length in lengths.items())
             raise ArgumentError(
-                f"Expected the same number of clients in every client-placed argument, but {found}. "
-                "Give each list one entry for each client."
+                "Expected the same number of clients in every client-placed argument, but "
+                f"{found}. Give each list one entry for each client."
             )
-        return {tff.CLIENTS: length for length in lengths.values()}
+        return {tff.CLIENTS: max(lengths.values())} if lengths else {}
 
     def _lengths(self) -> dict[str, int]:
         if self._parts is not None:
@@ -127,7 +132,8 @@ class _Argument:
         return await executor.create_value(self._value, self._type)
 
 
-def _holds_ingestable(value: Any) -> bool:
-    if isinstance(value, (dict, tuple, list, Struct)):
-        return any(map(_holds_ingestable, value.values() if isinstance(value, dict) else value))
+def _holds_ingestable(value: Any, type_: tff.Type, path: str) -> bool:
+    """Only a struct's own parts can, so long lists of clients are not searched."""
+    if isinstance(type_, tff.StructType) and isinstance(value, (Mapping, tuple, list, Struct)):
+        return any(_holds_ingestable(*field) for field in arguments.fields(value, type_, path))
     return isinstance(value, tff.framework.Ingestable)

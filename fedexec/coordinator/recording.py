@@ -68,7 +68,10 @@ class Recording:
         ]
         self.clients = len(self.lists[0].members) if self.lists else clients
         self.functions: list[syntax.Function] = [
-            f for node in self._sources for f in node.functions
+            leaf
+            for source in self._sources
+            for leaf in values.flatten(source.value)
+            if isinstance(leaf, syntax.Function)
         ]
         self.returns_client_values = tff.types.contains(root.type, values.is_per_client)
 

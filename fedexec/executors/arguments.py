@@ -11,7 +11,7 @@ import attrs
 import numpy as np
 
 from fedexec._tff import Struct, tf, tff
-from fedexec.errors import ArgumentError
+from fedexec.errors import ArgumentError, ComputationError, FedexecError
 from fedexec.executors import dataset_arguments, datasets, syntax, values
 
 _TEXT = (str, bytes)
@@ -31,10 +31,18 @@ def conform(value: Any, type_: tff.Type, path: str = "the argument") -> Any:
         return _sequence(value, type_, path)
     if (function := syntax.as_function(value)) is None:
         raise mismatch(path, f"a computation {type_}", value, "Pass a TFF computation.")
+    given = type_ if function is value else getattr(value, "type_signature", type_)
+    if given is not type_ and not type_.is_assignable_from(given):
+        raise ArgumentError(
+            f"For {path}, expected a computation {type_}, but got one of type {given}. Trace it "
+            "with the expected types."
+        )
     return function
 
 
-def mismatch(path: str, expected: object, value: object, mend: str) -> ArgumentError:
+def mismatch(path: str, expected: object, value: object, mend: str) -> FedexecError:
+    if isinstance(value, syntax.Proto) and value.HasField("data"):
+        return ComputationError(syntax.UNSUPPORTED["data"])
     return ArgumentError(f"For {path}, expected {expected}, but got {_describe(value)}. {mend}")
 
 
@@ -97,9 +105,14 @@ def _by_name(value: Any) -> Mapping[str, Any] | None:
 
 
 def _clients(value: Any, type_: tff.FederatedType, path: str) -> list[Any]:
-    expected = f"a list with one {type_.member} for each client"
-    if isinstance(value, (*_TEXT, tf.data.Dataset, Mapping)) or not _is_iterable(value):
-        raise mismatch(path, expected, value, "For a single client, put it in a list: [value].")
+    def expected() -> str:  # Only on failure: writing out a model's type is slow.
+        return f"a list with one {type_.member} for each client"
+
+    if isinstance(value, Mapping):
+        mend = "Pass list(mapping.values()), or for a single client [mapping]."
+        raise mismatch(path, expected(), value, mend)
+    if isinstance(value, (*_TEXT, tf.data.Dataset)) or not _is_iterable(value):
+        raise mismatch(path, expected(), value, "For a single client, put it in a list: [value].")
     members = list(value)
     try:
         return [conform(member, type_.member, f"{path}[{i}]") for i, member in enumerate(members)]
@@ -107,7 +120,7 @@ def _clients(value: Any, type_: tff.FederatedType, path: str) -> list[Any]:
         if _is_transposed(members, type_.member):
             got = f"{len(members)} lists, one for each field"
             raise ArgumentError(
-                f"For {path}, expected {expected}, but got {got}. Pair them up client by "
+                f"For {path}, expected {expected()}, but got {got}. Pair them up client by "
                 "client: list(zip(datasets, metadata))."
             ) from None
         raise
@@ -122,11 +135,11 @@ def _is_iterable(value: Any) -> bool:
 def _is_transposed(columns: list[Any], member: tff.Type) -> bool:
     if not isinstance(member, tff.StructType) or len(columns) != len(member):
         return False
-    if not all(isinstance(column, (list, tuple)) and column for column in columns):
+    if not all(isinstance(column, (list, tuple, np.ndarray)) for column in columns):
         return False
     try:
         conform(tuple(column[0] for column in columns), member)
-    except ArgumentError:
+    except (ArgumentError, IndexError):
         return False
     return True
 
@@ -169,7 +182,10 @@ def _strings(value: Any, type_: tff.TensorType, path: str) -> np.ndarray:
     for index, text in enumerate(array.flat):
         if not isinstance(text, _TEXT):
             raise mismatch(path, type_, text, "Pass str or bytes; a number needs str(value).")
-        array.flat[index] = text.encode() if isinstance(text, str) else bytes(text)
+        try:
+            array.flat[index] = text.encode() if isinstance(text, str) else bytes(text)
+        except UnicodeEncodeError:
+            raise mismatch(path, type_, text, "It is not valid Unicode: pass bytes.") from None
     return array
 
 
@@ -190,4 +206,8 @@ def _numbers(value: Any, type_: tff.TensorType, path: str) -> np.ndarray:
                 raise mismatch(path, type_, int(number), mend)
     elif array.size and (wanted.kind in "biu" or array.dtype.kind not in "iuf" + wanted.kind):
         raise mismatch(path, type_, value, f"Convert it to {wanted} first.")
-    return array.astype(wanted)
+    try:
+        with np.errstate(over="raise"):
+            return array.astype(wanted)
+    except FloatingPointError:
+        raise mismatch(path, type_, value, "It is too large, and needs a wider type.") from None

@@ -19,16 +19,37 @@ _lowered = weakref.WeakKeyDictionary()
 
 def lower(function: syntax.Function) -> syntax.Function:
     """Raises `ComputationError` for a computation that cannot run."""
-    if function not in _lowered:
-        result = None  # Not `function` itself, which would then never be freed.
-        if not all(map(intrinsics.is_supported, syntax.walk(function))):
-            block = tff.framework.ComputationBuildingBlock.from_proto(function.proto)
-            block, _ = tff.framework.transform_postorder(block, _lower_sequence_sum)
-            block, _ = tff.tensorflow.replace_intrinsics_with_bodies(block)
-            result = syntax.as_function(block.proto)
-            intrinsics.check_supported(result)
-        _lowered[function] = result
-    return _lowered.get(function) or function
+    try:
+        return _lowered[function] or function
+    except KeyError:
+        pass
+    for part in syntax.walk(function):
+        if isinstance(part, syntax.Intrinsic) and part.uri.startswith("sequence_"):
+            _check_order(part.uri, part.type_signature)
+        elif isinstance(part, syntax.Intrinsic) and part.uri == "federated_select":
+            _check_order(part.uri, part.type_signature.result)
+    result = None  # Not `function` itself, which would then never be freed.
+    if not all(map(intrinsics.is_supported, syntax.walk(function))):
+        block = tff.framework.ComputationBuildingBlock.from_proto(function.proto)
+        block, _ = tff.framework.transform_postorder(block, _lower_sequence_sum)
+        block, _ = tff.tensorflow.replace_intrinsics_with_bodies(block)
+        result = syntax.as_function(block.proto)
+        intrinsics.check_supported(result)
+    _lowered[function] = result
+    return result or function
+
+
+def _check_order(uri: str, type_: tff.Type) -> None:
+    """tf.data sorts a mapping's fields but not a named tuple's, and a type does not say which."""
+    if isinstance(type_, tff.SequenceType):
+        order = datasets.component_order(type_.element)
+        if order != sorted(order):
+            raise ComputationError(
+                f"{uri} could swap the fields of {type_.element}. Make the elements tuples, or "
+                "put their names in alphabetical order."
+            )
+    for child in type_.children():
+        _check_order(uri, child)
 
 
 def _lower_sequence_sum(block: Any) -> tuple[Any, bool]:

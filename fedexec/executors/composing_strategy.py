@@ -84,15 +84,15 @@ class FederatedComposingStrategy(Strategy):
                     results[node] = (
                         partial if first else await self._merge(node, results[node], partial)
                     )
-                for node, members in zip(stage.gathers, list(fetched)[len(stage.aggregates) :]):
+                for gather, members in zip(stage.gathers, list(fetched)[len(stage.aggregates) :]):
                     if len(members) != len(group):
                         raise ComputationError(
                             f"A worker answered for {len(members)} of its {len(group)} clients."
                         )
                     for position, member in zip(group, members):
-                        results[node][position] = member
-                for index, node in enumerate(stage.kept):
-                    results[node][child] = (kept, index)
+                        results[gather][position] = member
+                for index, step in enumerate(stage.kept):
+                    results[step][child] = (kept, index)
         finally:
             for task in tasks.values():
                 task.cancel()
@@ -141,7 +141,7 @@ class FederatedComposingStrategy(Strategy):
         return await merged.compute()
 
 
-async def _result_or_any_failure(tasks: dict[int, asyncio.Future], wanted: int) -> Any:
+async def _result_or_any_failure(tasks: dict[int, asyncio.Task], wanted: int) -> Any:
     """Takes out one task's result, but does not wait for it once another has failed."""
     while not tasks[wanted].done():
         for task in tasks.values():

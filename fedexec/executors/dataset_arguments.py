@@ -19,22 +19,27 @@ def conform_dataset(
     spec = datasets.element_spec(wanted)
     if dataset.element_spec != spec or type(dataset.element_spec) is not type(spec):
         dataset = _restructured(dataset, wanted, path)
-    cannot_travel = ArgumentError(
-        f"The dataset for {path} runs Python (from_generator or py_function), so it cannot "
-        "travel to a worker. Build it from tensors, or have the site load it: --loader."
-    )
     try:
         serialized = datasets.serialize(dataset)
     except ComputationError as error:
         raise ArgumentError(f"The dataset for {path} cannot be serialised. {error}") from None
     if b"PyFunc" in serialized.graph and datasets.calls_python(serialized):
-        raise cannot_travel
+        raise ArgumentError(
+            f"The dataset for {path} runs Python (from_generator or py_function), so it cannot "
+            "travel to a worker. Build it from tensors, or have the site load it: --loader."
+        )
     return serialized
 
 
 def _restructured(dataset: tf.data.Dataset, wanted: tff.Type, path: str) -> tf.data.Dataset:
     """Checks the elements, and puts their tensors in the order that `wanted` implies."""
-    actual = tff.types.tensorflow_to_type(dataset.element_spec)
+    try:
+        actual = tff.types.tensorflow_to_type(dataset.element_spec)
+    except TypeError:
+        raise ArgumentError(
+            f"For {path}, expected a dataset of {wanted}, but got one of {dataset.element_spec}, "
+            "which TFF has no type for. Turn each element into tensors with dataset.map."
+        ) from None
     if (problem := _difference(actual, wanted, "each element")) is not None:
         raise ArgumentError(
             f"For {path}, expected a dataset of {wanted}, but got one of {actual}. {problem}"
@@ -53,7 +58,7 @@ def _named(nest: Any) -> dict[str, Any] | None:
 
 
 def _order(spec: Any, type_: tff.Type) -> list[Any]:
-    """The positions in `type_` of the fields of `spec`, in the order in which tf.data keeps them."""
+    """The positions in `type_` of the fields of `spec`, in tf.data's order."""
     if not isinstance(spec, (dict, tuple)):
         return []
     named, names = _named(spec), tff.structure.name_list(type_)
@@ -115,7 +120,9 @@ def _warn_of_attributes(dataset: tf.data.Dataset, path: str) -> None:
     kind = type(dataset)
     if kind in _warned_about or kind.__module__.startswith("tensorflow"):
         return
-    if own := [name for name in vars(dataset) if not name.startswith("_")]:
+    properties = [name for name in dir(kind) if isinstance(getattr(kind, name, None), property)]
+    names = [name for name in (*vars(dataset), *properties) if not hasattr(tf.data.Dataset, name)]
+    if own := [name for name in names if not name.startswith("_")]:
         _warned_about.add(kind)
         warnings.warn(
             f"Only the elements of the {kind.__name__} for {path} travel; its attributes "

@@ -11,6 +11,7 @@ import attrs
 from tensorflow.python.data.ops import dataset_ops
 
 from fedexec._tff import tf, tff
+from fedexec.errors import ComputationError
 from fedexec.graphs import check, failures
 from fedexec.graphs.nodes import all_nodes
 
@@ -37,6 +38,11 @@ def serialize(dataset: tf.data.Dataset | SerializedDataset) -> SerializedDataset
         # Policy 1 lets stateful ops such as random ones through without a warning.
         graph = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1)
     except tf.errors.OpError as error:
+        if "Resource Anonymous/" in error.message:
+            raise ComputationError(
+                "A dataset cannot travel with a lookup table that was private to one run. Use its "
+                "elements where it was made, or build the table from constants."
+            ) from None
         raise failures.translate(error, {}) from None
     return SerializedDataset(graph.numpy())
 
@@ -47,17 +53,18 @@ def element_spec(type_: tff.Type) -> Any:
         return tf.TensorSpec(type_.shape, tensor_dtype(type_))
     names, specs = tff.structure.name_list(type_), [element_spec(element) for element in type_]
     container = type_.python_container
-    if container is tf.SparseTensor:
-        rank = specs[2].shape[0] if specs[2].shape.rank else None
-        return tf.SparseTensorSpec(None if rank is None else [None] * rank, specs[1].dtype)
-    if container is tf.RaggedTensor:
-        values, splits = specs
-        return tf.RaggedTensorSpec(None, values.dtype, len(splits), splits[0].dtype)
     if not names:
         return tuple(specs)
-    if container is not None and (hasattr(container, "_fields") or attrs.has(container)):
+    if is_record(container):
         return container(**dict(zip(names, specs)))
     return (dict if container is dict else collections.OrderedDict)(zip(names, specs))
+
+
+def is_record(container: Any) -> bool:
+    """Whether a container takes its fields as keywords, and keeps them in an order of its own."""
+    return isinstance(container, type) and (
+        hasattr(container, "_fields") or attrs.has(container) or dataclasses.is_dataclass(container)
+    )
 
 
 def tensor_dtype(type_: tff.TensorType) -> tf.DType:
@@ -67,7 +74,7 @@ def tensor_dtype(type_: tff.TensorType) -> tf.DType:
 def component_order(type_: tff.Type) -> list[int]:
     """For each tensor of a dataset's element, its position in the flattened type.
 
-    The two differ because tf.data sorts named fields.
+    The two differ because tf.data sorts the keys of mappings.
     """
     positions = iter(range(len(leaf_types(type_))))
 
@@ -75,7 +82,9 @@ def component_order(type_: tff.Type) -> list[int]:
         if not isinstance(part, tff.StructType):
             return [next(positions)]
         fields = [(name or "", visit(field)) for name, field in tff.structure.iter_elements(part)]
-        return [position for _, found in sorted(fields, key=lambda f: f[0]) for position in found]
+        if not is_record(part.python_container):
+            fields.sort(key=lambda field: field[0])
+        return [position for _, found in fields for position in found]
 
     return visit(type_)
 

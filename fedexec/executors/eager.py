@@ -132,10 +132,11 @@ class EagerTFExecutor(Executor):
 
     async def _map(self, function: LayerValue, sequence: tf.Tensor, result: tff.Type) -> tf.Tensor:
         if isinstance(function.content, syntax.Graph):  # Stays lazy, so it may be endless.
+            loaded = self._load(function.content, on_elements=True)  # Held until it is copied.
             return tf.raw_ops.MapDataset(
                 input_dataset=sequence,
                 other_arguments=[],
-                f=self._load(function.content, on_elements=True).name,
+                f=loaded.name,
                 preserve_cardinality=True,
                 **datasets.structure_attrs(result.element),
             )
@@ -177,7 +178,12 @@ def _elements(sequence: tf.Tensor, element_type: tff.Type) -> Iterator[Any]:
         while True:
             with call.calling(manager.start_cancel):
                 components = execute.execute_with_cancellation(
-                    b"IteratorGetNext", len(dtypes), [iterator], op_attrs, context.context(), manager
+                    b"IteratorGetNext",
+                    len(dtypes),
+                    [iterator],
+                    op_attrs,
+                    context.context(),
+                    manager,
                 )
             yield values.unflatten((components[position] for position in positions), element_type)
     except tf.errors.OpError as error:

@@ -9,8 +9,10 @@ from typing import Any, Union
 
 from fedexec._tff import Executor, ExecutorValue, tff
 from fedexec.errors import ComputationError
-from fedexec.executors import syntax, terms
+from fedexec.executors import syntax, terms, values
+from fedexec.executors.arguments import conform
 from fedexec.executors.base import LayerValue, named_elements, struct_of, struct_type, type_of
+from fedexec.executors.compiling import lower
 
 
 class _Tuple:
@@ -47,20 +49,17 @@ class ReferenceResolvingExecutor(Executor):
         self._target = target_executor
 
     async def create_value(self, value: object, type_spec: Any = None) -> ExecutorValue:
-        expression = syntax.as_expression(value)
         type_ = type_of(value, type_spec)
-        if expression is None:
-            return LayerValue(self, await self._target.create_value(value, type_), type_)
-        return LayerValue(self, await self._evaluate(expression, {}), type_)
+        return LayerValue(self, await self._create(value, type_), type_)
 
     async def create_call(self, comp: LayerValue, arg: LayerValue | None = None) -> ExecutorValue:
         result = await self._call(comp.content, None if arg is None else arg.content)
         return LayerValue(self, result, comp.type_signature.result)
 
     async def create_struct(self, elements: Any) -> ExecutorValue:
-        names, values = named_elements(elements)
-        content = _Tuple(names, [value.content for value in values])
-        return LayerValue(self, content, struct_type(names, values))
+        names, parts = named_elements(elements)
+        content = _Tuple(names, [part.content for part in parts])
+        return LayerValue(self, content, struct_type(names, parts))
 
     async def create_selection(self, source: LayerValue, index: int) -> ExecutorValue:
         selected = await self._select(source.content, index)
@@ -71,6 +70,17 @@ class ReferenceResolvingExecutor(Executor):
 
     async def _compute(self, value: LayerValue) -> Any:
         return await (await self._embed(value.content)).compute()
+
+    async def _create(self, value: object, type_: tff.Type) -> _Content:
+        if isinstance(type_, tff.FunctionType):
+            return await self._evaluate(lower(conform(value, type_)), {})
+        if (expression := syntax.as_expression(value)) is not None:
+            return await self._evaluate(expression, {})
+        if isinstance(type_, tff.StructType) and values.contains(type_, tff.FunctionType):
+            parts = zip(conform(value, type_), type_)
+            items = [await self._create(part, field) for part, field in parts]
+            return _Tuple(tff.structure.name_list_with_nones(type_), items)
+        return await self._target.create_value(value, type_)
 
     async def _apply(
         self, function: syntax.Lambda, arguments: Iterable[ExecutorValue | None]

@@ -100,7 +100,8 @@ def _write(lines: Sequence[_Line], results: Sequence[int], kept: Sequence[int]) 
     ]
     parameter = terms.reference("inputs", tff.StructType(types))
     arguments = (terms.selection(parameter, index) for index in range(len(types)))
-    bindings, references = [], []
+    bindings = []
+    references: list[terms.Term] = []
     for number, line in enumerate(lines):
         inputs = [references[source] for source in line.inputs]
         term = next(arguments) if line.kind == "parameter" else _term(line, inputs)

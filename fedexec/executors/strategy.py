@@ -105,7 +105,8 @@ class Strategy(abc.ABC):
 
 def _ready_sinks(roots: Sequence[plan.Node]) -> list[plan.Sink]:
     """The sinks that wait for no other sink."""
-    ready, waiting = [], set()
+    ready = []
+    waiting: set[plan.Node] = set()
     for node in plan.pending(roots):
         blocked = not waiting.isdisjoint(node.inputs)
         if isinstance(node, plan.Sink) and not blocked:

@@ -9,15 +9,15 @@ import weakref
 from collections.abc import Iterator
 from typing import Any, Union
 
-from fedexec._tff import array, computation_pb2, tff
+from fedexec._tff import ComputationProto as Proto
+from fedexec._tff import array, tff
 from fedexec.errors import ComputationError
 from fedexec.graphs import check
 
-Proto = computation_pb2.Computation
 # A name, and the selections made from it.
 Path = tuple[Any, ...]
 
-_UNSUPPORTED = {
+UNSUPPORTED = {
     "xla": "JAX computations cannot run on fedexec. Write it with tff.tensorflow.computation.",
     "data": "Data URIs (tff.framework.CreateDataDescriptor) cannot run on fedexec. Pass client "
     "IDs, and read them with fedexec.client_dataset.",
@@ -165,7 +165,7 @@ def parse(proto: Proto) -> Expression:
         )
     if kind in _FUNCTIONS:
         return _FUNCTIONS[kind](proto)
-    raise ComputationError(_UNSUPPORTED.get(kind, f"A computation of kind {kind} cannot run."))
+    raise ComputationError(UNSUPPORTED.get(kind, f"A computation of kind {kind} cannot run."))
 
 
 _FUNCTIONS = {"tensorflow": Graph, "intrinsic": Intrinsic, "lambda": Lambda}

@@ -7,11 +7,9 @@ forms in `datasets`, and a value that differs between clients a list.
 from __future__ import annotations
 
 import collections
-import dataclasses
 from collections.abc import Iterator
 from typing import Any, Callable
 
-import attrs
 import numpy as np
 
 from fedexec._tff import Struct, tf, tff
@@ -92,11 +90,10 @@ def to_python(value: Any, type_: tff.Type) -> Any:
         return tf.SparseTensor(*parts)
     if container is tf.RaggedTensor:
         return tf.RaggedTensor.from_nested_row_splits(*parts)
-    if not any(names):
-        return (container or tuple)(parts)
-    if not all(names) or container in (Struct, list, tuple):
-        return Struct(zip(names, parts))
-    container = container or collections.OrderedDict
-    if hasattr(container, "_fields") or attrs.has(container) or dataclasses.is_dataclass(container):
+    if datasets.is_record(container):
         return container(**dict(zip(names, parts)))
-    return container(zip(names, parts))
+    if not any(names) and container is not Struct:
+        return (container or tuple)(parts)
+    if not all(names) or container in (list, tuple):
+        return Struct(zip(names, parts))
+    return (container or collections.OrderedDict)(zip(names, parts))

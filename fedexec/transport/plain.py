@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 from typing import Any
 
@@ -16,6 +17,7 @@ from fedexec.transport.protocol_pb2 import Error
 from fedexec.transport.stub import ComputeRequest, Stub, ValueRequest
 
 SERVICE = "tensorflow_federated.v0.ExecutorGroup"
+_GOODBYE_SECONDS = 1.0
 _LOST = (
     grpc.StatusCode.UNAVAILABLE,
     grpc.StatusCode.FAILED_PRECONDITION,
@@ -31,30 +33,53 @@ def _start(channel: grpc.Channel, method: str, request: Any, timeout: float | No
     return rpc.future(request, timeout=timeout)
 
 
-class PlainConnection(Connection):
-    """The protocol has no heartbeat, so it disposes of nothing now and then, which always succeeds."""
+class _Line:
+    """A channel while its worker answers. A worker cannot tell that it has ended, unless told."""
 
-    _channel: grpc.Channel | None = None
-    _lost: cancellation.Cancellation
+    def __init__(self, channel: grpc.Channel) -> None:
+        self.channel, self.lost = channel, cancellation.Cancellation()
+        self.stubs: set[PlainStub] = set()
+        self._told: set[Any] = set()  # gRPC cancels a request that nothing refers to.
+
+    def tell(self, method: str, request: Any, timeout: float) -> None:
+        """Sends a request without waiting, since the worker may be frozen."""
+        with contextlib.suppress(ValueError):  # The channel is closed.
+            self._told.add(future := _start(self.channel, method, request, timeout))
+            future.add_done_callback(self._told.discard)
+
+    def end(self, politely: bool) -> None:
+        for stub in list(self.stubs):
+            stub.dispose_executor(None)
+        self.lost.cancel()
+        deadline = time.monotonic() + _GOODBYE_SECONDS
+        for future in list(self._told) if politely else ():
+            with contextlib.suppress(grpc.FutureTimeoutError, grpc.FutureCancelledError):
+                future.exception(max(0.0, deadline - time.monotonic()))
+
+
+class PlainConnection(Connection):
+    """The protocol has no heartbeat, so now and then it disposes of nothing, which cannot fail."""
+
+    _line: _Line | None = None
 
     def new_stub(self, traffic: conversation.Traffic) -> Stub:
-        if (channel := self._channel) is None:
+        if (line := self._line) is None:
             raise self.unavailable()
-        return PlainStub(self, channel, self._lost, traffic)
+        return PlainStub(self, line, traffic)
 
     def _attend(self, channel: grpc.Channel) -> None:
-        self._lost = cancellation.Cancellation()
+        line = _Line(channel)
         try:
-            while self._probe(channel) and not self._closed.wait(min(self._heartbeat_seconds, 0.5)):
+            while self._probe(line) and not self._closed.wait(min(self._heartbeat_seconds, 0.5)):
                 pass
         finally:
-            self._channel = None
-            self._lost.cancel()
+            self._line = None
+            line.end(politely=self._closed.is_set())
 
-    def _probe(self, channel: grpc.Channel) -> bool:
+    def _probe(self, line: _Line) -> bool:
         asked = time.monotonic()
         nothing = executor_pb2.DisposeRequest(executor={"id": "none"})
-        probe = _start(channel, "Dispose", nothing, self.timeout)
+        probe = _start(line.channel, "Dispose", nothing, self.timeout)
         while not self._closed.is_set():
             try:
                 probe.result(0.1)
@@ -65,7 +90,7 @@ class PlainConnection(Connection):
                 reason = f"it has been silent for {self.timeout:g} s" if silent else error.details()
                 self._report_down(wire_errors.printable(reason or "", keep=""), asked)
                 return False
-            self._channel = channel
+            self._line = line
             self._report_up()
             return True
         probe.cancel()
@@ -76,55 +101,61 @@ class PlainStub(Stub):
     def __init__(
         self,
         connection: Connection,
-        channel: grpc.Channel,
-        lost: cancellation.Cancellation,
+        line: _Line,
         traffic: conversation.Traffic,
     ) -> None:
         super().__init__()
-        self._connection, self._channel, self._lost, self._traffic = (
-            connection,
-            channel,
-            lost,
-            traffic,
-        )
+        self._connection, self._line, self._traffic = connection, line, traffic
+        self._values: set[str] = set()
         self._executor = executor_pb2.ExecutorId()
 
     def get_executor(self, request: Any) -> executor_pb2.GetExecutorResponse:
         reply = self._request("GetExecutor", request)
         self._executor = reply.executor
+        self._line.stubs.add(self)
         return reply
 
     def create_value(self, request: ValueRequest) -> executor_pb2.CreateValueResponse:
         value = tff_values.to_proto(request.value, request.type)
         message = executor_pb2.CreateValueRequest(executor=self._executor, value=value)
-        return self._request("CreateValue", message)
+        return self._create("CreateValue", message)
 
     def create_call(self, request: Any) -> executor_pb2.CreateCallResponse:
-        return self._request("CreateCall", request)
+        return self._create("CreateCall", request)
 
     def create_struct(self, request: Any) -> executor_pb2.CreateStructResponse:
-        return self._request("CreateStruct", request)
+        return self._create("CreateStruct", request)
 
     def create_selection(self, request: Any) -> executor_pb2.CreateSelectionResponse:
-        return self._request("CreateSelection", request)
+        return self._create("CreateSelection", request)
 
     def compute(self, request: ComputeRequest) -> Any:
-        if self._disposed:
-            self._request("Dispose", self._disposal())
+        if disposed := self._take_disposed():
+            self._request("Dispose", self._disposal(disposed))
         message = executor_pb2.ComputeRequest(
             executor=self._executor, value_ref={"id": request.name}
         )
         return tff_values.from_proto(self._request("Compute", message).value, request.type)
 
     def dispose_executor(self, request: Any) -> executor_pb2.DisposeExecutorResponse:
-        # TFF's worker shares an executor between coordinators, so values are disposed of too.
-        for method, message in (("Dispose", self._disposal()), ("DisposeExecutor", request)):
-            if not self._lost.cancelled:
-                _start(self._channel, method, message, self._connection.timeout).exception()
+        """Acts once, whether the call or the closing connection comes first."""
+        with contextlib.suppress(KeyError):
+            self._line.stubs.remove(self)
+            timeout = self._connection.timeout
+            # TFF's worker shares an executor between coordinators, so values are disposed of too.
+            self._line.tell("Dispose", self._disposal(list(self._values)), timeout)
+            request = executor_pb2.DisposeExecutorRequest(executor=self._executor)
+            self._line.tell("DisposeExecutor", request, timeout)
         return executor_pb2.DisposeExecutorResponse()
 
-    def _disposal(self) -> executor_pb2.DisposeRequest:
-        references = [{"id": name} for name in self._take_disposed()]
+    def _create(self, method: str, request: Any) -> Any:
+        reply = self._request(method, request)
+        self._values.add(reply.value_ref.id)
+        return reply
+
+    def _disposal(self, names: list[str]) -> executor_pb2.DisposeRequest:
+        self._values.difference_update(names)
+        references = [{"id": name} for name in names]
         return executor_pb2.DisposeRequest(executor=self._executor, value_ref=references)
 
     def _request(self, method: str, request: Any) -> Any:
@@ -132,9 +163,9 @@ class PlainStub(Stub):
         traffic.round_trips, traffic.unanswered = traffic.round_trips + 1, True
         traffic.bytes_sent += request.ByteSize()
         try:
-            self._lost.check()
-            future = _start(self._channel, method, request)
-            with call.calling(future.cancel), self._lost.calling(future.cancel):
+            self._line.lost.check()
+            future = _start(self._line.channel, method, request)
+            with call.calling(future.cancel), self._line.lost.calling(future.cancel):
                 reply = self._wait(future, started)
         except (grpc.FutureCancelledError, cancellation.Cancelled):
             call.check()

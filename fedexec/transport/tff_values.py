@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from fedexec._tff import array, executor_pb2, tff
+from fedexec._tff import ValueProto as Value
+from fedexec._tff import array, tff
 from fedexec.executors import datasets, syntax
 from fedexec.executors.arguments import conform
 from fedexec.transport.link import ProtocolError
-
-Value = executor_pb2.Value
 
 
 def to_proto(value: Any, type_: tff.Type) -> Value:
