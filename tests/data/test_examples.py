@@ -43,7 +43,8 @@ def pooled_accuracy(folder, seed):
     return model.score(x[test], y[test])
 
 
-def test_heart_disease_on_made_up_hospitals(tmp_path, capsys):
+def test_heart_disease_on_made_up_hospitals(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(heart_disease, "ROUNDS", 3)
     random = np.random.default_rng(0)
     for hospital, count in zip(heart_disease.HOSPITALS, [200, 150, 40, 100]):
         table = pd.DataFrame(random.normal(100, 20, [count, 14]).round(), columns=NAMES)

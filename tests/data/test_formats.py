@@ -75,6 +75,7 @@ WRITERS = {
     "c.jsonl": lambda path: write(path, json_lines(records(TABLE))),
     "c.ndjson.gz": lambda path: write(path, gzip.compress(json_lines(records(TABLE)).encode())),
     "c.tsv.gz": lambda path: pd.DataFrame(TABLE).to_csv(path, sep="\t"),
+    "c.xls": lambda path: pd.DataFrame(TABLE).to_csv(path, sep="\t", encoding="utf-16"),
     "c.xlsx": lambda path: pd.DataFrame(TABLE).to_excel(path),
     "c.tfrecord": lambda path: write_tfrecord(path, records(TABLE)),
     "c.tfrecord.gz": lambda path: write_tfrecord(path, records(TABLE), "GZIP"),
@@ -94,7 +95,7 @@ def test_every_format_holds_every_kind_of_field(tmp_path, small_batches, name):
 def test_a_file_that_is_cut_short_is_refused(tmp_path, name):
     path = tmp_path / name
     WRITERS.get(name, lambda path: np.savez(path, n=TABLE["n"]))(path)
-    os.truncate(path, path.stat().st_size // 2 + 3)
+    os.truncate(path, path.stat().st_size // 2 | 1)
     with refused(f"file {name!r}"):
         read_file(path, {"n": tf.int32})
 

@@ -1,14 +1,16 @@
 """Caching, streaming, and files that change."""
 
-import gc
 import itertools
 import os
+import time
 import weakref
+from unittest import mock
 
 import pytest
 import tensorflow as tf
 
 import fedexec
+from fedexec.data import snapshots
 from fedexec.data.readers import delimited
 from tests.data.reading import SECRET, dataset, open_site, read, refused, write
 
@@ -70,6 +72,27 @@ def test_a_file_that_keeps_changing_is_refused(tmp_path, parses):
         read(open_site(tmp_path), "ada", V)
 
 
+@pytest.mark.parametrize("flags", [{}, {"client_column": "ward"}])
+def test_a_writer_that_pauses_is_waited_for(tmp_path, monkeypatch, flags):
+    path = write(tmp_path / "ada.csv", "ward,v\nada,0\n")
+    site = open_site(path, **flags)
+    monkeypatch.setattr(snapshots, "_PAUSE_SECONDS", 100)
+    with open(path, "wb", buffering=0) as file:
+        # Nothing at all happens while the reader merely lets the clock tick.
+        steps = [lambda: None, lambda: None, lambda: file.write(b"ada,2\n"), file.close]
+        monkeypatch.setattr(snapshots, "time", mock.Mock(wraps=time))
+        snapshots.time.sleep = lambda seconds: steps and steps.pop(0)()
+        file.write(b"ward,v\nada,1\n")
+        assert read(site, "ada", V) == {"v": [1, 2]}
+
+
+def test_a_file_that_is_left_open_is_read_after_a_pause(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshots, "_PAUSE_SECONDS", 0.1)
+    with open(tmp_path / "ada.csv", "wb", buffering=0) as file:
+        file.write(b"v\n1\n")
+        assert read(open_site(tmp_path), "ada", V) == {"v": [1]}
+
+
 def test_the_cache_forgets_the_least_recent_client_at_its_bound(tmp_path, parses):
     for name in "abcd":
         write(tmp_path / f"{name}.csv", numbers(20_000))  # 80,000 bytes as int32.
@@ -123,7 +146,6 @@ def test_a_cut_file_is_parsed_once_for_each_change(tmp_path, parses, small_batch
     assert site.catalogue().ids == ["0", "new"]
     assert read(site, "0", V) == {"v": [8]}
     assert len(parses) == 2
-    gc.collect()
     assert old_rows() is None
 
 

@@ -1,8 +1,10 @@
 """A site's data through real workers, which keep their errors' details to themselves."""
 
 import contextlib
+import re
 import types
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
+from fedexec.cli.main import main
 from tests.data.reading import SECRET, write
 from tests.data.test_formats import write_tfrecord
 
@@ -31,8 +34,9 @@ def sites(tmp_path_factory):
     write(root / "folder/ada.json", '{"Beds": 12, "lab": {"name": "Zoë", "range": [1, 2.5]}}')
     write(root / "folder/bad.csv", f"v\n1\n{SECRET}\n")
     write(root / "folder/large/metadata.json", '{"beds": 3, "lab": {"name": "", "range": []}}')
-    np.savez(root / "folder/large/train.npz", v=np.arange(20_000))
-    np.savez(root / "folder/large_bad.npz", v=np.append(np.zeros(40_000), 0.5))
+    np.savez(root / "folder/large/train.npz", v=np.arange(4000))
+    # Padded, so that the bad cell lies beyond the batch that shows the client to be large.
+    write(root / "folder/large_bad.csv", "v,pad\n" + f"1,{'x' * 600}\n" * 4000 + "0.5,x\n")
     write_tfrecord(root / "folder/records.tfrecord", [{"v": n} for n in range(10)])
     write(root / "private.json", '{"beds": 1}')
     write(root / "folder/linked.csv", "v\n1\n")
@@ -80,7 +84,7 @@ def totals():
 def test_every_kind_of_site_serves_one_computation(sites, totals):
     clients = ["007", "ada", "squares", "records", "large", "8", "ada"]
     for _ in range(2):  # The second time from the caches.
-        assert totals(clients) == [40, 3, 30, 45, sum(range(20_000)), 20, 3]
+        assert totals(clients) == [40, 3, 30, 45, sum(range(4000)), 20, 3]
 
 
 def test_datasets_pass_from_one_computation_to_the_next(sites):
@@ -94,7 +98,7 @@ def test_datasets_pass_from_one_computation_to_the_next(sites):
     def count(ids):
         return tff.federated_map(count_twice, tff.federated_map(data, ids))
 
-    assert count(["records", "large", "squares"]) == [20, 40_000, 10]
+    assert count(["records", "large", "squares"]) == [20, 8000, 10]
 
 
 def test_new_clients_and_changed_files_are_served_by_the_next_call(sites, totals):
@@ -120,7 +124,7 @@ def test_an_error_says_where_and_only_the_sites_log_says_what(sites, totals, cli
 
 
 def test_an_error_deep_in_a_streamed_client_is_a_data_error(sites, totals):
-    with pytest.raises(fedexec.DataError, match="row 40001, column 'v'"):
+    with pytest.raises(fedexec.DataError, match="row 4002, column 'v'"):
         totals(["large_bad"])
 
 
@@ -144,3 +148,15 @@ def test_an_id_that_a_graph_computes_is_no_path(sites):
 
     with pytest.raises(fedexec.UnknownClientError, match="no client '../private'"):
         at_clients(stray)(["ada"])
+
+
+def test_the_manual(sites, tmp_path, capsys):
+    page = (Path(__file__).parents[2] / "docs/data.md").read_text()
+    # In reverse, so that the first block of each language wins.
+    blocks = dict(reversed(re.findall(r"```(\w+)\n(.*?)```", page, re.DOTALL)))
+    for folder in (sites.root / "folder", tmp_path):
+        write(folder / "alice.csv", blocks["csv"])
+        write(folder / "alice.json", blocks["json"])
+    exec(blocks["python"], {})
+    assert main(["data", "check", str(tmp_path)]) == 0
+    assert capsys.readouterr().out == blocks["console"].partition("\n")[2]

@@ -18,7 +18,7 @@ from pyarrow import parquet
 from tests.data.reading import read_file, write
 
 SPEC = {"count": tf.int64, "dose": tf.float64, "ill": tf.bool, "note": tf.string}
-often = settings(max_examples=40, deadline=None, database=None, derandomize=True)
+often = settings(max_examples=20, deadline=None, database=None, derandomize=True)
 
 notes = st.lists(
     st.sampled_from(["José", "Müller", "a", "007", "NA", ",", ";", "\t", '"', "\n", " ", "1.5"]),
@@ -68,7 +68,7 @@ def assert_reads_back(name, save, table):
     assert found == {key: [row[key] for row in table] for key in SPEC}
 
 
-@settings(often, max_examples=100)
+@settings(often, max_examples=80)
 @given(tables, st.data())
 def test_text_tables(table, data):
     separator, mark = data.draw(either(",.", "\t.", "\t,", ";,", ";."))

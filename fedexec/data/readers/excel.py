@@ -14,8 +14,11 @@ import pyarrow as pa
 from fedexec.data.batches import Batch, Header, name_key
 from fedexec.data.faults import Fault, quote, reading
 from fedexec.data.options import DataOptions
-from fedexec.data.readers import grid
+from fedexec.data.readers import delimited, grid
 from fedexec.data.request import Field
+
+# A zip archive, and the container of Excel 97 to 2003.
+_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,9 @@ class _Sheet:
 
 
 def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> Iterator[Batch]:
+    if not _is_workbook(path):  # Many systems export a table in text under the name .xls.
+        yield from delimited.read(path, options, fields)
+        return
     wanted = [column for field in fields or () for column in field.columns]
     if options.client_column is not None:
         wanted.append(options.client_column)
@@ -42,6 +48,11 @@ def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> It
     batch = grid.to_batch(columns, rows, sheet.layout, options, mark)
     grid.refuse_totals(batch)
     yield batch
+
+
+def _is_workbook(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return file.read(4) in _SIGNATURES
 
 
 def _sheets(path: Path, options: DataOptions) -> list[_Sheet]:
