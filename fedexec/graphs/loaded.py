@@ -13,11 +13,15 @@ from fedexec import cancellation
 from fedexec._tff import tf
 from fedexec.graphs import calling_thread, failures
 from fedexec.graphs.bind import Callbacks
-from fedexec.graphs.nodes import FunctionDef, GraphDef, all_nodes
+from fedexec.graphs.nodes import FunctionDef, GraphDef, all_nodes, bodies
 
 # What a loaded graph holds beyond its serialised bytes: kernels and executors for each node.
 _BYTES_PER_NODE = 4096
 _ATTRS = ("executor_type", "", "config_proto", tf.compat.v1.ConfigProto().SerializeToString())
+
+
+def estimated_bytes(graph: GraphDef) -> int:
+    return graph.ByteSize() + _BYTES_PER_NODE * sum(len(nodes) for nodes, _ in bodies(graph))
 
 
 class LoadedGraph:
@@ -43,7 +47,7 @@ class LoadedGraph:
         self._load_plain = load_plain
         self._op_call = calling_thread.OpCall(main) if straight else None
         self._ops_by_node = {node.name: node.op for node in all_nodes(graph)}
-        self.size = graph.ByteSize() + _BYTES_PER_NODE * len(self._ops_by_node)
+        self.size = estimated_bytes(graph)
         self._context = context.context()
         added: list[str] = []
         weakref.finalize(self, _unload, added, self._op_call).atexit = False

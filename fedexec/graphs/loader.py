@@ -15,13 +15,14 @@ from fedexec.graphs.as_function import Signature, move_into_function
 from fedexec.graphs.bind import Callbacks
 from fedexec.graphs.dead_initializers import drop_dead_initializers
 from fedexec.graphs.files import FileAccess
-from fedexec.graphs.loaded import LoadedGraph
+from fedexec.graphs.loaded import LoadedGraph, estimated_bytes
 from fedexec.graphs.nodes import GraphDef, producer
 from fedexec.graphs.plain_iterators import skip_dataset_tuning
 from fedexec.graphs.prints import tame_prints
 from fedexec.graphs.reduce_loops import rewrite_reductions
 from fedexec.graphs.site_calls import SiteServices
 from fedexec.graphs.straight_line import straighten
+from fedexec.graphs.unchanging import is_unchanging
 from fedexec.limits import Limits
 
 
@@ -40,6 +41,10 @@ class GraphLoader:
         self._confined = access is not None
         self._loaded: cachetools.LRUCache = cachetools.LRUCache(
             self._limits.graph_cache_bytes, getsizeof=lambda graph: graph.size
+        )
+        # Programs tend to pass the same datasets in every round.
+        self._datasets: cachetools.LRUCache = cachetools.LRUCache(
+            self._limits.graph_cache_bytes // 16, getsizeof=lambda entry: entry[1]
         )
         self._cache_lock = threading.Lock()
         self._load_lock = threading.Lock()
@@ -60,11 +65,20 @@ class GraphLoader:
 
     def dataset(self, serialized: bytes) -> tf.Tensor:
         """Builds the dataset that a graph describes, and returns its variant tensor."""
-        graph = self._admit(serialized, f"fedexec_{hashlib.sha256(serialized).hexdigest()[:32]}")
+        name = f"fedexec_{hashlib.sha256(serialized).hexdigest()[:32]}"
+        with self._cache_lock:
+            if (known := self._datasets.get(name)) is not None:
+                return known[0]
+        graph = self._admit(serialized, name)
         try:
-            return tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+            variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
         except tf.errors.OpError as error:
             raise failures.translate(error, {}) from None
+        size = estimated_bytes(graph)
+        if size <= self._datasets.maxsize and is_unchanging(graph):
+            with self._cache_lock:
+                self._datasets[name] = (variant, size)
+        return variant
 
     def _admit(self, serialized: bytes, prefix: str) -> GraphDef:
         graph = check.parse(serialized)

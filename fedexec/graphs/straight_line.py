@@ -1,7 +1,7 @@
 """Shapes a graph so that TensorFlow can run it op by op, on the thread that calls it.
 
 Its usual executor hands every op to a pool of threads, which costs more than a small op does. Its
-single-threaded one cannot branch, so branches and loops move into functions that go to the pool.
+single-threaded one cannot branch, so loops and costly branches move into calls that go to the pool.
 A reduction's loop stays on the calling thread, and hands the pool one whole step at a time: only
 a call gets TensorFlow's optimiser and its oneDNN kernels, which the body of a loop does not.
 """
@@ -27,10 +27,13 @@ from fedexec.graphs.nodes import (
     turn_into_call,
 )
 
-_BRANCHING = frozenset({"If", "StatelessIf", "Case", "StatelessCase", "While", "StatelessWhile"})
+_CHOICES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
+_LOOPS = frozenset({"While", "StatelessWhile"})
 _SINGLE_THREADED = b"SINGLE_THREADED_EXECUTOR"
 # Parts of the names of ops that wait for other threads, or that only the usual executor knows.
 _NOT_STRAIGHT = ("Dataset", "Iterator", "Switch", "Merge", "Enter", "Ref", site_calls.OP)
+# The same for ops that are far faster in oneDNN.
+_HEAVY = ("MatMul", "Einsum", "Conv", "Pool", "Norm")
 
 
 def straighten(graph: GraphDef, main: FunctionDef) -> None:
@@ -42,7 +45,9 @@ def straighten(graph: GraphDef, main: FunctionDef) -> None:
             if (step := reduce_loops.step_of(node, library)) is not None:
                 if _never_waits(step, library):
                     step.attr["executor_type"].s = _SINGLE_THREADED
-            elif node.op in _BRANCHING:
+            elif node.op in _CHOICES and _is_light(node, library):
+                node.attr.pop("_lower_using_switch_merge", None)  # The op itself can then choose.
+            elif node.op in _CHOICES or node.op in _LOOPS:
                 _move_out(graph, node, f"{function.signature.name}_branching{index}")
             elif (name := _callee(node)) in library and name not in seen:
                 seen.add(name)
@@ -59,13 +64,22 @@ def _is_compiled(holder: NodeDef | FunctionDef) -> bool:
     return "_XlaMustCompile" in holder.attr and holder.attr["_XlaMustCompile"].b
 
 
+def _is_light(choice: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
+    """Whether the branches are plain ops that would gain nothing from being in a call."""
+    return _never_waits(choice, library) and not any(
+        node.op in CALL_OPS or node.op in library or any(part in node.op for part in _HEAVY)
+        for name in reachable_functions([choice], library)
+        for node in library[name].node_def
+    )
+
+
 def _never_waits(call: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
     """A step that held a thread of the pool while it waited for another could wait for ever."""
     functions = [library[name] for name in reachable_functions([call], library)]
     return not any(
         "_noinline" in function.attr and not _is_compiled(function) for function in functions
     ) and not any(
-        (node.op not in CALL_OPS and any(function_attrs(node)))
+        (node.op not in CALL_OPS and list(function_attrs(node)))
         or any(part in node.op for part in _NOT_STRAIGHT)
         for function in functions
         for node in function.node_def
@@ -73,7 +87,7 @@ def _never_waits(call: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
 
 
 def _move_out(graph: GraphDef, node: NodeDef, name: str) -> None:
-    if "While" in node.op:
+    if node.op in _LOOPS:
         taken = given = list(node.attr["T"].list.type)
     else:
         selector = node.attr["Tcond"].type if "If" in node.op else DT_INT32

@@ -23,6 +23,12 @@ def branch(n):
     return tf.cond(n > 1, lambda: n * 2, lambda: n - 7)
 
 
+def costly_branches(n):
+    row = tf.cast([[n, 2]], tf.float32)
+    square = tf.cond(n > 1, lambda: row @ tf.transpose(row), lambda: row[:, :1])
+    return tf.switch_case(tf.cast(n > 0, tf.int32), [lambda: square, lambda: square @ square])
+
+
 def cases(n):
     return tf.switch_case(tf.cast(n, tf.int32), [lambda: n + 4, lambda: -n, lambda: n * n])
 
@@ -66,7 +72,7 @@ def compiled(n):
 
 
 FUNCTIONS = [
-    *(branch, cases, loop, effects_in_order),
+    *(branch, costly_branches, cases, loop, effects_in_order),
     *(reduction, step_that_waits, shared_with_a_step, compiled),
 ]
 
