@@ -24,6 +24,7 @@ _SECONDS = (0.01, 0.05, 0.25, 1, 5, 30, 120, 600, 3600)
 
 class Metrics:
     def __init__(self) -> None:
+        prometheus.disable_created_metrics()
         self._registry = registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(namespace="fedexec", registry=registry)
         prometheus.Info("fedexec_worker", "The version", registry=registry).info(

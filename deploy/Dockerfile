@@ -1,0 +1,25 @@
+# A site's worker. From the repository's root: docker build -f deploy/Dockerfile -t fedexec:0.1.0 .
+FROM python:3.11-slim-bookworm AS build
+WORKDIR /source
+COPY README.md pyproject.toml requirements.txt setup.py ./
+COPY fedexec fedexec
+RUN python -m venv /opt/fedexec \
+    && /opt/fedexec/bin/pip install --no-cache-dir --constraint requirements.txt ".[excel]" \
+    && /opt/fedexec/bin/pip install --no-cache-dir --no-deps tensorflow-federated==0.87.0
+
+FROM python:3.11-slim-bookworm
+COPY --from=build /opt/fedexec /opt/fedexec
+# The worker can write only to /state. Mount /data and /certs read-only.
+RUN useradd --uid 10001 --no-create-home --home-dir /tmp --shell /usr/sbin/nologin fedexec \
+    && mkdir /data /certs /state \
+    && chown fedexec /state
+USER 10001
+ENV PATH=/opt/fedexec/bin:$PATH \
+    FEDEXEC_DATA=/data \
+    FEDEXEC_CERTS=/certs \
+    FEDEXEC_METRICS_PORT=9470
+EXPOSE 8470
+# The gRPC port admits only coordinators, and is not there with --join.
+HEALTHCHECK --start-period=2m --timeout=10s CMD ["python", "-c", "import http.client; c = http.client.HTTPConnection('127.0.0.1', 9470); c.request('GET', '/healthz'); assert c.getresponse().status == 200"]
+ENTRYPOINT ["fedexec"]
+CMD ["worker", "--host", "0.0.0.0"]

@@ -1,0 +1,55 @@
+# Two sites on one machine. docs/deployment.md says how to fill ./sites.
+name: fedexec
+
+x-site: &site
+  image: fedexec:0.1.0
+  build:
+    context: ..
+    dockerfile: deploy/Dockerfile
+  pull_policy: build
+  init: true
+  restart: unless-stopped
+  stop_grace_period: 30s
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+  cpus: 2
+  mem_limit: 8g
+
+x-settings: &settings
+  FEDEXEC_THREADS: "2"
+  FEDEXEC_STATE_DIR: /state/clients
+  FEDEXEC_AUDIT_LOG: /state/audit.jsonl
+
+services:
+  north:
+    <<: *site
+    environment:
+      <<: *settings
+      FEDEXEC_NAME: north
+    ports: ["127.0.0.1:8471:8470"]
+    networks: [north]
+    volumes:
+      - ./sites/north/data:/data:ro
+      - ./sites/north/certs:/certs:ro
+      - north-state:/state
+  south:
+    <<: *site
+    environment:
+      <<: *settings
+      FEDEXEC_NAME: south
+    ports: ["127.0.0.1:8472:8470"]
+    networks: [south]
+    volumes:
+      - ./sites/south/data:/data:ro
+      - ./sites/south/certs:/certs:ro
+      - south-state:/state
+
+networks:
+  north:
+  south:
+
+volumes:
+  north-state:
+  south-state:

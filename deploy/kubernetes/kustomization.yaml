@@ -1,0 +1,17 @@
+# One site's worker. Put its folder from `fedexec certs issue` here as ./certs.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - worker.yaml
+  - network.yaml
+  - state.yaml
+secretGenerator:
+  - name: fedexec-certs
+    files:
+      - certs/ca.pem
+      - certs/cert.pem
+      - certs/key.pem
+images:
+  # Add newName, with the registry that you pushed the image to.
+  - name: fedexec
+    newTag: 0.1.0

@@ -1,0 +1,157 @@
+"""`fedexec doctor`: checks the installation, and says how to mend it."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import dataclasses
+import importlib.metadata
+import json
+import os
+import platform
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from fedexec._version import __version__
+
+_PYTHONS = ((3, 9), (3, 10), (3, 11))
+_SHOWN = ("tensorflow", "tensorflow-federated", "grpcio", "protobuf", "numpy")
+_TRIAL_SECONDS = 300
+# In a process of its own, since a broken TensorFlow crashes more often than it raises.
+_TRIAL = (
+    "import sys; del sys.path[0]; sys.path.append(sys.argv[1]); "
+    "from fedexec.cli.doctor_trial import main; main()"
+)
+_TRIAL_STEPS = {
+    "import": "Install fedexec again, into a new virtual environment.",
+    "devices": "Check the GPU's driver, or hide the GPU with CUDA_VISIBLE_DEVICES=-1.",
+    "round": "A worker needs a Unix socket in the temporary folder, and 1 GB of free memory.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Finding:
+    """It is a fault if it has a mend."""
+
+    subject: str
+    text: str
+    mend: str | None = None
+
+
+def register(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "doctor",
+        help="check the installation, and say how to mend it",
+        description="Checks Python, the platform, packages and devices, and then trains for one "
+        "round on a local worker. The exit status is 1 if anything is wrong.",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    faults = sum(map(_show, (_python(), _platform(), *_packages(), _temporary_folder())))
+    faults += sum(map(_show, _trial()))
+    print(f"{faults} to mend." if faults else "All is well.")
+    return int(faults > 0)
+
+
+def _show(finding: _Finding) -> bool:
+    verdict = "ok" if finding.mend is None else "FAIL"
+    print(f"{verdict:5}{finding.subject:10}{finding.text}", flush=True)
+    if finding.mend is not None:
+        print(f"{'':15}{finding.mend}", flush=True)
+    return finding.mend is not None
+
+
+def _python() -> _Finding:
+    mend = "TensorFlow Federated needs Python 3.9 to 3.11. Install fedexec under one of those."
+    text = f"{platform.python_version()}, {sys.executable}"
+    return _Finding("Python", text, None if sys.version_info[:2] in _PYTHONS else mend)
+
+
+def _platform() -> _Finding:
+    system = f"{platform.system()} {platform.machine()}"
+    if system != "Linux x86_64":
+        mend = "TensorFlow Federated runs only on Linux x86-64. Use such a machine, or WSL."
+        return _Finding("platform", system, mend)
+    return _Finding("platform", f"{system}, {len(os.sched_getaffinity(0))} cores")
+
+
+def _packages() -> Iterator[_Finding]:
+    try:
+        from packaging.requirements import Requirement
+
+        declared = [Requirement(line) for line in importlib.metadata.requires("fedexec") or ()]
+    except ModuleNotFoundError as error:
+        mend = f"In fedexec's source folder, run: {_pip('.')}"
+        yield _Finding("packages", f"{error.name} is not installed", mend)
+        return
+    shown = [f"fedexec {__version__}"]
+    for wanted in declared:
+        needed = wanted.marker is None or wanted.marker.evaluate({"extra": "tff"})
+        try:
+            found = importlib.metadata.version(wanted.name)
+        except importlib.metadata.PackageNotFoundError:
+            found = None
+        if found is None and not needed:
+            continue
+        if found is None or not wanted.specifier.contains(found, prereleases=True):
+            state = "is not installed" if found is None else f"is at {found}"
+            # TFF's own requirements cannot be met.
+            flags = ["--no-deps"] if wanted.name == "tensorflow-federated" else []
+            mend = f"Run: {_pip(*flags, f'{wanted.name}{wanted.specifier}')}"
+            yield _Finding("packages", f"{wanted.name} {state}", mend)
+        elif wanted.name in _SHOWN:
+            shown.append(f"{wanted.name} {found}")
+    yield _Finding("versions", ", ".join(shown))
+
+
+def _pip(*arguments: str) -> str:
+    return shlex.join([sys.executable, "-m", "pip", "install", *arguments])
+
+
+def _temporary_folder() -> _Finding:
+    try:
+        with tempfile.TemporaryFile(buffering=0) as file:
+            file.write(bytes(2**16))
+    except OSError as error:
+        mend = "Free some space there, or set TMPDIR to a folder that you can write to."
+        return _Finding("temporary", f"files cannot be written: {error.strerror}", mend)
+    return _Finding("temporary", tempfile.gettempdir())
+
+
+def _trial() -> Iterator[_Finding]:
+    command = [sys.executable, "-c", _TRIAL, str(Path(__file__).parents[2])]
+    try:
+        ended = subprocess.run(command, capture_output=True, timeout=_TRIAL_SECONDS)
+        output, (failure, mend) = ended.stdout, _cause(ended.returncode, ended.stderr)
+    except subprocess.TimeoutExpired as late:
+        output, failure, mend = late.stdout or b"", f"took over {_TRIAL_SECONDS} s", None
+    results = {}
+    for line in output.splitlines():
+        with contextlib.suppress(ValueError, TypeError):  # Libraries print there too.
+            results.update(json.loads(line))
+    for step, usual_mend in _TRIAL_STEPS.items():
+        if step not in results:
+            yield _Finding(step, results.get("error", failure), mend or usual_mend)
+            return
+        yield _Finding(step, results[step])
+
+
+def _cause(status: int, log: bytes) -> tuple[str, str | None]:
+    if status == -signal.SIGILL:
+        return "crashed: illegal instruction", (
+            "TensorFlow needs a processor with AVX. In a virtual machine, pass the host's "
+            "processor type through."
+        )
+    if status == -signal.SIGKILL:
+        return "was killed", "That is usually for lack of memory. Free 2 GB, or raise the limit."
+    if status < 0:
+        return f"crashed: {signal.strsignal(-status)}", None
+    return log.decode(errors="replace").strip().rpartition("\n")[2], None
