@@ -85,7 +85,7 @@ class Recording:
         """Runs the call on a stack, with each list of clients' values passed through `edit`."""
 
         def edited(value: Any, type_: tff.FederatedType) -> Any:
-            return value if type_.all_equal else edit(value)
+            return value if type_.all_equal else values.CheckedClients(edit(value))
 
         known = {}
         for source in self._sources:

@@ -105,6 +105,9 @@ def _by_name(value: Any) -> Mapping[str, Any] | None:
 
 
 def _clients(value: Any, type_: tff.FederatedType, path: str) -> list[Any]:
+    if isinstance(value, values.CheckedClients):
+        return value
+
     def expected() -> str:  # Only on failure: writing out a model's type is slow.
         return f"a list with one {type_.member} for each client"
 
@@ -115,7 +118,9 @@ def _clients(value: Any, type_: tff.FederatedType, path: str) -> list[Any]:
         raise mismatch(path, expected(), value, "For a single client, put it in a list: [value].")
     members = list(value)
     try:
-        return [conform(member, type_.member, f"{path}[{i}]") for i, member in enumerate(members)]
+        return values.CheckedClients(
+            conform(member, type_.member, f"{path}[{i}]") for i, member in enumerate(members)
+        )
     except ArgumentError:
         if _is_transposed(members, type_.member):
             got = f"{len(members)} lists, one for each field"

@@ -13,7 +13,7 @@ import numpy as np
 
 from fedexec._tff import Executor, ExecutorValue, tff
 from fedexec.errors import ComputationError, FedexecError
-from fedexec.executors import plan, secure_sums, syntax, terms
+from fedexec.executors import plan, secure_sums, syntax, terms, values
 from fedexec.executors.stage_program import StageProgram
 from fedexec.executors.strategy import Stage, Strategy
 
@@ -131,7 +131,9 @@ class FederatedComposingStrategy(Strategy):
         sent = self._sent.setdefault(node, {})
         if child not in sent:
             source = node.inputs[0] if node.per_client else node
-            value = [source.value[i] for i in group] if node.per_client else source.value
+            value = source.value
+            if node.per_client:
+                value = values.CheckedClients(value[position] for position in group)
             sent[child] = await executor.create_value(value, source.type)
         return sent[child]
 

@@ -2,20 +2,35 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
+import weakref
 from typing import Any
 
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError, ComputationError
 from fedexec.executors import datasets
+from fedexec.graphs import check
+from fedexec.graphs.nodes import all_nodes
+from fedexec.graphs.unchanging import is_unchanging
 
 _warned_about: set[type] = set()
+# Programs tend to pass the same datasets in every round. An entry goes when its dataset does.
+_MOST_READY_BYTES = 2**28
+_ready: weakref.WeakKeyDictionary[Any, tuple[tff.Type, datasets.SerializedDataset]]
+_ready = weakref.WeakKeyDictionary()
+_ready_bytes = [0]
+_lock = threading.RLock()  # A finalizer may run on the thread that holds it.
 
 
 def conform_dataset(
     dataset: tf.data.Dataset, wanted: tff.Type, path: str
 ) -> datasets.SerializedDataset:
+    known = _ready.get(dataset)
+    if known is not None and known[0] is wanted:
+        return known[1]
     _warn_of_attributes(dataset, path)
+    given = dataset
     spec = datasets.element_spec(wanted)
     if dataset.element_spec != spec or type(dataset.element_spec) is not type(spec):
         dataset = _restructured(dataset, wanted, path)
@@ -23,12 +38,31 @@ def conform_dataset(
         serialized = datasets.serialize(dataset)
     except ComputationError as error:
         raise ArgumentError(f"The dataset for {path} cannot be serialised. {error}") from None
-    if b"PyFunc" in serialized.graph and datasets.calls_python(serialized):
+    graph = check.parse(serialized.graph)
+    if any(node.op in check.PYTHON_OPS for node in all_nodes(graph)):
         raise ArgumentError(
             f"The dataset for {path} runs Python (from_generator or py_function), so it cannot "
             "travel to a worker. Build it from tensors, or have the site load it: --loader."
         )
+    if is_unchanging(graph):
+        _remember(given, wanted, serialized)
     return serialized
+
+
+def _remember(
+    dataset: tf.data.Dataset, wanted: tff.Type, serialized: datasets.SerializedDataset
+) -> None:
+    size = len(serialized.graph)
+    with _lock:
+        if _ready_bytes[0] + size <= _MOST_READY_BYTES:
+            _ready[dataset] = (wanted, serialized)
+            _count_bytes(size)
+            weakref.finalize(serialized, _count_bytes, -size)
+
+
+def _count_bytes(change: int) -> None:
+    with _lock:
+        _ready_bytes[0] += change
 
 
 def _restructured(dataset: tf.data.Dataset, wanted: tff.Type, path: str) -> tf.data.Dataset:

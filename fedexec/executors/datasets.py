@@ -12,8 +12,7 @@ from tensorflow.python.data.ops import dataset_ops
 
 from fedexec._tff import tf, tff
 from fedexec.errors import ComputationError
-from fedexec.graphs import check, failures
-from fedexec.graphs.nodes import all_nodes
+from fedexec.graphs import failures
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +121,3 @@ def from_elements(elements: Sequence[Sequence[Any]], element_type: tff.Type) -> 
     ]
     one = tf.raw_ops.ListDataset(tensors=filler, **described)
     return tf.raw_ops.TakeDataset(input_dataset=one, count=0, **described)
-
-
-def calls_python(dataset: SerializedDataset) -> bool:
-    return any(node.op in check.PYTHON_OPS for node in all_nodes(check.parse(dataset.graph)))

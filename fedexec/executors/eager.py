@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from tensorflow.python.eager import cancellation as tf_cancellation
 from tensorflow.python.eager import context, execute
+from tensorflow.python.framework.constant_op import convert_to_eager_tensor
 
 from fedexec import cancellation
 from fedexec._tff import Executor, ExecutorValue, computation_pb2, tf, tff
@@ -153,7 +154,8 @@ def _to_tensor(array: np.ndarray, type_: tff.TensorType) -> tf.Tensor:
     large = array.nbytes > 2**16 and array.dtype.kind == "f"
     if large and array.flags.carray and array.ctypes.data % 64 == 0:
         return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
-    return tf.convert_to_tensor(array, datasets.tensor_dtype(type_))
+    # What tf.convert_to_tensor comes down to, after checks that take twice as long.
+    return convert_to_eager_tensor(array, context.context(), datasets.tensor_dtype(type_))
 
 
 def _to_array(content: Any, type_: tff.Type) -> Any:

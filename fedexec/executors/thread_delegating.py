@@ -23,6 +23,8 @@ class ThreadDelegatingExecutor(Executor):
     def __init__(self, target_executor: Executor) -> None:
         self._target = target_executor
         self._runs_lambdas = getattr(target_executor, "_runs_lambdas", False)
+        # Such a target blocks in `compute` alone, so the rest is not worth a change of thread.
+        self._only_queues = getattr(target_executor, "_only_queues", False)
         self._lock = threading.Lock()
         self._thread: _LoopThread | None = None
 
@@ -52,7 +54,7 @@ class ThreadDelegatingExecutor(Executor):
         return await self._delegate(value.content.compute)
 
     async def _create(self, operation: Callable[[], Awaitable[ExecutorValue]]) -> ExecutorValue:
-        created = await self._delegate(operation)
+        created = await (operation() if self._only_queues else self._delegate(operation))
         return LayerValue(self, created, lambda: created.type_signature)
 
     async def _delegate(self, operation: Callable[[], Awaitable[Any]]) -> Any:

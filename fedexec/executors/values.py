@@ -16,6 +16,10 @@ from fedexec._tff import Struct, tf, tff
 from fedexec.executors import datasets
 
 
+class CheckedClients(list):
+    """The clients' values once they fit their type, so that not every layer checks each again."""
+
+
 def is_per_client(type_: tff.Type) -> bool:
     return isinstance(type_, tff.FederatedType) and not type_.all_equal
 

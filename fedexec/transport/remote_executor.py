@@ -49,6 +49,7 @@ class RemoteExecutor(tff.framework.RemoteExecutor):
     """
 
     _runs_lambdas = True
+    _only_queues = False
 
     def __init__(self, channel: grpc.Channel | str, rpc_mode: str = "STREAMING") -> None:
         super().__init__(stub=None)
@@ -66,6 +67,7 @@ class RemoteExecutor(tff.framework.RemoteExecutor):
     def _on(cls, connection: Connection, clients: int, traffic: Traffic) -> RemoteExecutor:
         executor = cls(connection)
         executor._clients, executor._traffic = clients, traffic
+        executor._only_queues = isinstance(connection, StreamingConnection)
         return executor
 
     def set_cardinalities(self, cardinalities: Mapping[Any, int]) -> None:

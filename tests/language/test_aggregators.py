@@ -96,7 +96,8 @@ def test_hierarchical_histogram(on):
     values = [[0.5, 1.5, 1.5], [3.5], [1.5, 2.5]]
     for stack in ("default", "stock"):
         with on(stack):
-            tree, _ = process.next(
+            output, _ = process.next(
                 process.initialize(), list(map(tf.data.Dataset.from_tensor_slices, values))
             )
-        assert tree.to_list() == [[6], [4, 2], [1, 3, 1, 1]]
+        tree = output.aggregated_hierarchical_histogram
+        assert tree["flat_values"].tolist() == [6, 4, 2, 1, 3, 1, 1]

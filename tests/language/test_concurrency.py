@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+from collections import OrderedDict
 
 import numpy as np
 import tensorflow as tf
@@ -55,29 +56,28 @@ def test_blocking_calls_inside_a_running_loop(bare_federation):
     assert asyncio.run(run()) == [4, 5]
 
 
-class Everyone(tff.program.DatasetDataSourceIterator):
-    def select(self, k=None):
-        return tiny_task.DATASETS
-
-
-class Source(tff.program.DatasetDataSource):
-    def iterator(self):
-        return Everyone(tiny_task.DATASETS, self.federated_type)
+@tff.tensorflow.computation(np.str_)
+def examples_of(client_id):
+    x = tf.random.stateless_normal([tf.strings.to_number(client_id, tf.int32), 2], [1, 2])
+    return tf.data.Dataset.from_tensor_slices(OrderedDict(x=x, y=x[:, :1] + 1)).batch(3)
 
 
 def test_train_model_resumes_and_matches_a_loop_on_stock_tff(bare_federation, on, tmp_path):
-    process = tff.learning.algorithms.build_fed_sgd(tiny_task.model_fn)
+    client_ids = ["4", "7", "11"]
+    process = tff.simulation.compose_dataset_computation_with_learning_process(
+        examples_of, tff.learning.algorithms.build_fed_sgd(tiny_task.model_fn)
+    )
     with on("stock"):
         state = process.initialize()
         for _ in range(3):
-            state = process.next(state, tiny_task.DATASETS).state
+            state = process.next(state, client_ids).state
 
     models, metrics = tff.program.MemoryReleaseManager(), tff.program.MemoryReleaseManager()
     with install(tff.program.NativeFederatedContext(bare_federation.async_context)):
         for rounds in (2, 3):
             program = tff.learning.programs.train_model(
                 train_process=process,
-                train_data_source=Source(tiny_task.DATASETS),
+                train_data_source=tff.program.ClientIdDataSource(client_ids),
                 train_per_round_clients=3,
                 train_total_rounds=rounds,
                 program_state_manager=tff.program.FileProgramStateManager(str(tmp_path)),

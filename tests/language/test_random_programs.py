@@ -124,8 +124,8 @@ def program(steps, results, for_stock):
     """Operands count back from the newest value of their kind."""
 
     @federated(INT, at_server(INT), at_clients(INT), at_clients(NUMBERS))
-    def run(*arguments):
-        values = {kind: [argument] for kind, argument in zip("USCD", arguments)}
+    def run(unplaced, server, clients, datasets):
+        values = {"U": [unplaced], "S": [server], "C": [clients], "D": [datasets]}
         for name, ages in steps:
             operands, result, build = STEPS[name]
             build = FOR_STOCK.get(build, build) if for_stock else build

@@ -178,6 +178,8 @@ def test_arguments_that_capture_a_lookup_table_or_a_variable():
     offset = tf.Variable(10, dtype=tf.int64)
     clients = [numbered(["b", "c", "a"]), Dataset.range(2).map(lambda x: x + offset)]
     assert lists(each_first_eight(clients)) == [[2, -1, 1], [10, 11]]
+    offset.assign(20)
+    assert lists(each_first_eight(clients)) == [[2, -1, 1], [20, 21]]
 
 
 @everywhere
