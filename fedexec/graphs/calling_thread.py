@@ -27,7 +27,7 @@ _stale: set[str] = set()
 @functools.cache
 def is_possible() -> bool:
     """An op has one device, while a function may spread over the CPU and an accelerator."""
-    return all(device.device_type == "CPU" for device in tf.config.list_logical_devices())
+    return len(tf.config.list_logical_devices()) == 1
 
 
 class OpCall:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from fedexec._tff import tf
 from fedexec.graphs.nodes import GraphDef, all_nodes, bodies, function_attrs, functions_by_name
 
 # TensorFlow gives a variable of this name a fresh buffer, freed with its last handle.
@@ -12,6 +13,7 @@ _ANONYMOUS_TABLES = {
     "MutableHashTableOfTensorsV2": "AnonymousMutableHashTableOfTensors",
     "MutableDenseHashTableV2": "AnonymousMutableDenseHashTable",
 }
+QUEUES = frozenset({"FIFOQueueV2", "RandomShuffleQueueV2"})
 # Other private attributes can choose kernels, devices or functions that the check never saw.
 _KEPT_PRIVATE_ATTRS = frozenset(
     {
@@ -46,10 +48,21 @@ def make_state_private(graph: GraphDef) -> None:
                 node.attr["shared_name"].s = _ANONYMOUS
                 node.attr["container"].s = b""
                 node.attr.pop("allowed_devices", None)
+            elif node.op in QUEUES:  # Then private to one loading of the graph.
+                node.attr["shared_name"].s = node.attr["container"].s = b""
             elif node.op in _ANONYMOUS_TABLES:
                 node.op = _ANONYMOUS_TABLES[node.op]
                 for key in ("container", "shared_name", "use_node_name_sharing"):
                     node.attr.pop(key, None)
+
+
+def forget_handles(graph: GraphDef) -> None:
+    """A serialised dataset names its seed generators and caches, and would share any so named."""
+    caches = {name for node in graph.node if node.op == "CacheDatasetV2" for name in node.input}
+    for node in graph.node:
+        if node.op == "Const" and node.attr["dtype"].type == tf.resource.as_datatype_enum:
+            node.op = "DummyMemoryCache" if node.name in caches else "DummySeedGenerator"
+            node.ClearField("attr")
 
 
 def drop_directives(graph: GraphDef) -> None:

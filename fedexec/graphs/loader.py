@@ -13,10 +13,12 @@ from fedexec._tff import tf
 from fedexec.graphs import calling_thread, check, failures, isolate
 from fedexec.graphs.as_function import Signature, move_into_function
 from fedexec.graphs.bind import Callbacks
+from fedexec.graphs.constant_tables import name_constant_tables
 from fedexec.graphs.dead_initializers import drop_dead_initializers
 from fedexec.graphs.files import FileAccess
 from fedexec.graphs.loaded import LoadedGraph, estimated_bytes
 from fedexec.graphs.nodes import GraphDef, producer
+from fedexec.graphs.placement import pin_datasets
 from fedexec.graphs.plain_iterators import skip_dataset_tuning
 from fedexec.graphs.prints import tame_prints
 from fedexec.graphs.reduce_loops import rewrite_reductions
@@ -55,10 +57,14 @@ class GraphLoader:
 
     def load(self, key: bytes, serialized: bytes, signature: Signature) -> LoadedGraph:
         with self._load_lock:  # Every client of a first round asks at once.
-            loaded = self.cached(key) or self._load(
-                serialized, signature, calling_thread.is_possible()
-            )
-            if loaded.size <= self._loaded.maxsize:
+            if (loaded := self.cached(key)) is not None:
+                return loaded
+            # A queue keeps its state between runs, so its graph is loaded for each. And one of its
+            # ops may wait for another, so they cannot run one by one.
+            has_queue = any(op.encode() in serialized for op in isolate.QUEUES)
+            straight = calling_thread.is_possible() and not has_queue
+            loaded = self._load(serialized, signature, straight)
+            if loaded.size <= self._loaded.maxsize and not has_queue:
                 with self._cache_lock:
                     self._loaded[key] = loaded
             return loaded
@@ -88,6 +94,7 @@ class GraphLoader:
             tame_prints(graph)
         isolate.rename_functions(graph, prefix)
         isolate.make_state_private(graph)
+        isolate.forget_handles(graph)
         isolate.drop_directives(graph)
         return graph
 
@@ -95,10 +102,13 @@ class GraphLoader:
         # Not named by content: an evicted copy would take the functions of its successor along.
         name = f"fedexec_{secrets.token_hex(8)}"
         graph = self._admit(serialized, name)
+        if not self._confined and tf.variant.as_datatype_enum in signature.output_dtypes:
+            name_constant_tables(graph)
         function = move_into_function(graph, signature, name)
         drop_dead_initializers(graph, function, producer(signature.initializer))
         rewrite_reductions(graph)
         skip_dataset_tuning(graph)
+        pin_datasets(graph)
         load_plain = None
         if straight:
             straighten(graph, function)

@@ -1,0 +1,53 @@
+"""The comparison runs from end to end, on made-up images. It times nothing."""
+
+import numpy as np
+import psutil
+import pytest
+
+from benchmarks.compare import chart, entrant, race, report
+from benchmarks.compare.contenders import CONTENDERS, Contender
+from benchmarks.compare.workloads import Course, Workload, fashion_mnist, scaled
+
+TINY = Workload("tiny", clients=3, examples=6, batch_size=4, units=(8,), filters=(2,))
+LABELS = np.arange(18) % 2
+EXAMPLES = np.random.default_rng(0).integers(100, size=(18, 784)) + 150 * LABELS[:, None], LABELS
+
+
+@pytest.fixture
+def course(tmp_path):
+    return Course.lay_out(tmp_path, TINY, (EXAMPLES[0].astype(np.uint8), LABELS))
+
+
+def test_the_floor_and_fedexec_do_the_same_work_and_less_work_is_noticed(course):
+    test = scaled((EXAMPLES[0].astype(np.uint8), LABELS), np.arange(18))
+    before = psutil.Process().children(recursive=True)
+    results = race.race(course, ["floor", "fedexec"], test, turns=1, turn_seconds=0)
+    assert set(psutil.Process().children(recursive=True)) <= set(before)
+    assert results["fedexec"].same_loss
+    assert results["fedexec"].median("round_trips") == 1
+    ratio = results["fedexec"].median() / results["floor"].median()
+    assert f"{ratio:.2f} (" in report.ratios("fedexec", {"tiny": results})
+    chart.draw({"tiny": results}, course.folder / "chart.svg")
+    assert "fedexec, stock process" in (course.folder / "chart.svg").read_text()
+
+    np.savez(course.folder / "fedexec.npz", *TINY.initial_weights())
+    race.judge(course, results, test)
+    assert report.details("tiny", results).count("differs") == 1
+
+
+def test_a_contender_that_fails_shows_its_log(course):
+    failure = pytest.raises(entrant.ContenderFailed, match="No module named .*absent")
+    with failure, entrant.Entrant(Contender("Absent", "absent:run"), course):
+        pass
+
+
+def test_flower_does_not_run_outside_a_network_namespace(monkeypatch, tmp_path):
+    monkeypatch.setattr(entrant, "FLOWER_PYTHON", tmp_path)
+    monkeypatch.setattr(entrant, "can_isolate", lambda: False)
+    assert "network namespace" in entrant.reason_to_skip(CONTENDERS["flower-simulation"], 10)
+    assert entrant.reason_to_skip(CONTENDERS["floor"], 10) is None
+
+
+def test_missing_data_says_how_to_get_it(tmp_path):
+    with pytest.raises(SystemExit, match="dataset-fashion-mnist"):
+        fashion_mnist(tmp_path, "train")
