@@ -8,7 +8,7 @@ from typing import Any, Callable, NamedTuple
 
 from fedexec._tff import tf
 from fedexec.errors import ArgumentError
-from fedexec.learning.tracing import with_python_control_flow
+from fedexec.learning.tracing import unconverted, with_python_control_flow
 
 Preprocess = Callable[[tf.data.Dataset, Any], tf.data.Dataset]
 
@@ -73,24 +73,15 @@ def batched(examples: tf.data.Dataset, batch_size: tf.Tensor) -> tf.data.Dataset
 
 
 def fold(batches: tf.data.Dataset, state: Any, step: Callable[[Any, Batch], Any]) -> Any:
-    """`batches.reduce(state, step)`, without the function that it instantiates on every call."""
-    # On a client's small dataset, tuning and rewriting the pipeline cost more than they save.
-    options = tf.data.Options()
-    options.autotune.enabled = False
-    options.experimental_optimization.apply_default_optimizations = False
-    options.experimental_optimization.inject_prefetch = False
-    iterator = iter(batches.with_options(options))
+    """`batches.reduce(state, step)`, which workers turn into their fastest kind of loop."""
 
-    def body(upcoming: tf.experimental.Optional, state: Any) -> Any:
-        state = step(state, _as_batch(upcoming.get_value()))
-        return iterator.get_next_as_optional(), state
+    # Flat, because tf.data would take a list in an optimizer's state for one tensor.
+    def flat_step(flat: Any, element: Any) -> Any:
+        stepped = step(tf.nest.pack_sequence_as(state, flat), _as_batch(element))
+        return tuple(tf.nest.flatten(stepped))
 
-    return tf.while_loop(
-        lambda upcoming, _: upcoming.has_value(),
-        body,
-        (iterator.get_next_as_optional(), state),
-        parallel_iterations=1,
-    )[1]
+    end = batches.reduce(tuple(tf.nest.flatten(state)), unconverted(flat_step))
+    return tf.nest.pack_sequence_as(state, end)
 
 
 def _as_batch(element: Any) -> Batch:

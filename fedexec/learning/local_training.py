@@ -11,7 +11,7 @@ from fedexec.learning import batches, randomness
 from fedexec.learning.clients import Client, ClientFormat
 from fedexec.learning.models import variables_of
 from fedexec.learning.objective import Objective
-from fedexec.learning.tracing import PortableFunction
+from fedexec.learning.tracing import PortableFunction, may_write
 
 _RATE = "learning_rate"
 
@@ -51,6 +51,7 @@ class LocalTraining:
                 state = _with_rate(optimizer, state, clients.setting(metadata, _RATE, None))
 
             def step(carried: Any, batch: batches.Batch) -> Any:
+                self._step_graph = tf.compat.v1.get_default_graph()
                 seen, state = carried
                 with tf.GradientTape() as tape, randomness.seeded_layers(model, seed, seen):
                     loss = objective.measure(batch, training=True)
@@ -68,7 +69,7 @@ class LocalTraining:
 
     def changed(self) -> list[int]:
         """The positions of the weights that training may change."""
-        return [i for i, variable in enumerate(self._variables) if self._train.writes(variable)]
+        return [i for i, v in enumerate(self._variables) if may_write(self._step_graph, v)]
 
     def __call__(self, weights: Sequence[tf.Tensor], client: Client, seed: tf.Tensor) -> Trained:
         return self._train(

@@ -26,13 +26,17 @@ def progress(*, done: int, total: int) -> Iterator[Callable[[Row], None]]:
     """Yields a function to call with each finished round."""
     # A notebook paints standard error red, and tqdm's own widget needs ipywidgets.
     in_notebook = type(sys.stdout).__module__.startswith("ipykernel")
-    if not (in_notebook or sys.stderr.isatty()):
+    file = sys.stdout if in_notebook else sys.stderr
+    if done:
+        # Someone who has changed the study must not take the old run's results for new ones.
+        print(f"Going on from round {done}, which checkpoint_dir holds.", file=file, flush=True)
+    if not (in_notebook or file.isatty()):
         yield _log_lines(done, total)
         return
     with _Bar(
         initial=done,
         total=max(done, total),
-        file=sys.stdout if in_notebook else sys.stderr,
+        file=file,
         bar_format="{percentage:3.0f}%|{bar:20}| " + _TEXT,
         miniters=1,
     ) as bar:

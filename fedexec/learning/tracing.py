@@ -26,6 +26,20 @@ def with_python_control_flow(function: Callable[..., Any]) -> Callable[..., Any]
     return _autograph.tf_convert(function, _autograph.control_status_ctx())
 
 
+def unconverted(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Spares our own code AutoGraph, and leaves Keras and tf.data free to convert the user's."""
+    context = _autograph.control_status_ctx()
+    return _autograph.tf_convert(function, context, convert_by_default=False)
+
+
+def may_write(function_graph: tf.Graph, variable: tf.Variable) -> bool:
+    """Whether the graph of a traced function may change a variable."""
+    for capture, handle in function_graph.captures:
+        if capture is variable.handle:
+            return not all(_only_reads(op, handle) for op in handle.consumers())
+    return False
+
+
 def specs_of(value_type: tff.Type) -> Any:
     """The nest of `tf.TypeSpec`s that a TensorFlow computation sees for a type."""
     seen = []
@@ -42,11 +56,7 @@ class PortableFunction:
     """A function traced once. Each call in a graph gets new variables and lookup tables."""
 
     def __init__(self, function: Callable[..., Any], *specs: Any) -> None:
-        # Our own code needs no AutoGraph, but Keras and tf.data must stay free to convert the
-        # user's, which autograph=False alone would forbid.
-        function = _autograph.tf_convert(
-            function, _autograph.control_status_ctx(), convert_by_default=False
-        )
+        function = unconverted(function)
 
         def unseeded(*arguments: Any) -> Any:
             # The result must not depend on whether the caller has used tf.random.set_seed.
@@ -61,13 +71,6 @@ class PortableFunction:
         self._contents = [
             _read(capture, variable) for capture, variable in zip(self._captures, self._variables)
         ]
-
-    def writes(self, variable: tf.Variable) -> bool:
-        """Whether the function may change the variable."""
-        for capture, handle in zip(self._captures, self._traced.graph.internal_captures):
-            if capture is variable.handle:
-                return not all(_only_reads(op, handle) for op in handle.consumers())
-        return False
 
     def __call__(self, *arguments: Any, start: Iterable[tuple[tf.Variable, tf.Tensor]]) -> Any:
         """Adds a call to the current graph. Variables begin at `start`, or as they were traced."""

@@ -120,6 +120,23 @@ def test_text_of_varying_length_is_padded_and_trains_as_in_keras():
         assert_close(actual, expected)
 
 
+def test_ragged_examples_are_batched_and_counted():
+    def model_fn():
+        rows = layers.Input([None, None], dtype=tf.int32, ragged=True)
+        total = layers.Lambda(lambda x: tf.reduce_sum(x, [1, 2]))
+        return tf.keras.Sequential([rows, layers.Embedding(study.CLASSES, 1), total])
+
+    def to_ragged(example):
+        return tf.RaggedTensor.from_row_lengths(tf.fill([3], example["y"]), [2, 1]), example["y"]
+
+    evaluation = study.build_evaluation(
+        model_fn, loss=MSE, batch_size=4, preprocess=lambda examples, _: examples.map(to_ragged)
+    )
+    result = evaluation(tff.learning.models.ModelWeights([np.ones([study.CLASSES, 1])], []), ["bo"])
+    assert result["num_examples"] == 23
+    assert result["loss"] == pytest.approx(np.mean((study.DATA["bo"][1] - 3) ** 2))
+
+
 class Gate(layers.Layer):
     def call(self, x):
         if tf.reduce_mean(x) > 0:

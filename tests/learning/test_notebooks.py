@@ -219,7 +219,8 @@ def test_running_the_set_up_cell_again_leaves_one_set_of_workers_and_connections
     first.run("cluster")
     first.run("process.next(history.state, ['adda'])", raises="UnknownClientError")
 
-    first.run(first.cell("fedexec.LocalCluster("))
+    first.run("(root / '<i>').symlink_to('south')")
+    first.run(first.cell("fedexec.LocalCluster(").replace('"south"', '"<i>"'))
 
     assert still_running(old) == []
     assert set(psutil.Process(first.value("__import__('os').getpid()")).children()) == set(
@@ -227,6 +228,10 @@ def test_running_the_set_up_cell_again_leaves_one_set_of_workers_and_connections
     )
     assert first.value(count_threads) <= threads
     assert first.value("float(evaluation(history.weights, clients)['accuracy'])") >= 0.9
+    # Only new workers can have a new name, so its escaping is checked here.
+    first.run("evaluation(history.weights, clients)")
+    for name in ("cluster", "federation", "federation.last_call"):
+        assert "&lt;i&gt;" in [row[0] for row in table(first.run(name))]
 
 
 def test_the_second_notebook_leaves_a_keras_file_and_a_restart_ends_its_workers(tmp_path):

@@ -146,7 +146,8 @@ def test_a_terminal_gets_one_bar_that_a_resumed_run_takes_up(tally, tmp_path, mo
     monkeypatch.setattr(sys, "stderr", Terminal())
     train(tally, [1], rounds=4, checkpoint_dir=tmp_path)
 
-    _, first, *_, last = sys.stderr.getvalue().split("\r")
+    notice, first, *_, last = sys.stderr.getvalue().split("\r")
+    assert notice == "Going on from round 2, which checkpoint_dir holds.\n"
     assert re.match(r" 50%\|.*\| round 2/4", first)
     assert re.fullmatch(r"100%\|.*\| round 4/4 .*00:00 left, loss 0.2\] *\n", last)
 
