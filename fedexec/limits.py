@@ -10,6 +10,10 @@ from fedexec.errors import ArgumentError, PolicyError
 GIB = 2**30
 # Not a setting: protobuf cannot parse structures nested much deeper.
 MAX_NESTING = 30
+TOO_DEEP = (
+    f"Structures may be nested {MAX_NESTING} deep at most, counting the two levels that a call "
+    "adds. Flatten this one."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,9 +55,8 @@ class Limits:
         for name, value in overrides.items():
             if name not in known:
                 hint = " That one is a worker's: set it with --limit." * (name in _AT_WORKER)
-                raise ArgumentError(
-                    f"There is no limit {name!r} here.{hint} Choose from {', '.join(sorted(known))}."
-                )
+                names = ", ".join(sorted(known))
+                raise ArgumentError(f"There is no limit {name!r} here.{hint} Choose from {names}.")
             if isinstance(value, bool) or not isinstance(value, int) or value < 1:
                 raise ArgumentError(f"The limit {name} must be a whole number above 0: {value!r}.")
         return dataclasses.replace(self, **overrides)  # type: ignore[arg-type]

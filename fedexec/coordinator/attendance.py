@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 import warnings
 from collections.abc import Iterable, Mapping
 
@@ -57,10 +58,7 @@ class Attendance:
         while True:
             self.chosen, already = self._assign(self.lost), len(self.lost)
             for worker in self.workers:
-                if not worker.alive:
-                    logging.warning(
-                        "Waiting up to %g s for worker %s to return.", worker.timeout, worker.name
-                    )
+                self._announce_wait(worker)
                 try:
                     worker.wait_until_alive(self._started)
                 except WorkerUnavailableError as error:
@@ -98,6 +96,12 @@ class Attendance:
             lineno=0,
             registry=None if dropped else _already_shown,
         )
+
+    def _announce_wait(self, worker: Connection) -> None:
+        if (since := worker.down_since) is not None:
+            left = max(since, self._started) + worker.timeout - time.monotonic()
+            if left >= 1:
+                logging.warning("Waiting up to %.0f s for worker %s to return.", left, worker.name)
 
     def _assign(self, lost: Mapping[Connection, FedexecError]) -> list[Connection | None]:
         """Raises a lost worker's error unless the call may go on without it."""

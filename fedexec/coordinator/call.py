@@ -9,6 +9,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from google.protobuf.message import DecodeError
+
 from fedexec.cancellation import Cancellation, Cancelled
 from fedexec.coordinator.attendance import Attendance
 from fedexec.coordinator.options import Options
@@ -18,6 +20,7 @@ from fedexec.coordinator.roster import Roster
 from fedexec.coordinator.routing import find_route
 from fedexec.coordinator.stack import build_stack
 from fedexec.errors import (
+    ArgumentError,
     DeadlineExceededError,
     FedexecError,
     UnknownClientError,
@@ -25,7 +28,7 @@ from fedexec.errors import (
 )
 from fedexec.executors.eager import EagerTFExecutor
 from fedexec.executors.threads import finish
-from fedexec.limits import Limits
+from fedexec.limits import TOO_DEEP, Limits
 from fedexec.transport.connection import Connection
 from fedexec.transport.conversation import Traffic
 
@@ -137,6 +140,8 @@ class Call:
                 if route.ids is not None:
                     error.client_id = error.client_id or route.ids[error._position]
             raise
+        except DecodeError:  # How protobuf refuses to copy a type that is nested too deeply.
+            raise ArgumentError(TOO_DEEP) from None
         finally:
             stack.close()
 

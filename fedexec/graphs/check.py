@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import graphlib
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
@@ -11,6 +13,7 @@ from tensorflow.python.framework import op_def_registry
 from fedexec.errors import ComputationError, PolicyError
 from fedexec.graphs import files, site_calls
 from fedexec.graphs.nodes import (
+    FunctionDef,
     GraphDef,
     NodeDef,
     all_nodes,
@@ -62,9 +65,29 @@ def check(graph: GraphDef, limits: Limits) -> None:
         for reference in function_attrs(node):
             if reference.name not in library:
                 raise PolicyError(
-                    f"The node {node.name!r} calls {reference.name!r}, which its graph does not "
-                    "define."
+                    f"The node {node.name[:100]!r} calls {reference.name[:100]!r}, which its graph "
+                    "does not define."
                 )
+    _refuse_recursion(library)
+
+
+def _refuse_recursion(library: Mapping[str, FunctionDef]) -> None:
+    """TensorFlow cannot trace it, and running it without end would overflow the stack."""
+    callees = {
+        name: [
+            callee
+            for node in function.node_def
+            for callee in (node.op, *(reference.name for reference in function_attrs(node)))
+            if callee in library
+        ]
+        for name, function in library.items()
+    }
+    try:
+        graphlib.TopologicalSorter(callees).prepare()
+    except graphlib.CycleError as cycle:
+        raise PolicyError(
+            f"The function {cycle.args[1][0][:100]!r} calls itself. Write it as a loop."
+        ) from None
 
 
 def _check_op(node: NodeDef) -> None:
@@ -77,11 +100,12 @@ def _check_op(node: NodeDef) -> None:
         )
     if node.op not in ALLOWED_OPS:
         raise PolicyError(
-            f"The op {node.op!r} (node {node.name!r}) is not allowed. A graph may compute and read "
-            "the site's data, but not write files, open connections or stop the process."
+            f"The op {node.op[:100]!r} (node {node.name[:100]!r}) is not allowed. A graph may "
+            "compute and read the site's data, but not write files, open connections or stop the "
+            "process."
         )
     if any(value.WhichOneof("value") == "placeholder" for value in node.attr.values()):
-        raise PolicyError(f"The node {node.name!r} leaves an attribute to be filled in later.")
+        raise PolicyError(f"The node {node.name[:100]!r} leaves an attribute to be filled in.")
     if node.op == "PrintV2" and _text_attr(node, "output_stream") not in _CONSOLES:
         raise PolicyError("tf.print may write to standard output or error, but not to a file.")
     if _text_attr(node, "vocab_file"):

@@ -13,7 +13,7 @@ import numpy as np
 from fedexec._tff import computation_pb2, tff
 from fedexec.errors import ArgumentError
 from fedexec.executors import datasets, syntax, values
-from fedexec.limits import MAX_NESTING, Limits
+from fedexec.limits import MAX_NESTING, TOO_DEEP, Limits
 from fedexec.transport.link import ProtocolError
 from fedexec.transport.protocol_pb2 import Leaf, Value
 
@@ -26,9 +26,7 @@ _LENGTH = np.dtype("<u8")
 @functools.lru_cache(maxsize=1024)
 def encode_type(type_: tff.Type) -> bytes:
     if _nesting(type_) > MAX_NESTING:
-        raise ArgumentError(
-            f"Structures may be nested {MAX_NESTING} deep at most. Flatten this one."
-        )
+        raise ArgumentError(TOO_DEEP)
     return tff.types.serialize_type(type_).SerializeToString()
 
 

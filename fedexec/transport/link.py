@@ -24,6 +24,8 @@ from fedexec.limits import Limits
 from fedexec.transport.protocol_pb2 import Message
 
 PROTOCOL_VERSION = 1
+# How long a worker waits for a silent coordinator, unless its limits say otherwise.
+IDLE_SECONDS = 120
 SERVICE, METHOD = "fedexec.v1.Worker", "Converse"
 # Any frame counts as a sign of life, so on a slow network a chunk must not take long.
 NETWORK_CHUNK_BYTES = 2**17

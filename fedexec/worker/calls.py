@@ -67,8 +67,8 @@ class Calls:
             if not call.overdue:
                 raise
             raise DeadlineExceededError(
-                f"The call ran past the limit call_seconds of {self._limits.call_seconds}. Raise it "
-                "with the worker's --limit call_seconds=N."
+                f"The call ran past the limit call_seconds of {self._limits.call_seconds}. Raise "
+                "it with the worker's --limit call_seconds=N."
             ) from None
         finally:
             with self._changed:

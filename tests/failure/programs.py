@@ -58,7 +58,8 @@ class Gate:
 
 @tf.function
 def _pass_through(path, value):
-    tf.print(tf.strings.join(["reached ", path, "\n"]), end="")
+    with tf.control_dependencies([tf.print(tf.strings.join(["reached ", path, "\n"]), end="")]):
+        path = tf.identity(path)
     while tf.size(tf.io.matching_files(path)) > 0:
         value += 0.0  # TensorFlow prunes a loop that no result depends on.
     with tf.control_dependencies([value]):
@@ -117,7 +118,8 @@ def deviation(gate, client_ids):
 @tff.tensorflow.computation(np.float32)
 @tf.function
 def _spin_if_negative(value):
-    tf.print("given")
+    with tf.control_dependencies([tf.print("given")]):
+        value = tf.identity(value)
     return tf.while_loop(lambda x: x < 0, lambda x: [x - 1], [value])[0]
 
 

@@ -213,8 +213,8 @@ def test_a_worker_that_cannot_stop_a_call_exits(start_worker, tmp_path, connect,
 
     @tf.function
     def read(_):
-        tf.print("reading")
-        return tf.io.read_file(str(pipe))
+        with tf.control_dependencies([tf.print("reading")]):
+            return tf.io.read_file(str(pipe))
 
     federation = connect(worker)
     call = in_background(federation, at_one_client(read), [0])

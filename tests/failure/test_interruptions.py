@@ -7,6 +7,7 @@ import threading
 import time
 
 import pytest
+import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
@@ -110,6 +111,21 @@ def test_a_worker_frees_what_a_lost_coordinator_left(
     started = time.monotonic()
     worker.wait_until(streams=0, executors=0, calls=0)
     assert time.monotonic() - started < PATIENCE / 2  # So it was not the default of idle_seconds.
+
+
+def test_a_reply_that_is_stuck_on_its_way_does_not_keep_a_silent_coordinators_values(
+    start_worker, site_flags, relay_to, connect, in_background
+):
+    worker = start_worker("north", *site_flags["north"], "--limit", "idle_seconds=2")
+    relay = relay_to(worker)
+    federation = connect(relay, timeout=6)
+    large = tff.tensorflow.computation(lambda: tf.zeros([50_000_000], tf.uint8))
+    fetch = tff.federated_computation(lambda: tff.federated_eval(large, tff.CLIENTS))
+    relay.bytes_per_second = 1_000_000
+    in_background(federation, fetch)
+    wait_for(lambda: relay.received > 100_000, "the reply to begin")
+    relay.freeze()
+    worker.wait_until(executors=0, calls=0)
 
 
 def test_after_sigterm_running_calls_finish_and_new_ones_wait_for_the_successor(

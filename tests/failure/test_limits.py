@@ -8,7 +8,8 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
-from fedexec.transport import encoding
+from fedexec.executors.threads import finish
+from fedexec.transport import addresses, encoding
 from tests.failure.nursery import wait_for
 from tests.failure.peers import RawCoordinator
 from tests.failure.programs import echo, expected, sum_given, summarise
@@ -117,11 +118,11 @@ def test_what_a_small_cache_has_evicted_is_sent_again(start_worker, connect):
     assert federation.last_call.round_trips == 2
 
 
-def test_a_silent_plain_coordinator_loses_its_values(start_worker, connect):
+def test_a_silent_plain_coordinator_loses_its_values(start_worker):
     worker = start_worker("small", "--limit", "idle_seconds=1")
-    with fedexec.transport.addresses.open_channel(worker.address) as channel:
+    with addresses.open_channel(worker.address) as channel:
         executor = fedexec.framework.RemoteExecutor(channel, rpc_mode="REQUEST_REPLY")
-        fedexec.executors.threads.finish(executor.create_value(1, np.int32))
+        finish(executor.create_value(1, np.int32))
         worker.wait_until(executors=0)
         executor.close()
 
@@ -131,14 +132,14 @@ def test_nesting(sites, connect):
         type_, value = tff.TensorType(np.int32), 7
         for _ in range(depth):
             type_, value = tff.StructType([type_]), (value,)
-        same = tff.federated_computation(lambda x: x, type_)
         clients = tff.FederatedType(type_, tff.CLIENTS)
-        return tff.federated_computation(lambda x: tff.federated_map(same, x), clients)([value])
+        return tff.federated_computation(lambda x: x, clients)([value])
 
     connect(sites[0])
-    assert tf.nest.flatten(deep_echo(20)) == [7]
-    with pytest.raises(fedexec.ArgumentError, match="nested"):
-        deep_echo(31)
+    for depth in (29, 30, 31):
+        with pytest.raises(fedexec.ArgumentError, match="nested 30 deep at most, counting the two"):
+            deep_echo(depth)
+    assert tf.nest.flatten(deep_echo(28)) == [7]
 
 
 @pytest.mark.parametrize(

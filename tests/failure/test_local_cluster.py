@@ -14,6 +14,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
+from fedexec.clusters.plan import plan_workers
 from tests.failure import programs
 from tests.failure.nursery import PATIENCE, wait_for
 from tests.failure.programs import expected, summarise
@@ -61,7 +62,7 @@ def test_a_cluster_from_its_start_through_a_restart_to_its_end(
     assert say(["listening on nothing\nhalf a line"]) == 1
     assert "[north] listening on nothing\n" in capsys.readouterr().err
 
-    monkeypatch.chdir(tmp_path / "50% of a?folder")
+    monkeypatch.chdir(awkward)
     worker.restart()
     assert has_ended(first)
     assert summarise(gate.path, ["ann", "art"]) == expected(["ann", "art"])
@@ -89,31 +90,14 @@ def test_workers_end_when_their_coordinator_is_killed(nursery, tmp_path, cleanup
     assert not os.path.exists(found[3])
 
 
-@pytest.fixture
-def planned(monkeypatch):
-    """The names and options of the workers that a cluster would start."""
-
-    class Planned:
-        def __init__(self, name, options, log_path):
-            self.name, self.options = name, options
-
-        _wait_until_ready = _relay_output = _kill = lambda self: None
-
-    def plan(*arguments, **options):
-        with fedexec.LocalCluster(*arguments, **options) as cluster:
-            return {worker.name: worker.options for worker in cluster.workers}
-
-    monkeypatch.setattr("fedexec.clusters.local.LocalWorker", Planned)
-    return plan
-
-
-def test_what_each_form_of_data_starts(planned, tmp_path):
+def test_what_each_form_of_data_starts(tmp_path):
     north, south, twin = [tmp_path / name for name in ("north", "south", "other/north")]
     for path in (north, south, twin):
         path.mkdir(parents=True)
 
-    def summary(*arguments, **options):
-        return {name: (o.data, o.shared) for name, o in planned(*arguments, **options).items()}
+    def summary(data=None, workers=None, **options):
+        planned = plan_workers(data, workers, options)
+        return {name: (each.data, each.shared) for name, each in planned.items()}
 
     assert summary() == {"worker-0": (None, False)}
     assert summary(workers=np.int64(2)) == {"worker-0": (None, False), "worker-1": (None, False)}
@@ -122,7 +106,8 @@ def test_what_each_form_of_data_starts(planned, tmp_path):
     assert summary([north, south]) == {"north": (str(north), False), "south": (str(south), False)}
     assert list(summary([north, twin])) == ["north-0", "north-1"]
     assert [shared for _, shared in summary(workers=2, loader="a:b").values()] == [True, True]
-    options = planned([north, south], state_dir=tmp_path, csv_columns=["x", "y"])["south"]
+    given = {"state_dir": tmp_path, "csv_columns": ["x", "y"]}
+    options = plan_workers([north, south], None, given)["south"]
     assert (options.state_dir, options.csv_columns) == (str(tmp_path / "south"), "x,y")
     assert options.share_errors
 
@@ -130,7 +115,7 @@ def test_what_each_form_of_data_starts(planned, tmp_path):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"data": 2}, r"LocalCluster\(workers=2\)"),
+        ({"data": 2}, "write workers=2"),
         ({"data": []}, "one path for each worker"),
         ({"data": ["."], "workers": 2}, "one path for each worker"),
         ({"data": "no-such-folder"}, "no data at .*no-such-folder"),
