@@ -5,24 +5,24 @@ A client's graph builds its model, with random weights, and then overwrites them
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Mapping
 
 from fedexec._tff import tf
 from fedexec.graphs.nodes import (
     CALL_OPS,
-    AttrValue,
     FunctionDef,
     GraphDef,
     NodeDef,
-    add_constant,
     add_node,
+    all_nodes,
     ancestors,
+    function_attrs,
     functions_by_name,
     keep_only,
     producer,
 )
 
-_FLOATS = frozenset(dtype.as_datatype_enum for dtype in (tf.float16, tf.float32, tf.float64))
 # Ops that initial values are drawn with, which can neither fail nor have an effect.
 _HARMLESS = frozenset(
     {
@@ -35,7 +35,8 @@ _HARMLESS = frozenset(
 
 
 def drop_dead_initializers(graph: GraphDef, function: FunctionDef, initializer: str) -> None:
-    library = functions_by_name(graph)
+    # Only these can be edited for the sake of one variable.
+    library = _called_once(graph)
     nodes = {node.name: node for node in function.node_def}
     first = ancestors([initializer], nodes)
     for variable in [node for node in nodes.values() if node.op == "VarHandleOp"]:
@@ -48,53 +49,57 @@ def drop_dead_initializers(graph: GraphDef, function: FunctionDef, initializer: 
             and all(
                 nodes[n].op in _HARMLESS for n in ancestors([producer(initial[0].input[1])], nodes)
             )
-            and variable.attr["dtype"].type in _FLOATS
             and tf.TensorShape(variable.attr["shape"].shape).is_fully_defined()
-            and handle not in function.ret.values()
-            and _assigns_first(handle, later, nodes, library)
+            and (found := _first_assignment(handle, later, function, library))
         ):
-            initial[0].input[1] = _add_unwritten_memory(function, variable)
-    nodes = {node.name: node for node in function.node_def}
+            _keep_shape_check(*found, variable)
+            initial[0].op = "NoOp"
+            initial[0].ClearField("attr")
+            del initial[0].input[:2]
     # TensorFlow would keep an unused random op, since it is stateful.
+    nodes = {node.name: node for node in function.node_def}
     roots = [*map(producer, function.ret.values()), *function.control_ret.values()]
     needed = ancestors(roots, nodes)
     keep_only(function.node_def, [name in needed for name in nodes])
 
 
-def _add_unwritten_memory(function: FunctionDef, variable: NodeDef) -> str:
-    """Costs nothing, and gives the variable the shape that an assignment is checked against."""
-    name, nodes = f"{variable.name}/fedexec_empty", function.node_def
-    shape = add_constant(nodes, f"{name}/shape", [d.size for d in variable.attr["shape"].shape.dim])
-    add_node(nodes, name, "Empty", [shape], dtype=variable.attr["dtype"], init=AttrValue(b=False))
-    return f"{name}:output:0"
-
-
-def _assigns_first(
-    handle: str,
-    users: list[NodeDef],
-    nodes: Mapping[str, NodeDef],
-    library: Mapping[str, FunctionDef],
-) -> bool:
-    """Whether one of `users` surely assigns the variable, and the others all wait for it."""
-    return any(
-        all(user.name in ancestors([other.name], nodes) for other in users)
-        for user in users
-        if _assigns(handle, user, library)
+def _called_once(graph: GraphDef) -> dict[str, FunctionDef]:
+    calls = collections.Counter(
+        name
+        for node in all_nodes(graph)
+        for name in (node.op, *(reference.name for reference in function_attrs(node)))
     )
+    return {name: f for name, f in functions_by_name(graph).items() if calls[name] == 1}
 
 
-def _assigns(handle: str, node: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
+def _first_assignment(
+    handle: str, users: list[NodeDef], function: FunctionDef, library: Mapping[str, FunctionDef]
+) -> tuple[FunctionDef, NodeDef] | None:
+    """The assignment that is sure to run, and that every other use of the variable waits for."""
+    nodes = {node.name: node for node in function.node_def}
+    earliest = set.intersection(*(ancestors([user.name], nodes) for user in users)) if users else ()
+    node = next((user for user in users if user.name in earliest), None)
+    if node is None or handle in function.ret.values() or list(node.input).count(handle) != 1:
+        return None
     if node.op == "AssignVariableOp":
-        return node.input[0] == handle
-    if node.op not in CALL_OPS or list(node.input).count(handle) != 1:
-        return False
-    callee = library[node.attr["f"].func.name]
+        return (function, node) if node.input[0] == handle else None
+    if node.op not in CALL_OPS or (callee := library.get(node.attr["f"].func.name)) is None:
+        return None
     argument = callee.signature.input_arg[list(node.input).index(handle)].name
-    nodes = {inner.name: inner for inner in callee.node_def}
-    sure_to_run = ancestors(callee.control_ret.values(), nodes)
-    users = [inner for inner in nodes.values() if argument in inner.input]
-    return (
-        argument not in callee.ret.values()
-        and any(user.name in sure_to_run for user in users)
-        and _assigns_first(argument, users, nodes, library)
-    )
+    inner = {each.name: each for each in callee.node_def}
+    inner_users = [each for each in inner.values() if argument in each.input]
+    sure_to_run = ancestors(callee.control_ret.values(), inner)
+    if not any(user.name in sure_to_run for user in inner_users):
+        return None
+    return _first_assignment(argument, inner_users, callee, library)
+
+
+def _keep_shape_check(function: FunctionDef, assignment: NodeDef, variable: NodeDef) -> None:
+    """An assignment compares its value's shape with that of the value before, and now has none."""
+    if "validate_shape" in assignment.attr and assignment.attr["validate_shape"].b:
+        name, attrs = f"{assignment.name}/fedexec_shape", variable.attr
+        value = [assignment.input[1]]
+        add_node(
+            function.node_def, name, "EnsureShape", value, T=attrs["dtype"], shape=attrs["shape"]
+        )
+        assignment.input[1] = f"{name}:output:0"

@@ -48,6 +48,8 @@ def make_state_private(graph: GraphDef) -> None:
                 node.attr["shared_name"].s = _ANONYMOUS
                 node.attr["container"].s = b""
                 node.attr.pop("allowed_devices", None)
+            elif node.op == "Empty":  # Or it would hold what an earlier run left in memory.
+                node.attr["init"].b = True
             elif node.op in QUEUES:  # Then private to one loading of the graph.
                 node.attr["shared_name"].s = node.attr["container"].s = b""
             elif node.op in _ANONYMOUS_TABLES:

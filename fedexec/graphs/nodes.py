@@ -9,7 +9,6 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
-from tensorflow.core.framework.types_pb2 import DT_INT32
 
 CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 
@@ -81,19 +80,6 @@ def add_node(nodes: Any, name: str, op: str, inputs: Iterable[str], **attrs: Att
     for key, value in attrs.items():
         node.attr[key].CopyFrom(value)
     return node
-
-
-def add_constant(nodes: Any, name: str, values: Sequence[int]) -> str:
-    """Adds a vector of int32 to a function, and returns the name of its tensor."""
-    vector = {
-        "dtype": DT_INT32,
-        "tensor_shape": {"dim": [{"size": len(values)}]},
-        "int_val": values,
-    }
-    add_node(
-        nodes, name, "Const", [], dtype=AttrValue(type=DT_INT32), value=AttrValue(tensor=vector)
-    )
-    return f"{name}:output:0"
 
 
 def add_function(

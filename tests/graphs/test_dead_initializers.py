@@ -88,6 +88,21 @@ def test_a_variable_that_another_starts_from_is_kept():
     np.testing.assert_array_equal(rewritten(np.float32([1, 2])), [[10, 12]])
 
 
+def test_a_function_that_assigns_variables_of_two_shapes_is_left_alone():
+    @taking(PAIR)
+    def computation(x):
+        pair, one = (tf.Variable(lambda n=n: tf.random.uniform([n])) for n in (2, 1))
+
+        @tf.function(input_signature=[tf.TensorSpec([], tf.resource), tf.TensorSpec([None])])
+        def assign(handle, value):
+            tf.raw_ops.AssignVariableOp(resource=handle, value=value, validate_shape=True)
+            return tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.float32)
+
+        return tf.reshape(assign(pair.handle, x), [2]) + tf.reshape(assign(one.handle, x[:1]), [1])
+
+    compare("drop_dead_initializers", computation, *CALLS)
+
+
 def test_a_keras_model_that_is_given_its_weights_draws_none():
     @taking(PAIR)
     def computation(x):
@@ -106,7 +121,7 @@ def test_a_value_of_another_shape_is_still_refused(without):
         variable = tf.Variable(lambda: tf.random.uniform([2]))
         return tf.function(lambda: assigned(variable, x))()
 
-    with pytest.raises(ComputationError, match="AssignVariableOp"):
+    with pytest.raises(ComputationError, match="InvalidArgument"):
         Loaded(computation, without)(np.float32([1, 2, 3]))
 
 

@@ -54,6 +54,14 @@ def test_without_private_state_one_run_sees_another(stateful, monkeypatch):
         loaded(np.int64(5))
 
 
+def test_an_empty_tensor_holds_nothing_from_an_earlier_run():
+    earlier = Loaded(taking(tf.int32)(lambda n: tf.reduce_sum(tf.fill([n], 7.0))))
+    empty = Loaded(taking(tf.int32)(lambda n: tf.raw_ops.Empty(shape=[n], dtype=tf.float32)))
+    for size in (100, 10_000, 100, 10_000):
+        assert earlier(size) == [7 * size]
+        assert_identical(empty(size), [np.zeros(size)])
+
+
 def test_graphs_whose_functions_share_a_name_stay_apart():
     @taking(tf.int32)
     def adding(x):
