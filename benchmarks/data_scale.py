@@ -63,7 +63,7 @@ def many_clients(root, many):
         data=examples(),
         loss=tf.keras.losses.MeanSquaredError(),
     )
-    federations, ready = {}, {}
+    federations, ready, busy = {}, {}, {}
     for count in (100, many):
         (root / str(count)).mkdir()
         for number in range(count):
@@ -71,9 +71,11 @@ def many_clients(root, many):
         cluster, started = timed(fedexec.LocalCluster, root / str(count))
         federations[count], connected = timed(fedexec.connect, cluster.addresses)
         ready[count] = started + connected
+        busy[count] = sum(psutil.Process(cluster.workers[0].pid).cpu_times()[:2])
         assert len(federations[count].client_ids) == count
     print(f"{'':38}{'100':>10}{many:>10,}  ratio")
     report("started and connected, s", *ready.values())
+    report("the worker's CPU time until then, s", *busy.values())
 
     def run_round(count, first):
         fedexec.framework.set_default_context(federations[count].context)
@@ -83,7 +85,7 @@ def many_clients(root, many):
     state = process.initialize()
     for count in federations:
         run_round(count, 0)  # Sends the computation.
-    for name, firsts in [("unread", range(10, 100, 10)), ("cached", [0] * 100)]:
+    for name, firsts in [("unread", range(10, 100, 10)), ("cached", [0] * 40)]:
         times = [[run_round(count, first) for count in federations] for first in firsts]
         report(f"a round on 10 {name} clients, ms", *map(statistics.median, zip(*times)))
     for federation in federations.values():

@@ -7,6 +7,7 @@ import json
 import math
 import numbers
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -122,10 +123,7 @@ class Request:
         """Checks a request that came from the network."""
         try:
             settings = json.loads(text)
-            fields = tuple(
-                Field(**{k: tuple(v) if isinstance(v, list) else v for k, v in field.items()})
-                for field in settings.pop("fields")
-            )
+            fields = tuple(Field(**_with_tuples(field)) for field in settings.pop("fields"))
             return cls(fields, **settings)
         except ArgumentError:
             raise
@@ -134,3 +132,7 @@ class Request:
                 "The worker does not understand this request for data. Make it with "
                 "client_dataset or client_metadata, from the worker's version of fedexec."
             ) from error
+
+
+def _with_tuples(members: dict[str, Any]) -> dict[str, Any]:
+    return {key: tuple(value) if type(value) is list else value for key, value in members.items()}

@@ -111,6 +111,7 @@ class Site:
                 Values.join(field, [part[index] for part in parts])
                 for index, field in enumerate(request.fields)
             ]
+            parts.clear()  # Before TensorFlow makes its own copy.
             return _Answer([maker.in_memory(examples)], table.is_current, overhead + nbytes)
 
         find = functools.partial(self._source.table, client_id, request.stored_split)

@@ -8,6 +8,7 @@ import signal
 import stat
 import time
 from collections.abc import Iterable
+from pathlib import Path
 from typing import NamedTuple
 
 # Two writes within one tick of the file system's clock leave the same time stamp.
@@ -37,8 +38,8 @@ class Snapshot:
     written, and is never current if that goes on.
     """
 
-    def __init__(self, paths: Iterable[str | os.PathLike[str]]) -> None:
-        self._stamps = {name: _stamp(name) for name in map(os.fspath, paths)}
+    def __init__(self, paths: Iterable[str | Path]) -> None:
+        self._stamps = {str(path): _stamp(str(path)) for path in paths}
         self._unfinished = not self._wait_for_writers()
         stamps = filter(None, self._stamps.values())
         if (latest := max(stamps, key=lambda stamp: stamp.changed, default=None)) is not None:

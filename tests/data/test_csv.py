@@ -111,11 +111,13 @@ def test_a_bad_cell_is_named_and_not_quoted(tmp_path, content, dtype, reason):
 @pytest.mark.parametrize(
     "content, phrases",
     [
-        (f"n,v\n1,2\n3,4\n{SECRET},5,6\n", ["row 4", "3 cells instead of 2"]),
-        (f"n,v\n1,2\n3,4\n{SECRET}\n", ["row 4", "1 cells instead of 2"]),
+        (f"n,v\n1,2\n3,4\n{SECRET},5,6\n", ["row 4", "2 cells, but has 3"]),
+        (f"n,v\n1,2\n3,4\n{SECRET}\n", ["row 4", "2 cells, but has 1"]),
         (f'n,v\n1,2\n"{SECRET},4\n5,6\n', ["row 3", "quote"]),
         (f"{SECRET},1\n{SECRET},2\n", ["no such column"]),
         (f"{SECRET},1\n", ["no such column"]),
+        ("a,b\nsome,words\nv,w\nmore,words\n", ["no such column"]),
+        ("a,b\n1,2\n\nv,w\n3,4\n", ["no such column"]),
         ("7,5\n3,4\n", ["--csv-columns"]),
         ("v,v\n1,2\n", ["several columns"]),
         ("n,v\na,2\nb,4\nTotal,6\n", ["row 4", "totals"]),
@@ -127,6 +129,23 @@ def test_a_bad_cell_is_named_and_not_quoted(tmp_path, content, dtype, reason):
 def test_a_broken_file_is_refused(tmp_path, content, phrases):
     with refused("file 'c.csv'", *phrases):
         read_file(write(tmp_path / "c.csv", content), {"v": tf.int32})
+
+
+@pytest.mark.parametrize(
+    "content, expected",
+    [
+        ("Report, by the lab\nv,w\n1,2\n", ["1"]),
+        ("Site:,North\nDate:,2024\n\nv,w\n1,2\n", ["1"]),
+        ("A title\nv\n1\n2\n", ["1", "2"]),
+        ("A title\n\nv\nsome\nwords\n", ["some", "words"]),
+        ("v,w\n\nsome,words\nmore,words\n", ["some", "more"]),
+        ("v,w\n\nsome,words\n1,2\n", ["some", "1"]),
+        ("v,w\n,\n?,?\n1,2\n", ["?", "1"]),
+        ("v,w,\nsome,more,words\n1,2,\n", ["some", "1"]),
+    ],
+)
+def test_the_header_among_rows_that_resemble_it(tmp_path, content, expected):
+    assert read_file(write(tmp_path / "c.csv", content), {"v": tf.string}) == {"v": expected}
 
 
 def test_missing_values(tmp_path):

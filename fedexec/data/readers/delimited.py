@@ -29,7 +29,7 @@ def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> It
     with reading("a table in text"):
         blocks = utf8_blocks(path)
         first = next(blocks, b"")
-        dialect = sniff(first, options)
+        dialect = sniff(first, options, grid.wanted_columns(options, fields))
         rows_before = dialect.layout.skip
         to_batch = functools.partial(
             grid.to_batch, layout=dialect.layout, options=options, mark=dialect.decimal_mark
@@ -125,8 +125,8 @@ def _parse(block: bytes, dialect: Dialect, rows_before: int) -> tuple[pa.Table, 
             raise
         row = misshapen[0]
         raise Fault(
-            f"it has {row.actual_columns} cells instead of {row.expected_columns}. Complete the "
-            "row, or put quotes around a cell that holds the separator.",
+            f"it should have {row.expected_columns} cells, but has {row.actual_columns}. Complete "
+            "the row, or put quotes around a cell that holds the separator.",
             row=rows_before + row.number,
             detail=f"The row is {quote(row.text)}.",
         ) from error

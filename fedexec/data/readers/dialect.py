@@ -33,7 +33,7 @@ class Dialect:
     start: int
 
 
-def sniff(block: bytes, options: DataOptions) -> Dialect:
+def sniff(block: bytes, options: DataOptions, wanted: set[str]) -> Dialect:
     text = block.decode()
     declared = _SEPARATOR_LINE.match(text)
     if declared:
@@ -42,7 +42,7 @@ def sniff(block: bytes, options: DataOptions) -> Dialect:
     else:
         separator, hidden = _separator(text, options), 0
     head, ends = _head(text, separator)
-    layout = grid.find_layout(head, options)
+    layout = grid.find_layout(head, options, wanted)
     first = max(layout.skip - 1, 0)
     line = text[ends[first] : ends[first + 1]] if head else ""
     padded = separator in line and line.count(f"{separator} ") == line.count(separator)

@@ -27,18 +27,17 @@ class _Sheet:
     rows: list[list[Any]]
     layout: grid.Layout
 
-    def has(self, columns: Sequence[str]) -> bool:
-        return set(map(name_key, columns)) <= set(map(name_key, self.layout.names))
+    @property
+    def keys(self) -> set[str]:
+        return set(map(name_key, self.layout.names)) - {""}
 
 
 def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> Iterator[Batch]:
     if not _is_workbook(path):  # Many systems export a table in text under the name .xls.
         yield from delimited.read(path, options, fields)
         return
-    wanted = [column for field in fields or () for column in field.columns]
-    if options.client_column is not None:
-        wanted.append(options.client_column)
-    sheet = _choose(_sheets(path, options), wanted)
+    wanted = grid.wanted_columns(options, fields)
+    sheet = _choose(_sheets(path, options, wanted), wanted)
     Header(sheet.layout.names).select(fields)
     body = sheet.rows[sheet.layout.skip :]
     columns = [pa.array(list(map(_spell, cells)), pa.string()) for cells in zip(*body)]
@@ -55,14 +54,14 @@ def _is_workbook(path: Path) -> bool:
         return file.read(4) in _SIGNATURES
 
 
-def _sheets(path: Path, options: DataOptions) -> list[_Sheet]:
+def _sheets(path: Path, options: DataOptions, wanted: set[str]) -> list[_Sheet]:
     """The visible sheets that have a header, the longest first."""
     contents = sorted(_contents(path).items(), key=lambda item: -len(item[1])) or [("", [])]
     sheets, faults = [], []
     for name, rows in contents:
         head = [list(map(_spell, row)) for row in rows[: grid.HEAD_ROWS]]
         try:
-            sheets.append(_Sheet(name, rows, grid.find_layout(head, options)))
+            sheets.append(_Sheet(name, rows, grid.find_layout(head, options, wanted)))
         except Fault as fault:
             faults.append(fault)
     if not sheets:
@@ -89,10 +88,10 @@ def _contents(path: Path) -> dict[str, list[list[Any]]]:
     return {name: rows for name, rows in sheets.items() if rows}
 
 
-def _choose(sheets: list[_Sheet], wanted: Sequence[str]) -> _Sheet:
+def _choose(sheets: list[_Sheet], wanted: set[str]) -> _Sheet:
     """The one sheet that has the columns. Notes and code books lack them, and so do not count."""
-    wanted = wanted or [name for name in sheets[0].layout.names if name]
-    fitting = [sheet for sheet in sheets if sheet.has(wanted)]
+    wanted = wanted or sheets[0].keys
+    fitting = [sheet for sheet in sheets if wanted <= sheet.keys]
     if len(fitting) > 1:
         raise Fault(
             f"{len(fitting)} of its sheets have the columns. Join them, or hide all but one.",

@@ -15,6 +15,7 @@ from fedexec.data.batches import Batch, name_key, plain, to_mask
 from fedexec.data.faults import Fault, quote
 from fedexec.data.numerals import MISSING, decimal_marks
 from fedexec.data.options import DataOptions
+from fedexec.data.request import Field
 from fedexec.errors import ArgumentError
 
 # How many rows from the top decide the layout.
@@ -22,6 +23,7 @@ HEAD_ROWS = 50
 
 Rows = Sequence[Sequence[str]]
 _NUMBER = re.compile(r"\s*[-+]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?\s*", re.IGNORECASE)
+_MARKERS = set(MISSING) - {""}
 _TOTAL = r"(?i)^\s*(grand )?(totals?|sum|summe|gesamt|totale|totaal)\s*:?\s*$"
 
 
@@ -51,7 +53,13 @@ def given_columns(options: DataOptions) -> list[str] | None:
     return names
 
 
-def find_layout(head: Rows, options: DataOptions) -> Layout:
+def wanted_columns(options: DataOptions, fields: Sequence[Field] | None) -> set[str]:
+    """The keys of the names that the header must have."""
+    names = [options.client_column, *(name for field in fields or () for name in field.columns)]
+    return {name_key(name) for name in names if name is not None}
+
+
+def find_layout(head: Rows, options: DataOptions, wanted: set[str]) -> Layout:
     """Finds the header among a grid's first rows."""
     usual = usual_width(head)
     given = given_columns(options)
@@ -66,12 +74,27 @@ def find_layout(head: Rows, options: DataOptions) -> Layout:
     if not usual:
         raise Fault("it is empty. A client without examples still needs a header.")
     index = header_index(head)
+    named = (i for i, row in enumerate(head) if wanted and wanted <= set(map(name_key, row)))
+    # The wanted names settle a doubt, but are no reason to skip what may be examples.
+    if (other := next(named, index)) < index or (other > index and _follows_notes(head, other)):
+        index = other
     if is_data(head[index]):
         raise Fault(
             "it starts with numbers instead of a header. Name its columns with --csv-columns.",
             row=index + 1,
         )
     return _layout_under(head, index, usual)
+
+
+def _follows_notes(head: Rows, index: int) -> bool:
+    usual = usual_width(head)
+    if any(is_data(row) or _is_record(row, usual) for row in head[:index]):
+        return False
+    return _filled(head[index - 1]) < usual or _has_numbers_below(head, index)
+
+
+def _has_numbers_below(head: Rows, index: int) -> bool:
+    return index + 1 < len(head) and any(map(_NUMBER.fullmatch, head[index + 1]))
 
 
 def _layout_under(head: Rows, index: int, usual: int) -> Layout:
@@ -99,14 +122,14 @@ def header_index(head: Rows) -> int:
         return filled[filled.index(first) - 1]
     candidates = [first]
     for index in filled[filled.index(first) + 1 :]:
-        if not any(map(_NUMBER.fullmatch, head[index])):
+        if not any(_NUMBER.fullmatch(c) or c.strip().lower() in _MARKERS for c in head[index]):
             candidates.append(index)
 
     def merit(index: int) -> tuple[bool, int, bool]:
         row = head[index]
-        # pandas and R leave the first name empty.
-        names = _filled(row) + (not row[0].strip())
-        return len(row) == usual, names, index + 1 in filled
+        # pandas and R leave the first name empty, and "Site:" starts a note.
+        names = _filled(row) + (not row[0].strip()) - row[0].rstrip().endswith(":")
+        return len(row) == usual, names, index - 1 not in filled and _has_numbers_below(head, index)
 
     best = max(candidates, key=merit)
     # The header is at the top: a row of words below rows of numbers is a row of data.

@@ -58,7 +58,9 @@ class ImageFolder:
         for row, (path, _) in enumerate(self._images, 1):
             if field is not None:
                 images.append(self._load(path, row, field))
-                nbytes += len(images[-1]) if field.dtype == "string" else images[-1].nbytes
+                nbytes += (
+                    images[-1].nbytes if isinstance(images[-1], np.ndarray) else len(images[-1])
+                )
             if nbytes >= BATCH_BYTES or row == len(self._images):
                 yield self._batch(start, row, images)
                 images, start, nbytes = [], row, 0

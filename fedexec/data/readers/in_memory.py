@@ -74,7 +74,7 @@ def _to_column(name: str, values: Any) -> pa.Array:
     if isinstance(values, pd.Series) and values.dtype != object:
         return pa.array(values, from_pandas=True)
     if np.ma.isMaskedArray(values):
-        values = np.where(values.mask, None, values.data)
+        values = np.array(values.tolist(), object)
     array = np.asarray(values)
     if not array.ndim:
         raise Fault("it is one value, not one for each example.", column=name)

@@ -8,15 +8,20 @@ from pathlib import Path
 import pyarrow as pa
 from pyarrow import parquet
 
-from fedexec.data.batches import BATCH_BYTES, Batch, Header, flattened, rows_per_batch
+from fedexec.data.batches import Batch, Header, flattened, rows_per_batch
 from fedexec.data.faults import reading
 from fedexec.data.options import DataOptions
 from fedexec.data.request import Field
 
+# For each column. Without a buffer, a row group is read whole.
+_BUFFER_BYTES = 2**16
+
 
 def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> Iterator[Batch]:
     with reading("Parquet"), open(path, "rb") as stream:
-        file = parquet.ParquetFile(stream, buffer_size=BATCH_BYTES, page_checksum_verification=True)
+        file = parquet.ParquetFile(
+            stream, buffer_size=_BUFFER_BYTES, page_checksum_verification=True
+        )
         empty = pa.Table.from_batches([], file.schema_arrow)
         wanted = set(Header(flattened(empty).column_names).select(fields))
         columns = [
