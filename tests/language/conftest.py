@@ -1,6 +1,7 @@
 """A context for every kind of stack."""
 
 import contextlib
+import functools
 import socket
 
 import pytest
@@ -10,6 +11,9 @@ from fedexec import framework
 from fedexec.transport.addresses import open_channel
 from tests.language import stacks
 from tests.stock import stock_context
+
+# Slow, and the same for both of the stock coordinators.
+compile_for_stock = functools.lru_cache(16)(tff.backends.native.desugar_and_transform_to_native)
 
 
 @pytest.fixture(scope="session")
@@ -29,7 +33,7 @@ def context_for(request):
         return framework.ExecutionContext(factory)
 
     def stock(address):
-        return stock_context(ending.enter_context(open_channel(address)))
+        return stock_context(ending.enter_context(open_channel(address)), compile_for_stock)
 
     builders = {
         "in_process": lambda: stacks.context_of(stacks.in_process),

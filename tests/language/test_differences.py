@@ -88,17 +88,17 @@ def test_a_returned_dataset_may_not_read_files(on, tmp_path):
         assert mapped(read)([str(path)])[0].tolist() == [b"a", b"b"]
 
 
-def test_the_plain_protocol_places_clients_by_position(start_cluster, tmp_path):
-    for site, client in (("north", "ada"), ("south", "bo")):
-        (tmp_path / site).mkdir()
-        (tmp_path / site / client).write_text(site)
-    cluster = start_cluster([tmp_path / "north", tmp_path / "south"])
+def test_the_plain_protocol_places_clients_by_position(start_cluster, bare_cluster, tmp_path):
+    (site := tmp_path / "site").mkdir()
+    (site / "ada").write_text("at the site")
+    (elsewhere := tmp_path / "bo").write_text("elsewhere")
+    addresses = [*start_cluster([site]).addresses, bare_cluster.addresses[0]]
     read = mapped(local(lambda name: tf.io.read_file(name), np.str_))
-    with fedexec.connect(cluster.addresses, rpc_mode="REQUEST_REPLY") as federation:
+    with fedexec.connect(addresses, rpc_mode="REQUEST_REPLY") as federation:
         assert federation.client_ids == []
-        assert read(["ada", "bo"]) == [b"north", b"south"]
+        assert read(["ada", str(elsewhere)]) == [b"at the site", b"elsewhere"]
         with pytest.raises(fedexec.ComputationError, match="NotFound"):
-            read(["bo", "ada"])
+            read(["ada", "ada"])
 
 
 def test_streaming_to_tffs_own_worker_suggests_the_plain_protocol(stock_address):

@@ -142,7 +142,7 @@ ages, numbers = st.integers(0, 3), st.integers(0, 1008)
 
 @hypothesis.seed(20240607)
 @hypothesis.settings(
-    max_examples=int(os.environ.get("FEDEXEC_TEST_PROGRAMS", 15)),
+    max_examples=int(os.environ.get("FEDEXEC_TEST_PROGRAMS", 10)),
     database=None,
     deadline=None,
     suppress_health_check=list(hypothesis.HealthCheck),

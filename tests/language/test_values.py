@@ -97,6 +97,7 @@ def test_arguments_match_by_name_whatever_their_container():
     difference = mapped(local(lambda p: p["x"] - p["y"], OrderedDict(x=np.int32, y=np.int32)))
     clients = [{"y": 1, "x": 10}, Point(y=2, x=20), (30, 3), OrderedDict(y=tf.constant(4), x=40)]
     assert difference(clients) == [9, 18, 27, 36]
+    assert local(lambda x: x / 2, np.float32)(3) == 1.5
     assert difference(zip(np.array([5, 6]), range(2))) == [5, 5]
 
 
