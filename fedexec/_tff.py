@@ -15,6 +15,8 @@ if importlib.util.find_spec("tensorflow_federated") is None:
 
 import tensorflow as tf
 import tensorflow_federated as tff
+from tensorflow.python.trackable import data_structures
+from tensorflow.python.types import trace
 from tensorflow_federated.proto.v0 import computation_pb2, executor_pb2
 from tensorflow_federated.proto.v0.computation_pb2 import Computation as ComputationProto
 from tensorflow_federated.proto.v0.executor_pb2 import Value as ValueProto
@@ -27,6 +29,28 @@ from tensorflow_federated.python.core.impl.executors.executor_value_base import 
 from tensorflow_federated.python.core.impl.executors.remote_executor import RemoteValue
 
 Struct = tff.structure.Struct
+
+
+def _mend_protocol_checks() -> None:
+    """Lets TensorFlow trace the dicts that it wraps, as `tff.program` does to save a state.
+
+    TFF pins an old typing-extensions, which Jupyter cannot use. Newer ones raise a `TypeError`
+    when asked whether such a wrapper follows a protocol.
+    """
+    meta = type(trace.SupportsTracingProtocol)
+    check = meta.__instancecheck__
+    wrappers = (data_structures._DictWrapper, data_structures._TupleWrapper)
+
+    def instance_check(protocol: type, instance: object) -> bool:
+        if type(instance) in wrappers:
+            instance = instance.__wrapped__  # type: ignore[attr-defined]
+        return check(protocol, instance)
+
+    if meta.__module__ == "typing_extensions":
+        meta.__instancecheck__ = instance_check
+
+
+_mend_protocol_checks()
 
 __all__ = [
     "ComputationProto",
