@@ -15,27 +15,30 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 DEADLINE = 170
 
 
-class Notebook:
-    """An example's code cells, run in `folder` on the kernel that the example names."""
+class Kernel:
+    """The `python3` kernel, started in `folder` as a user's would be."""
 
-    def __init__(self, name, folder):
-        document = nbformat.read(EXAMPLES / name, as_version=4)
-        nbformat.validate(document)
-        self.cells = [cell.source for cell in document.cells if cell.cell_type == "code"]
+    def __init__(self, folder):
         self.folder = folder
         environment = {**os.environ, "IPYTHONDIR": str(folder / ".ipython")}
         for variable in ("TF_CPP_MIN_LOG_LEVEL", "MPLBACKEND", "PYTEST_CURRENT_TEST"):
             environment.pop(variable, None)
-        self.kernel, self.client = start_new_kernel(
-            DEADLINE, document.metadata.kernelspec.name, cwd=folder, env=environment
+        self.manager, self.client = start_new_kernel(
+            DEADLINE, "python3", cwd=folder, env=environment
         )
 
     def close(self):
         self.client.stop_channels()
-        self.kernel.shutdown_kernel()
+        self.manager.shutdown_kernel()
 
-    def run_all(self):
+    def run_example(self, name):
+        document = nbformat.read(EXAMPLES / name, as_version=4)
+        nbformat.validate(document)
+        assert document.metadata.kernelspec.name == "python3"
+        self.run("%reset -f")
+        self.cells = [cell.source for cell in document.cells if cell.cell_type == "code"]
         self.outputs = {cell: self.run(cell) for cell in self.cells}
+        assert "".join(printed(outputs, "stderr") for outputs in self.outputs.values()) == ""
 
     def run(self, code, *, raises=None, interrupt_at=None):
         """Returns what the cell shows. `interrupt_at` is text on which to press the stop button."""
@@ -47,7 +50,7 @@ class Notebook:
                 outputs.append(nbformat.v4.output_from_msg(message))
             if interrupt_at and interrupt_at in printed(outputs):
                 interrupt_at = None
-                self.kernel.interrupt_kernel()
+                self.manager.interrupt_kernel()
 
         reply = self.client.execute_interactive(code, timeout=DEADLINE, output_hook=collect)
         assert reply["content"].get("ename") == raises, traceback(outputs)
@@ -94,17 +97,13 @@ def still_running(processes):
 
 @pytest.fixture(scope="module")
 def first(tmp_path_factory):
-    notebook = Notebook("first_federation.ipynb", tmp_path_factory.mktemp("first"))
-    with contextlib.closing(notebook):
-        notebook.run_all()
-        yield notebook
+    with contextlib.closing(Kernel(tmp_path_factory.mktemp("notebooks"))) as kernel:
+        kernel.run_example("first_federation.ipynb")
+        yield kernel
 
 
-def test_the_first_notebook_learns_and_shows_nothing_in_red(first):
+def test_the_first_notebook_learns(first):
     assert accuracy(first.outputs[first.cell("to_keras")]) >= 0.9
-    assert [printed(outputs, "stderr") for outputs in first.outputs.values()] == [""] * len(
-        first.cells
-    )
 
 
 def test_training_redraws_one_line_and_ends_in_a_short_table(first):
@@ -234,17 +233,17 @@ def test_running_the_set_up_cell_again_leaves_one_set_of_workers_and_connections
         assert "&lt;i&gt;" in [row[0] for row in table(first.run(name))]
 
 
-def test_the_second_notebook_leaves_a_keras_file_and_a_restart_ends_its_workers(tmp_path):
-    with contextlib.closing(Notebook("your_own_algorithm.ipynb", tmp_path)) as notebook:
-        notebook.run_all()
-        workers = notebook.workers()
-        assert accuracy(notebook.outputs[notebook.cell("digits.keras")]) >= 0.9
-        assert not any(printed(outputs, "stderr") for outputs in notebook.outputs.values())
+def test_the_second_notebook_leaves_a_keras_file_and_a_restart_ends_its_workers(first):
+    """This takes over the first notebook's kernel, so it must stay the last test here."""
+    kernel = first
+    kernel.run_example("your_own_algorithm.ipynb")
+    workers = kernel.workers()
+    assert accuracy(kernel.outputs[kernel.cell("digits.keras")]) >= 0.9
 
-        notebook.kernel.restart_kernel()
-        notebook.client.wait_for_ready(DEADLINE)
-        assert still_running(workers) == []
-        notebook.run("""
+    kernel.manager.restart_kernel()
+    kernel.client.wait_for_ready(DEADLINE)
+    assert still_running(workers) == []
+    kernel.run("""
 import sys
 sys.modules["tensorflow_federated"] = sys.modules["fedexec"] = None
 import tensorflow as tf
@@ -252,4 +251,4 @@ from sklearn.datasets import load_digits
 images, labels = load_digits(return_X_y=True)
 guesses = tf.keras.models.load_model("digits.keras")(images / 16).numpy().argmax(1)
 """)
-        assert notebook.value("float((guesses == labels).mean())") >= 0.9
+    assert kernel.value("float((guesses == labels).mean())") >= 0.9
