@@ -13,7 +13,7 @@ import time
 from typing import TYPE_CHECKING, NoReturn
 
 import grpc
-from absl import logging
+from absl import flags, logging
 from grpc_health.v1 import health, health_pb2_grpc
 
 from fedexec.errors import ArgumentError
@@ -70,6 +70,7 @@ class _Worker:
         from fedexec.worker.runtime import Runtime
         from fedexec.worker.streaming_service import StreamingService
 
+        flags.FLAGS.mark_as_parsed()  # Or the log would open with a complaint.
         logging.use_absl_handler()
         # A cluster's output reaches its user, who wants no line for each call.
         logging.set_verbosity(logging.WARNING if cluster_name else logging.INFO)
