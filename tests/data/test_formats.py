@@ -227,5 +227,5 @@ def test_two_sheets_that_both_fit_are_refused(tmp_path):
 
 def test_a_workbook_without_the_extra_says_what_to_install(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "python_calamine", None)
-    with refused("fedexec[excel]"):
+    with refused("pip install python-calamine"):
         read_file(write_workbook(tmp_path / "c.xlsx", data=[["v"], [1]]), {"v": tf.int32})

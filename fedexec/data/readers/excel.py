@@ -73,7 +73,7 @@ def _contents(path: Path) -> dict[str, list[list[Any]]]:
     try:
         import python_calamine as calamine
     except ModuleNotFoundError:
-        raise Fault("workbooks need an extra. Run: pip install 'fedexec[excel]'") from None
+        raise Fault("workbooks need a library. Run: pip install python-calamine") from None
     with (
         reading("a workbook without a password"),
         open(path, "rb") as file,
