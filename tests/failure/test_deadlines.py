@@ -116,9 +116,9 @@ def test_the_clock_ends_a_call(options, named, sites, connect):
 
 @pytest.mark.parametrize("rpc_mode", ["STREAMING", "REQUEST_REPLY"])
 def test_a_deadline_does_not_wait_for_a_frozen_worker(
-    rpc_mode, sites, connect, gate, in_background
+    rpc_mode, start_worker, site_flags, connect, gate, in_background
 ):
-    north = sites[0]
+    north = start_worker("north", *site_flags["north"])
     federation = connect(north, deadline=DEADLINE, timeout=DEADLINE, rpc_mode=rpc_mode)
     gate.hold("ann")
     call = in_background(federation, summarise, gate.path, ["ann"])

@@ -18,16 +18,26 @@ from tests.failure.programs import deviation, expected, summarise
 MODES = ["STREAMING", "REQUEST_REPLY"]
 
 
-def press_ctrl_c_after(event):
-    def press():
-        event()
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+@pytest.fixture
+def press_ctrl_c_after():
+    def press(event):
+        try:
+            event()
+        finally:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
-    return start_thread(press)
+    # A shell's background job ignores the signal.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    pressed = []
+    yield lambda event: pressed.append(start_thread(lambda: press(event)))
+    pressed[0].result(PATIENCE)
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.mark.parametrize("rpc_mode", MODES)
-def test_ctrl_c_cancels_the_remote_work_and_the_next_call_works(rpc_mode, sites, connect, gate):
+def test_ctrl_c_cancels_the_remote_work_and_the_next_call_works(
+    rpc_mode, sites, connect, gate, press_ctrl_c_after
+):
     north = sites[0]
     connect(north, rpc_mode=rpc_mode)
     gate.hold("ann")
@@ -39,7 +49,9 @@ def test_ctrl_c_cancels_the_remote_work_and_the_next_call_works(rpc_mode, sites,
 
 
 @pytest.mark.parametrize("waiting_in", ["a call", "client_ids"])
-def test_ctrl_c_does_not_wait_for_a_frozen_worker(waiting_in, sites, relay_to, connect, gate):
+def test_ctrl_c_does_not_wait_for_a_frozen_worker(
+    waiting_in, sites, relay_to, connect, gate, press_ctrl_c_after
+):
     north = sites[0]
     relay = relay_to(north)
     federation = connect(relay)
@@ -73,9 +85,9 @@ def test_cancelling_a_coroutine_cancels_the_remote_work(sites, connect, gate):
 @pytest.mark.parametrize("rpc_mode", MODES)
 @pytest.mark.parametrize("worker_is", ["working", "frozen", "dead"])
 def test_close_ends_a_call_at_once_and_later_calls_raise(
-    rpc_mode, worker_is, sites, connect, gate, in_background
+    rpc_mode, worker_is, start_worker, site_flags, connect, gate, in_background
 ):
-    north = sites[0]
+    north = start_worker("north", *site_flags["north"])
     federation = connect(north, rpc_mode=rpc_mode, min_clients=1)
     gate.hold("ann")
     call = in_background(federation, summarise, gate.path, ["ann"])

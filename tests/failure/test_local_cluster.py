@@ -106,9 +106,9 @@ def test_what_each_form_of_data_starts(tmp_path):
     assert summary([north, south]) == {"north": (str(north), False), "south": (str(south), False)}
     assert list(summary([north, twin])) == ["north-0", "north-1"]
     assert [shared for _, shared in summary(workers=2, loader="a:b").values()] == [True, True]
-    given = {"state_dir": tmp_path, "csv_columns": ["x", "y"]}
+    given = {"state_dir": tmp_path / "state", "csv_columns": ["x", "y"]}
     options = plan_workers([north, south], None, given)["south"]
-    assert (options.state_dir, options.csv_columns) == (str(tmp_path / "south"), "x,y")
+    assert (options.state_dir, options.csv_columns) == (str(tmp_path / "state/south"), "x,y")
     assert options.share_errors
 
 
