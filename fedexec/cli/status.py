@@ -115,8 +115,12 @@ def _ask(endpoint: Endpoint, timeout: float) -> _Status:
     status = _Status(
         endpoint.address,
         "up",
-        *map(text, (hello.name, hello.version, hello.tensorflow_version)),
-        *(hello.clients, hello.running_calls, hello.waiting_calls),
+        text(hello.name),
+        text(hello.version),
+        text(hello.tensorflow_version),
+        hello.clients,
+        hello.running_calls,
+        hello.waiting_calls,
     )
     if hello.protocol != PROTOCOL_VERSION:
         problem = (

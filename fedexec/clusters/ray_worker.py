@@ -24,7 +24,7 @@ class MovingEndpoint(Endpoint):
     """Ray may restart a worker at another address, so its certificate is checked by name."""
 
     def __init__(self, certified_name: str, credentials: Credentials) -> None:
-        self.address = ""
+        self.address, self.outlook = "", "Ray restarts it once a node has room."
         self._certified_name, self._credentials = certified_name, credentials
 
     def channel(
@@ -36,8 +36,7 @@ class MovingEndpoint(Endpoint):
         )
 
     def mend(self) -> str:
-        hint = "Ray restarts it once a node has room, unless its cluster is closed."
-        return hint + addresses.proxy_hint(self.address)
+        return self.outlook + addresses.proxy_hint(self.address)
 
 
 class RayWorker:
@@ -69,7 +68,7 @@ class RayWorker:
         """Kills the process, and returns once Ray has started a new one."""
         with self._changed:
             if self._state == "ended":
-                raise FedexecError("This cluster is closed. Start a new one.")
+                raise FedexecError(self._endpoint.outlook)
             starts, self._error = self._starts, None
         self._order_restart()
         self._wait_until_ready(starts)
@@ -110,6 +109,7 @@ class RayWorker:
     def _end(self, reason: str) -> None:
         with self._changed:
             self._print("\n" if self._unfinished_line else "")
+            self._endpoint.outlook = reason
             self._state, self._error = "ended", self._error or WorkerUnavailableError(reason)
             self._changed.notify_all()
 

@@ -1,5 +1,3 @@
-import contextlib
-
 import pytest
 
 from fedexec.cli.main import main
@@ -25,13 +23,9 @@ def members(tmp_path_factory):
 
 
 @pytest.fixture
-def cleanup():
-    with contextlib.ExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
 def start_worker(nursery, tmp_path, cleanup):
+    """As the usual one, but with a metrics port."""
+
     def start(name, *flags):
         worker = WatchedWorker(nursery, tmp_path, name, *flags)
         cleanup.callback(lambda: worker.process.kill())

@@ -75,15 +75,16 @@ def test_a_worker_moves_when_its_node_dies(ray, nodes, site_folders, monkeypatch
     ray.shutdown()
     monkeypatch.setenv("RAY_ADDRESS", nodes.address)
     with (
-        fedexec.RayCluster(site_folders[0]) as cluster,
+        fedexec.RayCluster(site_folders) as cluster,
         fedexec.connect(cluster.addresses, timeout=PATIENCE),
     ):
-        assert study.count_examples(["patient-ada"]) == 4
-        first = cluster.workers[0].address.rpartition(":")[0]
-        (node,) = [node for node in nodes.worker_nodes if node.node_ip_address == first]
+        assert study.count_examples(study.IDS) == 4 + 5 + 6
+        # Not the other node: on one machine, a driver belongs to the node that was started last.
+        (worker,) = [each for each in cluster.workers if each.address.startswith("127.0.0.2:")]
+        (node,) = [each for each in nodes.worker_nodes if each.node_ip_address == "127.0.0.2"]
         nodes.remove_node(node, allow_graceful=False)
-        wait_for(lambda: not cluster.workers[0].address.startswith(first), "the worker to move")
-        assert study.count_examples(["patient-ada", "patient-bo"]) == 4 + 5
+        wait_for(lambda: worker.address.startswith("127.0.0.3:"), "the worker to move")
+        assert study.count_examples(study.IDS) == 4 + 5 + 6
 
 
 def test_a_ray_that_does_not_answer_is_named(ray, monkeypatch):

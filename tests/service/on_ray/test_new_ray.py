@@ -149,6 +149,14 @@ class TestOneCluster:
         assert study.count_examples(["patient-cy"]) == 6
         assert repr(cluster).count("running") == 2 and "<td>south</td>" in cluster._repr_html_()
 
+    def test_last_of_all_a_ray_that_has_crashed_is_named(self, cluster):
+        addresses = cluster.addresses
+        raylet().parent().kill()
+        wait_for(lambda: repr(cluster).count("ended") == 2, "the cluster to notice")
+        wait_for(lambda: not psutil.pid_exists(cluster.workers[0].pid), "the worker to end")
+        with pytest.raises(fedexec.WorkerUnavailableError, match="Ray has stopped"):
+            fedexec.connect(addresses[:1], timeout=0.5)
+
 
 def test_a_worker_that_cannot_start_says_why_and_leaves_nothing(tmp_path):
     before = others(), folders()
