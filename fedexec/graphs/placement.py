@@ -8,6 +8,7 @@ from fedexec.graphs.nodes import GraphDef, all_nodes
 
 # Parts of the names of the ops that make datasets, read them, or hold their state.
 _ON_CPU = ("Dataset", "Iterator", "SeedGenerator", "MemoryCache", site_calls.OP)
+_LOWER = "_lower_using_switch_merge"
 
 
 def pin_datasets(graph: GraphDef) -> None:
@@ -16,3 +17,6 @@ def pin_datasets(graph: GraphDef) -> None:
     for node in all_nodes(graph):
         if any(part in node.op for part in _ON_CPU):
             node.device = "/device:CPU:0"
+        elif node.op == "While" and _LOWER not in node.attr:
+            # As one op, a loop would draw its variables onto the device of its iterator.
+            node.attr[_LOWER].b = True

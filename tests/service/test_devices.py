@@ -28,7 +28,7 @@ def placed(nursery, site_folders, tmp_path, cleanup):
     def start(*flags):
         argv = ["worker", "--port", "0", "--data", str(site_folders[0]), *flags]
         worker = nursery.start(
-            "tests.service.launchers:printing_placements", argv, log=tmp_path / "log"
+            "tests.service.launchers:printing_placements", argv, log=tmp_path / f"log{len(flags)}"
         )
         cleanup.callback(worker.kill)
         found = wait_for(lambda: re.search(r"listening on (\S+)\n", worker.output), "the port")
@@ -55,6 +55,15 @@ def test_clients_train_on_the_device_and_datasets_stay_on_the_cpu(placed, proces
     pipeline = {op: where for op, where in by_op.items() if "Dataset" in op or "Iterator" in op}
     assert {"BatchDatasetV2", "MakeIterator"} <= pipeline.keys()
     assert set().union(*pipeline.values()) == {"CPU:0"}
+
+
+def test_a_device_changes_no_weight_over_many_shuffled_batches(placed, cleanup):
+    process, results = study.build_process(batch_size=2, epochs=3), []
+    for flags in ([], ["--device", "CPU:1"]):
+        placed(*flags)
+        results.append(study.train(process, NORTH, rounds=2))
+        cleanup.close()
+    np.testing.assert_allclose(*results, rtol=1e-6)
 
 
 def test_datasets_that_are_sent_and_passed_between_graphs_work_beside_a_device(placed):
