@@ -3,10 +3,7 @@ name: fedexec
 
 x-site: &site
   image: fedexec:0.1.0
-  build:
-    context: ..
-    dockerfile: deploy/Dockerfile
-  pull_policy: build
+  pull_policy: never  # Build it first: see the Dockerfile.
   init: true
   restart: unless-stopped
   stop_grace_period: 30s

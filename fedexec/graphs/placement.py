@@ -7,7 +7,7 @@ from fedexec.graphs import site_calls
 from fedexec.graphs.nodes import GraphDef, all_nodes
 
 # Parts of the names of the ops that make datasets, read them, or hold their state.
-_ON_CPU = ("Dataset", "Iterator", "SeedGenerator", "MemoryCache", site_calls.OP)
+_ON_CPU = ("Dataset", "Iterator", "SeedGenerator", "MemoryCache", "HashTable", site_calls.OP)
 _LOWER = "_lower_using_switch_merge"
 
 

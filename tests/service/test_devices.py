@@ -87,6 +87,24 @@ def test_datasets_that_are_sent_and_passed_between_graphs_work_beside_a_device(p
     assert sums_of_squares([tf.data.Dataset.range(3), tf.data.Dataset.range(5)]) == [4, 29]
 
 
+def test_a_dataset_may_capture_a_table_or_a_variable(placed):
+    @tff.tensorflow.computation(np.int64)
+    def scaled_total(factor):
+        names = tf.lookup.KeyValueTensorInitializer(["a", "b"], tf.constant([1, 20], tf.int64))
+        table, scale = tf.lookup.StaticHashTable(names, 0), tf.Variable(tf.constant(0, tf.int64))
+        with tf.control_dependencies([scale.assign(factor)]):
+            numbers = tf.data.Dataset.from_tensor_slices(["a", "b"]).map(table.lookup)
+            return numbers.map(lambda number: number * scale).reduce(np.int64(0), tf.add)
+
+    @tff.federated_computation(tff.FederatedType(np.int64, tff.CLIENTS))
+    def at_clients(factors):
+        return tff.federated_map(scaled_total, factors)
+
+    devices = placed("--device", "CPU:1")
+    assert at_clients([2, 3]) == [42, 63]
+    assert [where for op, where in devices().items() if "HashTable" in op] == [{"CPU:0"}]
+
+
 @pytest.mark.parametrize("device", ["GPU:99", "CPU:-1", "CPU:64", "cuda", ""])
 def test_a_device_that_is_not_there_is_named(device):
     with pytest.raises(fedexec.ArgumentError, match=f"no --device '{device}'. Choose from CPU:0"):
