@@ -86,9 +86,10 @@ class PlainConnection(Connection):
             except grpc.FutureTimeoutError:
                 continue
             except grpc.RpcError as error:
-                silent = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
-                reason = f"it has been silent for {self.timeout:g} s" if silent else error.details()
-                self._report_down(wire_errors.printable(reason or "", keep=""), asked)
+                reason = wire_errors.why_unreachable(error.details())
+                if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                    reason = f"it has been silent for {self.timeout:g} s"
+                self._report_down(reason, asked)
                 return False
             self._line = line
             self._report_up()

@@ -83,7 +83,7 @@ class StreamingConnection(Connection):
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
                 self._lose(_NOT_STREAMING, stream.last_heard, hopeless=True)
             elif error.code() != grpc.StatusCode.CANCELLED or self._conversation is not None:
-                self._lose(wire_errors.printable(error.details() or "", keep=""), time.monotonic())
+                self._lose(wire_errors.why_unreachable(error.details()), time.monotonic())
 
     def _lose(self, reason: str, last_heard: float, hopeless: bool = False) -> None:
         conversation, self._conversation = self._conversation, None

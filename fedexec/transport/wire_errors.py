@@ -9,6 +9,11 @@ from fedexec.transport.protocol_pb2 import Error
 METADATA_KEY = "fedexec-error-bin"
 
 _KINDS = {kind.__name__: kind for kind in errors.FedexecError.__subclasses__()}
+_COMMON_FAULTS = {
+    "Connection refused": "the connection was refused",
+    "Connection reset": "the connection was reset",
+    "Socket closed": "the connection was closed from its end",
+}
 
 
 def to_proto(error: errors.FedexecError, message: str) -> Error:
@@ -25,6 +30,14 @@ def from_proto(proto: Error, worker: str) -> errors.FedexecError:
     error = kind(printable(proto.message), worker=worker, client_id=client_id)
     error._position = proto.position if proto.HasField("position") else None
     return error
+
+
+def why_unreachable(details: str | None) -> str:
+    """gRPC's account of a lost connection, in plain words where it is a common one."""
+    for sign, plain in _COMMON_FAULTS.items():
+        if sign in (details or ""):
+            return plain
+    return printable(details or "", keep="")
 
 
 def printable(text: str, keep: str = "\n\t") -> str:
