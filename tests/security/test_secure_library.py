@@ -4,16 +4,29 @@ import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
 
+import fedexec
+from tests.security.sites import VALUES
+
+ZEROS = {"kernel_initializer": "zeros"}
 VECTOR = tff.TensorType(np.float32, [64])
 UPDATES = list(np.random.default_rng(0).normal(0, 0.01, (6, 64)).astype(np.float32))
 
 
-def test_secure_aggregator(connect, sites):
-    connect(*sites)
-    process = tff.learning.secure_aggregator().create(VECTOR, tff.TensorType(np.float32))
-    weights = [1.0, 2.0, 3.0, 4.0, 5.0, 6.0]
-    output = process.next(process.initialize(), UPDATES, weights)
-    np.testing.assert_allclose(output.result, np.average(UPDATES, 0, weights), atol=1e-5)
+def test_secure_aggregator_in_fed_avg_on_the_sites_data(connect, sites):
+    federation = connect(*sites)
+    process = fedexec.learning.build_fed_avg(
+        lambda: tf.keras.Sequential([tf.keras.layers.Dense(1, input_shape=[1], **ZEROS)]),
+        data=fedexec.client_dataset({"value": tf.TensorSpec([1])}),
+        preprocess=lambda examples, _: examples.map(lambda e: (e["value"] * 0, e["value"] / 1e4)),
+        loss=tf.keras.losses.MeanSquaredError(),
+        client_optimizer=tff.learning.optimizers.build_sgdm(0.5),
+        aggregator=tff.learning.secure_aggregator(),
+    )
+    state, _ = process.next(process.initialize(), federation.client_ids)
+    # One step at this rate takes a client's bias to its mean.
+    values = [value for site in VALUES.values() for each in site.values() for value in each]
+    bias = process.get_model_weights(state).trainable[1]
+    np.testing.assert_allclose(bias, np.mean(values) / 1e4, atol=1e-5)
 
 
 def test_ddp_secure_aggregator(connect, sites):
