@@ -125,7 +125,7 @@ def compare(addresses: dict[str, str], round_trip: float) -> bool:
             f"over the link, so {extra:.2f} round trips more"
         )
         passed &= states["far"] == states["near"]
-    passed &= extra < 1.5
+    passed &= extra < 1.5  # For the small model, whose transfer takes no time.
 
     with fedexec.connect([addresses["far"]], insecure=True, timeout=TIMEOUT) as federation:
         expected = bits(process.next(state, clients).state)
@@ -143,7 +143,7 @@ def compare(addresses: dict[str, str], round_trip: float) -> bool:
         heal()
         passed &= bits(process.next(state, clients).state) == expected
         print(f"once it had healed, the round took {federation.last_call.seconds:.1f} s")
-    print("every result had the same bits, at about one round trip" if passed else "FAILED")
+    print("every result had the same bits" if passed else "FAILED")
     return passed
 
 

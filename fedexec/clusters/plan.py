@@ -24,9 +24,9 @@ def plan_workers(
 ) -> dict[str, WorkerOptions]:
     """With `here`, the workers will share this machine's files and cores."""
     paths, settings = _paths(data, workers), _settings(given)
-    for path in filter(None, paths if here else ()):
-        if not os.path.exists(path):
-            raise ArgumentError(f"There is no data at {path!r}. Check the path.")
+    for wanted in filter(None, paths if here else ()):
+        if not os.path.exists(wanted):
+            raise ArgumentError(f"There is no data at {wanted!r}. Check the path.")
     settings.setdefault("share_errors", True)
     settings.setdefault("threads", -(-len(os.sched_getaffinity(0)) // len(paths)) if here else 1)
     one_source = isinstance(data, (str, os.PathLike)) or (data is None and "loader" in settings)
@@ -81,7 +81,7 @@ def _names(paths: Sequence[str | None]) -> list[str]:
 def _settings(given: Mapping[str, Any]) -> dict[str, Any]:
     """Takes the forms that come naturally in Python: paths, lists, a mapping of limits."""
     fields = {field.name: field for field in dataclasses.fields(WorkerOptions)}
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in given.items():
         if name in _NETWORK_OPTIONS:
             raise ArgumentError(

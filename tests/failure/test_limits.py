@@ -1,6 +1,8 @@
 """Each limit refuses what is past it, names its setting, and leaves the worker serving."""
 
 import os
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ import tensorflow_federated as tff
 
 import fedexec
 from fedexec.executors.threads import finish
-from fedexec.transport import addresses, encoding
+from fedexec.limits import GIB, Limits
+from fedexec.transport import addresses, encoding, link
 from tests.failure.nursery import wait_for
 from tests.failure.peers import RawCoordinator
 from tests.failure.programs import echo, expected, sum_given, summarise
@@ -157,6 +160,14 @@ def test_a_wrong_limit_is_an_error(limits, reason, sites, connect):
         connect(sites[0], limits=limits)
 
 
+def test_the_manual_has_every_limit_with_its_default():
+    page = (Path(__file__).parents[2] / "docs/failures.md").read_text()
+    rows = re.findall(r"^\| `(\w+)` \| ([\d,]+)( GiB)? \|", page.partition("## Limits")[2], re.M)
+    listed = {name: int(n.replace(",", "")) * (GIB if unit else 1) for name, n, unit in rows}
+    defaults = {name: value for name, value in vars(Limits()).items() if name != "setting"}
+    assert listed == {**defaults, "idle_seconds": link.IDLE_SECONDS}
+
+
 def test_strings_and_many_small_tensors_stay_out_of_the_message(sites, connect, monkeypatch):
     monkeypatch.setattr(encoding, "_INLINE_BYTES_IN_ALL", 100)
     connect(sites[0])
@@ -169,7 +180,7 @@ def test_strings_and_many_small_tensors_stay_out_of_the_message(sites, connect, 
     assert len(encoder.blobs) == 998
 
 
-@pytest.mark.skipif(not os.environ.get("FEDEXEC_TEST_HUGE"), reason="needs 14 GB and a minute")
+@pytest.mark.skipif(not os.environ.get("FEDEXEC_TEST_HUGE"), reason="needs FEDEXEC_TEST_HUGE=1")
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("kind", ["one tensor", "many tensors", "strings"])
 def test_values_over_2_gib_travel_both_ways(kind, start_worker, connect):
