@@ -1,6 +1,5 @@
 """Workers that a test may harm: whatever it does to the shared ones is undone after it."""
 
-import contextlib
 import tempfile
 from pathlib import Path
 
@@ -52,22 +51,6 @@ def sites(shared_sites):
         if worker.process.exit_code() is not None:
             worker.start()
     return shared_sites
-
-
-@pytest.fixture
-def cleanup():
-    with contextlib.ExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
-def start_worker(nursery, tmp_path, cleanup):
-    def start(name, *flags, **options):
-        worker = Worker(nursery, tmp_path, name, *flags, **options)
-        cleanup.callback(lambda: worker.process.kill())
-        return worker
-
-    return start
 
 
 @pytest.fixture
