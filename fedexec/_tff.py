@@ -5,6 +5,7 @@ Later versions of TFF move most of these names, so they stand in one place.
 
 import atexit
 import importlib.util
+from typing import Any
 
 if importlib.util.find_spec("tensorflow_federated") is None:
     raise ModuleNotFoundError(
@@ -37,13 +38,13 @@ def _mend_protocol_checks() -> None:
     TFF pins an old typing-extensions, which Jupyter cannot use. Newer ones raise a `TypeError`
     when asked whether such a wrapper follows a protocol.
     """
-    meta = type(trace.SupportsTracingProtocol)
+    meta: Any = type(trace.SupportsTracingProtocol)
     check = meta.__instancecheck__
     wrappers = (data_structures._DictWrapper, data_structures._TupleWrapper)
 
-    def instance_check(protocol: type, instance: object) -> bool:
+    def instance_check(protocol: type, instance: Any) -> bool:
         if type(instance) in wrappers:
-            instance = instance.__wrapped__  # type: ignore[attr-defined]
+            instance = instance.__wrapped__
         return check(protocol, instance)
 
     if meta.__module__ == "typing_extensions":

@@ -13,6 +13,8 @@ from fedexec.coordinator.routing import Route
 from fedexec.errors import FedexecError, WorkerUnavailableError
 from fedexec.transport.connection import Connection
 
+_MOST_NAMED = 10
+
 
 class Attendance:
     """A worker that is given up on stays so for the rest of the call.
@@ -82,9 +84,11 @@ class Attendance:
         if not self.lost:
             return
         outcome = "other workers ran all the clients"
-        if dropped := len(self.dropped):
+        if dropped := self.dropped:
+            labels = [repr(self.label(index)) for index in dropped[:_MOST_NAMED]]
+            labels += ["the rest in last_call.dropped"] * (len(dropped) > _MOST_NAMED)
             outcome = (
-                f"{dropped} of {len(self.chosen)} clients were dropped (see last_call.dropped)"
+                f"{len(dropped)} of {len(self.chosen)} clients were dropped ({', '.join(labels)})"
             )
         names = ", ".join(worker.name for worker in self.lost)
         causes = " ".join(dict.fromkeys(error._message for error in self.lost.values()))

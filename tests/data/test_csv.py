@@ -122,7 +122,7 @@ def test_a_bad_cell_is_named_and_not_quoted(tmp_path, content, dtype, reason):
         ("v,v\n1,2\n", ["several columns"]),
         ("n,v\na,2\nb,4\nTotal,6\n", ["row 4", "totals"]),
         ("", ["empty"]),
-        (gzip.compress(b"v\n" + b"1\n" * 99)[:-9], ["cut short"]),
+        (gzip.compress(b"v\n" + b"1\n" * 99, mtime=0)[:-9], ["cut short"]),
         (bytes(range(256)), ["not text"]),
     ],
 )
