@@ -58,6 +58,7 @@ py_library(
         deps = [":test_support"],
     )
     for area in [
+        "benchmarks",
         "data",
         "failure",
         "graphs",

@@ -24,8 +24,8 @@ import psutil
 import fedexec
 from benchmarks.compare.entrant import peak_bytes
 from fedexec.security import authority
-from tests.failure.nursery import Nursery
-from tests.failure.workers import Worker
+from tests.nursery import Nursery
+from tests.workers import Worker
 
 _FEATURES, _CLASSES, _EXAMPLES = 64, 10, 8
 _DISTINCT_FILES = 100

@@ -27,9 +27,9 @@ from absl import logging
 import fedexec
 from benchmarks.soak_model import build_process, write_site
 from fedexec.executors.threads import start_thread
-from tests.failure.nursery import PATIENCE, Nursery
-from tests.failure.relay import Relay
-from tests.failure.workers import Worker
+from tests.nursery import PATIENCE, Nursery
+from tests.relay import Relay
+from tests.workers import Worker
 
 SURVIVABLE = ("freeze", "cut", "partition")
 HARMS = (*SURVIVABLE, "kill", "terminate")

@@ -17,9 +17,9 @@ import tensorflow_federated as tff
 
 import fedexec
 from fedexec.transport.addresses import open_channel
-from tests.failure.nursery import Nursery
-from tests.failure.workers import Worker
+from tests.nursery import Nursery
 from tests.stock import stock_context, worker_binary
+from tests.workers import Worker
 
 
 class NoContext(tff.framework.SyncContext):
@@ -102,7 +102,7 @@ def run_worker(nursery, tmp_path, cleanup):
     def run(*flags):
         log = tmp_path / f"run-{next(numbers)}.log"
         argv = ["worker", *map(str, flags)]
-        process = nursery.start("tests.failure.workers:serve", argv, {}, log=log)
+        process = nursery.start("tests.workers:serve", argv, {}, log=log)
         cleanup.callback(process.kill)
         return process
 

@@ -9,9 +9,9 @@ import tensorflow_federated as tff
 import fedexec
 from fedexec.executors.threads import start_thread
 from tests.failure import programs
-from tests.failure.nursery import PATIENCE
-from tests.failure.relay import Relay
-from tests.failure.workers import Worker
+from tests.nursery import PATIENCE
+from tests.relay import Relay
+from tests.workers import Worker
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ import tensorflow_federated as tff
 from fedexec.limits import Limits
 from fedexec.transport import addresses, encoding, link
 from fedexec.transport.protocol_pb2 import Batch, Message
-from tests.failure.nursery import PATIENCE
+from tests.nursery import PATIENCE
 
 
 def whole(**fields):

@@ -12,8 +12,8 @@ import tensorflow_federated as tff
 import fedexec
 from fedexec.transport import conversation
 from fedexec.worker.calls import EXIT_STUCK
-from tests.failure.nursery import wait_for
 from tests.failure.programs import VALUES, expected, sum_given, summarise
+from tests.nursery import wait_for
 
 EVERYONE = list(VALUES)
 DEADLINE = 1000

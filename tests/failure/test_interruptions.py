@@ -12,8 +12,8 @@ import tensorflow_federated as tff
 
 import fedexec
 from fedexec.executors.threads import start_thread
-from tests.failure.nursery import PATIENCE, wait_for
 from tests.failure.programs import deviation, expected, summarise
+from tests.nursery import PATIENCE, wait_for
 
 MODES = ["STREAMING", "REQUEST_REPLY"]
 

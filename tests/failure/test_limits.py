@@ -13,9 +13,9 @@ import fedexec
 from fedexec.executors.threads import finish
 from fedexec.limits import GIB, Limits
 from fedexec.transport import addresses, encoding, link
-from tests.failure.nursery import wait_for
 from tests.failure.peers import RawCoordinator
 from tests.failure.programs import echo, expected, sum_given, summarise
+from tests.nursery import wait_for
 
 
 def at_clients(function):

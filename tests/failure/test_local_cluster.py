@@ -16,8 +16,8 @@ import tensorflow_federated as tff
 import fedexec
 from fedexec.clusters.plan import plan_workers
 from tests.failure import programs
-from tests.failure.nursery import PATIENCE, wait_for
 from tests.failure.programs import expected, summarise
+from tests.nursery import PATIENCE, wait_for
 
 
 def has_ended(process):

@@ -7,8 +7,8 @@ import pytest
 
 import fedexec
 from fedexec.executors.threads import start_thread
-from tests.failure.nursery import PATIENCE, wait_for
 from tests.failure.programs import VALUES, deviation, echo, expected, summarise
+from tests.nursery import PATIENCE, wait_for
 
 EVERYONE = list(VALUES)
 # How much later than `timeout` an error may come on a busy machine. gRPC alone takes 61 s.

@@ -6,8 +6,8 @@ import pytest
 
 import fedexec
 from tests.failure import programs
-from tests.failure.nursery import wait_for
 from tests.failure.programs import VALUES, deviation, expected, list_values, sum_given, summarise
+from tests.nursery import wait_for
 
 EVERYONE = list(VALUES)
 SURVIVORS = ["ann", "art", "cy"]

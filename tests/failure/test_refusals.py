@@ -12,9 +12,9 @@ import fedexec
 from fedexec._tff import computation_pb2, executor_pb2
 from fedexec._version import __version__
 from fedexec.transport import addresses, encoding, link, plain
-from tests.failure.nursery import PATIENCE
 from tests.failure.peers import RawCoordinator, echo_batch, raw_worker, whole
 from tests.failure.programs import expected, sum_given, summarise
+from tests.nursery import PATIENCE
 
 VECTOR = np.arange(3, dtype=np.uint8)
 
@@ -41,7 +41,7 @@ def test_a_port_that_is_taken_is_an_error_and_its_owner_carries_on(
     nursery, sites, tmp_path, connect, gate
 ):
     argv = ["worker", "--port", str(sites[0].port)]
-    second = nursery.start("tests.failure.workers:serve", argv, {}, log=tmp_path / "log")
+    second = nursery.start("tests.workers:serve", argv, {}, log=tmp_path / "log")
     assert second.wait() == 1
     assert f"Cannot listen on {sites[0].address}: the port is taken" in second.output
     connect(sites[0])

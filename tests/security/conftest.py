@@ -4,7 +4,7 @@ import pytest
 
 import fedexec
 from fedexec.security import authority
-from tests.failure.nursery import PATIENCE
+from tests.nursery import PATIENCE
 from tests.security.sites import VALUES, Site
 
 

@@ -7,7 +7,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
-from tests.failure.workers import Worker
+from tests.workers import Worker
 
 VALUES = {
     "north": {"ada": [1, 2], "bo": [30], "cy": [400, 5000]},

@@ -12,10 +12,10 @@ from fedexec import ComputationError, DataError, PolicyError, UnknownClientError
 from fedexec.executors.datasets import SerializedDataset
 from fedexec.transport import wire_errors
 from fedexec.transport.protocol_pb2 import Error
-from tests.failure.nursery import PATIENCE
-from tests.failure.relay import Relay
-from tests.failure.workers import Worker
+from tests.nursery import PATIENCE
+from tests.relay import Relay
 from tests.security.sites import IDS, total, totals, write_data
+from tests.workers import Worker
 
 MARKER = 1_987_654_321
 examples = fedexec.client_dataset({"value": tf.TensorSpec([], tf.int32)})

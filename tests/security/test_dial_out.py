@@ -11,7 +11,7 @@ import fedexec
 from fedexec import ArgumentError, PolicyError, WorkerUnavailableError
 from fedexec.transport import addresses, tunnel
 from fedexec.worker import join
-from tests.failure.nursery import PATIENCE, wait_for
+from tests.nursery import PATIENCE, wait_for
 from tests.security.sites import VALUES, add_up, secure_total, total, write_data
 
 

@@ -19,7 +19,7 @@ import yaml
 import fedexec
 from fedexec.worker.options import WorkerOptions
 from fedexec.worker.server import GRACE_SECONDS
-from tests.failure.nursery import PATIENCE, wait_for
+from tests.nursery import PATIENCE, wait_for
 from tests.service import study
 from tests.service.watched import get, metrics_port
 

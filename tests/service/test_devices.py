@@ -10,7 +10,7 @@ import tensorflow_federated as tff
 
 import fedexec
 from fedexec.worker.devices import prepare_device
-from tests.failure.nursery import wait_for
+from tests.nursery import wait_for
 from tests.service import study
 
 NORTH = study.CLIENTS["north"]

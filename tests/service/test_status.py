@@ -12,7 +12,7 @@ import tensorflow as tf
 import fedexec
 from fedexec.transport import link
 from fedexec.transport.protocol_pb2 import Message
-from tests.failure.nursery import PATIENCE
+from tests.nursery import PATIENCE
 from tests.service.watched import held_calls
 
 

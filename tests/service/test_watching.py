@@ -15,7 +15,7 @@ import fedexec
 from fedexec.security.certificates import Credentials
 from fedexec.transport import tls
 from fedexec.transport.addresses import open_channel
-from tests.failure.nursery import PATIENCE, wait_for
+from tests.nursery import PATIENCE, wait_for
 from tests.service import study
 from tests.service.watched import get, held_calls, metrics_port
 
@@ -63,7 +63,7 @@ def test_a_worker_that_dials_out_can_be_probed(nursery, tmp_path, cleanup):
     absent = cleanup.enter_context(socket.socket())
     absent.bind(("127.0.0.1", 0))
     argv = ["worker", "--join", f"127.0.0.1:{absent.getsockname()[1]}", "--metrics-port", "0"]
-    process = nursery.start("tests.failure.workers:serve", argv, {}, log=tmp_path / "log")
+    process = nursery.start("tests.workers:serve", argv, {}, log=tmp_path / "log")
     cleanup.callback(process.kill)
     port = metrics_port(process)
     assert get(port, "/healthz")[0] == 200
@@ -123,7 +123,7 @@ def test_metrics_are_on_loopback_unless_told_otherwise(start_worker, flag, host)
 
 def test_a_taken_metrics_port_stops_the_worker(north, nursery, tmp_path):
     argv = ["worker", "--port", "0", "--metrics-port", str(metrics_port(north.process))]
-    process = nursery.start("tests.failure.workers:serve", argv, {}, log=tmp_path / "second")
+    process = nursery.start("tests.workers:serve", argv, {}, log=tmp_path / "second")
     assert process.wait() == 1
     assert "already in use. Choose another --metrics-port" in process.output
 

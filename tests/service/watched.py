@@ -11,8 +11,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import fedexec
 from fedexec.executors.threads import start_thread
-from tests.failure.nursery import PATIENCE, wait_for
-from tests.failure.workers import Worker
+from tests.nursery import PATIENCE, wait_for
+from tests.workers import Worker
 
 
 def metrics_port(process):

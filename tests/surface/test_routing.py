@@ -9,9 +9,9 @@ import tensorflow_federated as tff
 
 import fedexec
 from fedexec import UnknownClientError
-from tests.failure.nursery import PATIENCE
-from tests.failure.workers import Worker
+from tests.nursery import PATIENCE
 from tests.security.sites import add_up, client_total, totals, write_data
+from tests.workers import Worker
 
 SITES = {"north": {"ada": [1], "3": [30], "1": [100]}, "south": {"bo": [2], "7": [70], "1": [200]}}
 

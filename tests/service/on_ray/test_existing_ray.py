@@ -8,7 +8,7 @@ import pytest
 
 import fedexec
 from fedexec.clusters import ray_worker
-from tests.failure.nursery import PATIENCE, wait_for
+from tests.nursery import PATIENCE, wait_for
 from tests.service import study
 from tests.service.on_ray.leftovers import others
 

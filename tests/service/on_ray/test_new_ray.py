@@ -20,7 +20,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 import fedexec
 from fedexec.security import authority
 from fedexec.transport.addresses import open_channel
-from tests.failure.nursery import PATIENCE, wait_for
+from tests.nursery import PATIENCE, wait_for
 from tests.service import study
 from tests.service.on_ray.leftovers import others
 

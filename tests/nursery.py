@@ -32,8 +32,8 @@ class Nursery:
     def __init__(self):
         self._lock = threading.Lock()
         self._parent = subprocess.Popen(
-            [sys.executable, "-u", "-m", "tests.failure.nursery"],
-            cwd=Path(__file__).parents[2],
+            [sys.executable, "-u", "-m", "tests.nursery"],
+            cwd=Path(__file__).parents[1],
             env={**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

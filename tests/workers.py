@@ -6,7 +6,7 @@ import importlib
 import re
 import signal
 
-from tests.failure.nursery import wait_for
+from tests.nursery import wait_for
 
 
 class Worker:
@@ -28,7 +28,7 @@ class Worker:
     def start(self):
         self._starts += 1
         self.process = self._nursery.start(
-            "tests.failure.workers:serve",
+            "tests.workers:serve",
             ["worker", "--port", str(self.port), *self._flags],
             self._constants,
             log=self._folder / f"{self.name}-{self._starts}.log",
