@@ -48,11 +48,11 @@ def main() -> None:
     test = workloads.scaled(
         workloads.fashion_mnist(options.data, "t10k"), np.arange(_TEST_EXAMPLES)
     )
-    results = {}
+    results, failures = {}, []
     for workload in map(WORKLOADS.get, options.workloads):
         names = []
         for name in dict.fromkeys(options.contenders):
-            if reason := reason_to_skip(CONTENDERS[name], workload.clients):
+            if reason := reason_to_skip(CONTENDERS[name], workload):
                 print(f"{workload.name}: skipping {name}: {reason}.", file=sys.stderr)
             else:
                 names.append(name)
@@ -60,23 +60,25 @@ def main() -> None:
             continue
         with tempfile.TemporaryDirectory() as folder:
             course = Course.lay_out(Path(folder), workload, train)
-            results[workload.name] = race(
-                course, names, test, turns=options.turns, turn_seconds=options.turn_seconds
-            )
+            try:
+                results[workload.name] = race(
+                    course, names, test, turns=options.turns, turn_seconds=options.turn_seconds
+                )
+            except ContenderFailed as error:  # The other workloads' results still stand.
+                failures.append(f"{workload.name}: {error}")
+                continue
         print(report.details(workload.name, results[workload.name]), end="\n\n", flush=True)
     if not results:
-        sys.exit("No contender could run.")
+        sys.exit("\n".join(failures) or "No contender could run.")
     for name in options.contenders:
         if CONTENDERS[name].function.startswith("remote:"):
             print(report.ratios(name, results), end="\n\n")
     if options.chart:
         chart.draw(results, options.chart)
     if not all(result.same_loss for found in results.values() for result in found.values()):
-        sys.exit("The contenders did not all reach the same loss, so their times do not compare.")
+        failures.append("The contenders' losses differ, so their times do not compare.")
+    sys.exit("\n".join(failures) or None)
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except ContenderFailed as error:
-        sys.exit(str(error))
+    main()

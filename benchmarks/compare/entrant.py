@@ -19,11 +19,13 @@ from typing import Any
 import psutil
 
 from benchmarks.compare.contenders import Contender
-from benchmarks.compare.workloads import Course
+from benchmarks.compare.workloads import Course, Workload
 
 ROOT = Path(__file__).parents[2]
 FLOWER_PYTHON = ROOT / ".venv-flower/bin/python"
 _PATIENCE_SECONDS = 900
+# Roughly what all the contenders together hold at their peaks.
+_COPIES_OF_THE_MODEL = 500
 # Ray looks for cloud metadata servers, and TFF's worker listens on every interface.
 _LOOPBACK_ONLY = [
     "unshare",
@@ -63,13 +65,17 @@ def can_isolate() -> bool:
         return False
 
 
-def reason_to_skip(contender: Contender, clients: int) -> str | None:
+def reason_to_skip(contender: Contender, workload: Workload) -> str | None:
     if contender.is_flower and not FLOWER_PYTHON.exists():
         return "Flower is not installed (make flower)"
     if contender.is_flower and not can_isolate():
         return "it needs a network namespace of its own, which unshare and ip could not make"
-    if clients > (contender.most_clients or clients):
-        return f"it would need {clients} processes"
+    if workload.clients > (contender.most_clients or workload.clients):
+        return f"it would need {workload.clients} processes"
+    if contender.gives_way:
+        model_bytes = sum(weight.nbytes for weight in workload.initial_weights())
+        if _COPIES_OF_THE_MODEL * model_bytes > psutil.virtual_memory().total:
+            return "it would not fit in memory beside the others"
     return None
 
 
@@ -145,5 +151,7 @@ class Entrant(contextlib.ExitStack):
         answered, _, _ = select.select([self._process.stdout], [], [], _PATIENCE_SECONDS)
         if not answered or not (line := self._process.stdout.readline()):
             log = self._log.read_text(errors="replace")[-3000:]
-            raise ContenderFailed(f"{self._contender.label} stopped. Its log ends:\n{log}")
+            raise ContenderFailed(
+                f"{self._contender.label} stopped, perhaps for lack of memory. Its log ends:\n{log}"
+            )
         return json.loads(line)

@@ -44,8 +44,8 @@ def test_a_contender_that_fails_shows_its_log(course):
 def test_flower_does_not_run_outside_a_network_namespace(monkeypatch, tmp_path):
     monkeypatch.setattr(entrant, "FLOWER_PYTHON", tmp_path)
     monkeypatch.setattr(entrant, "can_isolate", lambda: False)
-    assert "network namespace" in entrant.reason_to_skip(CONTENDERS["flower-simulation"], 10)
-    assert entrant.reason_to_skip(CONTENDERS["floor"], 10) is None
+    assert "network namespace" in entrant.reason_to_skip(CONTENDERS["flower-simulation"], TINY)
+    assert entrant.reason_to_skip(CONTENDERS["floor"], TINY) is None
 
 
 def test_missing_data_says_how_to_get_it(tmp_path):

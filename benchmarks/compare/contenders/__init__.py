@@ -9,6 +9,8 @@ class Contender(NamedTuple):
     label: str
     function: str
     most_clients: int | None = None
+    # Left out where the model is too large for all the contenders to be in memory at once.
+    gives_way: bool = False
 
     @property
     def is_flower(self) -> bool:
@@ -21,8 +23,9 @@ CONTENDERS = {
     "fedexec-sites": Contender("fedexec, stock process, data at sites", "remote:reading_at_sites"),
     "fed-avg": Contender("fedexec, build_fed_avg", "remote:build_fed_avg"),
     "stock": Contender("Stock TFF", "stock:default"),
-    "stock-iterator": Contender("Stock TFF, DATASET_ITERATOR", "stock:with_iterator"),
+    "stock-iterator": Contender(
+        "Stock TFF, DATASET_ITERATOR", "stock:with_iterator", gives_way=True
+    ),
     "flower-simulation": Contender("Flower, simulation", "flower:simulation"),
-    # It has a process for each client.
-    "flower-grpc": Contender("Flower, gRPC", "flower:over_grpc", most_clients=16),
+    "flower-grpc": Contender("Flower, gRPC", "flower:over_grpc", most_clients=16, gives_way=True),
 }
