@@ -42,11 +42,14 @@ def prepare(
                 f"examples.map(...), but returned a {type(examples).__name__}."
             )
     _as_batch(examples.element_spec)
-    tf.debugging.Assert(
+    check = tf.debugging.Assert(
         tf.not_equal(examples.cardinality(), tf.data.INFINITE_CARDINALITY),
         ["The client's examples never end. Leave out repeat(), or follow it with take()."],
     )
-    return examples
+    # A graph may run op by op, and an endless loop that came first would never reach the check.
+    with tf.control_dependencies([check]):
+        checked = tf.identity(tf.data.experimental.to_variant(examples))
+    return tf.data.experimental.from_variant(checked, examples.element_spec)
 
 
 def shuffled(examples: tf.data.Dataset, seed: tf.Tensor) -> tf.data.Dataset:

@@ -7,6 +7,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
+from fedexec.learning import batches
 from tests.learning import study
 
 
@@ -112,3 +113,10 @@ def test_endless_examples_are_an_error_and_not_a_hang(federation):
     evaluation = study.build_evaluation(**preprocessing(lambda examples: examples.repeat()))
     with pytest.raises(fedexec.FedexecError, match="Leave out repeat"):
         evaluation(tff.learning.models.ModelWeights(study.LINEAR, []), ["ada"])
+
+
+def test_the_check_for_endless_examples_comes_before_any_use_of_them():
+    with tf.Graph().as_default():
+        examples = batches.prepare(tf.data.Dataset.from_tensors((1, 2)).repeat(), {}, None)
+        waits_for = tf.data.experimental.to_variant(examples).op.control_inputs
+    assert ["Assert" in op.name for op in waits_for] == [True]
