@@ -42,6 +42,11 @@ class Limits:
     def for_worker(cls, overrides: Mapping[str, object]) -> Limits:
         return cls(setting="the worker's --limit {name}=N")._with(overrides, _AT_WORKER)
 
+    @property
+    def dataset_cache_bytes(self) -> int:
+        """The room for datasets that come as arguments, in each of their two forms."""
+        return self.graph_cache_bytes // 16
+
     def check(self, name: str, amount: int, what: str) -> None:
         if amount > getattr(self, name):
             raise PolicyError(

@@ -16,7 +16,7 @@ from fedexec.executors import datasets, plan, syntax, values
 from fedexec.executors.arguments import conform
 from fedexec.executors.base import LayerValue, named_elements, type_of
 from fedexec.executors.compiling import lower
-from fedexec.executors.eager import default_loader
+from fedexec.executors.eager import load_dataset
 from fedexec.executors.threads import in_thread
 
 
@@ -141,5 +141,5 @@ def _lowered(function: syntax.Function, _: tff.Type) -> syntax.Function:
 def _live(dataset: Any, type_: tff.SequenceType) -> Any:
     """An argument that is returned untouched was never loaded."""
     if isinstance(dataset, datasets.SerializedDataset):
-        return datasets.LiveDataset(default_loader().dataset(dataset.graph), type_.element)
+        return load_dataset(dataset, type_.element)
     return dataset

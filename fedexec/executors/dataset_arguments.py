@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 import warnings
 import weakref
@@ -20,6 +21,7 @@ _MOST_READY_BYTES = 2**28
 _ready: weakref.WeakKeyDictionary[Any, tuple[tff.Type, datasets.SerializedDataset]]
 _ready = weakref.WeakKeyDictionary()
 _ready_bytes = [0]
+_numbers = itertools.count(1)
 _lock = threading.RLock()  # A finalizer may run on the thread that holds it.
 
 
@@ -44,20 +46,20 @@ def conform_dataset(
             f"The dataset for {path} runs Python (from_generator or py_function), so it cannot "
             "travel to a worker. Build it from tensors, or have the site load it: --loader."
         )
-    if is_unchanging(graph):
-        _remember(given, wanted, serialized)
-    return serialized
+    return _remember(given, wanted, serialized) if is_unchanging(graph) else serialized
 
 
 def _remember(
     dataset: tf.data.Dataset, wanted: tff.Type, serialized: datasets.SerializedDataset
-) -> None:
+) -> datasets.SerializedDataset:
     size = len(serialized.graph)
     with _lock:
         if _ready_bytes[0] + size <= _MOST_READY_BYTES:
+            serialized = datasets.SerializedDataset(serialized.graph, next(_numbers))
             _ready[dataset] = (wanted, serialized)
             _count_bytes(size)
             weakref.finalize(serialized, _count_bytes, -size)
+    return serialized
 
 
 def _count_bytes(change: int) -> None:

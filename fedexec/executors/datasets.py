@@ -13,13 +13,7 @@ from tensorflow.python.data.ops import dataset_ops
 from fedexec._tff import tf, tff
 from fedexec.errors import ComputationError
 from fedexec.graphs import failures
-
-
-@dataclasses.dataclass(frozen=True)
-class SerializedDataset:
-    """A dataset's graph, which nothing has checked or run yet."""
-
-    graph: bytes = dataclasses.field(repr=False)
+from fedexec.graphs.serialized import SerializedDataset
 
 
 class LiveDataset(dataset_ops._VariantDataset):

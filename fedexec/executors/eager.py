@@ -27,6 +27,10 @@ from fedexec.graphs.loader import GraphLoader, LoadedGraph
 default_loader = functools.cache(GraphLoader)
 
 
+def load_dataset(dataset: datasets.SerializedDataset, element: tff.Type) -> datasets.LiveDataset:
+    return datasets.LiveDataset(default_loader().dataset(dataset), element)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Partial:
     """A lambda that returns a function, with the arguments that it has had so far."""
@@ -106,7 +110,7 @@ class EagerTFExecutor(Executor):
         if isinstance(type_, tff.StructType):
             return tuple([self._to_tensors(part, field) for part, field in zip(value, type_)])
         if isinstance(value, datasets.SerializedDataset):
-            return self._loader.dataset(value.graph)
+            return self._loader.dataset(value)
         if isinstance(type_, tff.SequenceType):
             return tf.data.experimental.to_variant(value)
         if isinstance(type_, tff.FederatedType):
@@ -208,7 +212,8 @@ def _signature(graph: syntax.Graph, on_elements: bool) -> Signature:
         inputs = [inputs[i] for i in datasets.component_order(type_.parameter)]
         order = datasets.component_order(type_.result)
         outputs, dtypes = [outputs[i] for i in order], [dtypes[i] for i in order]
-    return Signature(inputs, outputs, [d.as_datatype_enum for d in dtypes], proto.initialize_op)
+    enums = [dtype.as_datatype_enum for dtype in dtypes]
+    return Signature(inputs, outputs, enums, proto.initialize_op, in_dataset=on_elements)
 
 
 def _tensor_names(binding: computation_pb2.TensorFlow.Binding) -> Sequence[str]:

@@ -22,12 +22,17 @@ from fedexec.graphs.nodes import (
 
 @dataclasses.dataclass(frozen=True)
 class Signature:
-    """Which tensors of a graph are fed and fetched, and the op to run before the rest."""
+    """Which tensors of a graph are fed and fetched, and the op to run before the rest.
+
+    Attributes:
+        in_dataset: Whether a dataset will call the function, where otherwise fedexec does.
+    """
 
     inputs: Sequence[str]
     outputs: Sequence[str]
     output_dtypes: Sequence[int]
     initializer: str = ""
+    in_dataset: bool = False
 
 
 def move_into_function(graph: GraphDef, signature: Signature, name: str) -> FunctionDef:

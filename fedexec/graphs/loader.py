@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 import secrets
 import threading
 
@@ -22,6 +21,7 @@ from fedexec.graphs.placement import pin_datasets
 from fedexec.graphs.plain_iterators import skip_dataset_tuning
 from fedexec.graphs.prints import tame_prints
 from fedexec.graphs.reduce_loops import rewrite_reductions
+from fedexec.graphs.serialized import SerializedDataset
 from fedexec.graphs.site_calls import SiteServices
 from fedexec.graphs.straight_line import straighten
 from fedexec.graphs.unchanging import is_unchanging
@@ -46,7 +46,7 @@ class GraphLoader:
         )
         # Programs tend to pass the same datasets in every round.
         self._datasets: cachetools.LRUCache = cachetools.LRUCache(
-            self._limits.graph_cache_bytes // 16, getsizeof=lambda entry: entry[1]
+            self._limits.dataset_cache_bytes, getsizeof=lambda entry: entry[1]
         )
         self._cache_lock = threading.Lock()
         self._load_lock = threading.Lock()
@@ -62,20 +62,20 @@ class GraphLoader:
             # A queue keeps its state between runs, so its graph is loaded for each. And one of its
             # ops may wait for another, so they cannot run one by one.
             has_queue = any(op.encode() in serialized for op in isolate.QUEUES)
-            straight = calling_thread.is_possible() and not has_queue
+            straight = calling_thread.is_possible() and not has_queue and not signature.in_dataset
             loaded = self._load(serialized, signature, straight)
             if loaded.size <= self._loaded.maxsize and not has_queue:
                 with self._cache_lock:
                     self._loaded[key] = loaded
             return loaded
 
-    def dataset(self, serialized: bytes) -> tf.Tensor:
+    def dataset(self, serialized: SerializedDataset) -> tf.Tensor:
         """Builds the dataset that a graph describes, and returns its variant tensor."""
-        name = f"fedexec_{hashlib.sha256(serialized).hexdigest()[:32]}"
+        name = f"fedexec_{serialized.digest[:32]}"
         with self._cache_lock:
             if (known := self._datasets.get(name)) is not None:
                 return known[0]
-        graph = self._admit(serialized, name)
+        graph = self._admit(serialized.graph, name)
         try:
             variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
         except tf.errors.OpError as error:
@@ -102,7 +102,8 @@ class GraphLoader:
         # Not named by content: an evicted copy would take the functions of its successor along.
         name = f"fedexec_{secrets.token_hex(8)}"
         graph = self._admit(serialized, name)
-        if not self._confined and tf.variant.as_datatype_enum in signature.output_dtypes:
+        returns_dataset = tf.variant.as_datatype_enum in signature.output_dtypes
+        if returns_dataset and not self._confined:
             name_constant_tables(graph)
         function = move_into_function(graph, signature, name)
         drop_dead_initializers(graph, function, producer(signature.initializer))
@@ -111,7 +112,8 @@ class GraphLoader:
         pin_datasets(graph)
         load_plain = None
         if straight:
-            straighten(graph, function)
+            # A dataset takes its functions along, perhaps to a machine without oneDNN.
+            straighten(graph, function, inline=not returns_dataset)
             if not check.prints(graph):  # It would print twice.
                 load_plain = functools.partial(self._load, serialized, signature, straight=False)
         try:

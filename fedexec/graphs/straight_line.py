@@ -2,8 +2,8 @@
 
 Its usual executor hands every op to a pool of threads, which costs more than a small op does. Its
 single-threaded one cannot branch, so loops and costly branches move into calls that go to the pool.
-A reduction's loop stays on the calling thread, and hands the pool one whole step at a time: only
-a call gets TensorFlow's optimiser and its oneDNN kernels, which the body of a loop does not.
+A reduction's loop stays on the calling thread. So does its step if it can be inlined; otherwise
+the pool gets one whole step at a time.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from collections.abc import Mapping
 from tensorflow.core.framework.types_pb2 import DT_INT32
 
 from fedexec.graphs import reduce_loops, site_calls
+from fedexec.graphs.inline_steps import HEAVY, inline_step
 from fedexec.graphs.nodes import (
     CALL_OPS,
     FunctionDef,
@@ -32,18 +33,16 @@ _LOOPS = frozenset({"While", "StatelessWhile"})
 _SINGLE_THREADED = b"SINGLE_THREADED_EXECUTOR"
 # Parts of the names of ops that wait for other threads, or that only the usual executor knows.
 _NOT_STRAIGHT = ("Dataset", "Iterator", "Switch", "Merge", "Enter", "Ref", site_calls.OP)
-# The same for ops that are far faster in oneDNN.
-_HEAVY = ("MatMul", "Einsum", "Conv", "Pool", "Norm")
 
 
-def straighten(graph: GraphDef, main: FunctionDef) -> None:
+def straighten(graph: GraphDef, main: FunctionDef, *, inline: bool) -> None:
     library = functions_by_name(graph)
     pending, seen = [main], set()
     while pending:
         function = pending.pop()
         for index, node in enumerate(function.node_def):
             if (step := reduce_loops.step_of(node, library)) is not None:
-                if _never_waits(step, library):
+                if _never_waits(step, library) and not (inline and inline_step(node, library)):
                     step.attr["executor_type"].s = _SINGLE_THREADED
             elif node.op in _CHOICES and _is_light(node, library):
                 node.attr.pop("_lower_using_switch_merge", None)  # The op itself can then choose.
@@ -65,9 +64,9 @@ def _is_compiled(holder: NodeDef | FunctionDef) -> bool:
 
 
 def _is_light(choice: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
-    """Whether the branches are plain ops that would gain nothing from being in a call."""
+    """Whether the branches would gain nothing from being in a call."""
     return _never_waits(choice, library) and not any(
-        node.op in CALL_OPS or node.op in library or any(part in node.op for part in _HEAVY)
+        any(part in node.op for part in HEAVY)
         for name in reachable_functions([choice], library)
         for node in library[name].node_def
     )

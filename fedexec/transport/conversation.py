@@ -15,6 +15,7 @@ from absl import logging
 from fedexec import cancellation
 from fedexec.errors import FedexecError, PolicyError
 from fedexec.transport import wire_errors
+from fedexec.transport.kept import KeptDatasets
 from fedexec.transport.link import Link, Received
 from fedexec.transport.protocol_pb2 import Hello, Message
 
@@ -43,6 +44,7 @@ class Conversation:
     def __init__(self, link: Link, hello: Hello, name: str) -> None:
         self.link, self.hello, self.name = link, hello, name
         self.sent_computations: set[bytes] = set()
+        self.sent_datasets = KeptDatasets(hello.dataset_bytes)
         self.catalogue_version = ""
         self._ids = itertools.count(1)
         self._lock = threading.Lock()

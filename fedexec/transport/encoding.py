@@ -14,6 +14,7 @@ from fedexec._tff import computation_pb2, tff
 from fedexec.errors import ArgumentError
 from fedexec.executors import datasets, syntax, values
 from fedexec.limits import MAX_NESTING, TOO_DEEP, Limits
+from fedexec.transport.kept import KeptDatasets, Missing
 from fedexec.transport.link import ProtocolError
 from fedexec.transport.protocol_pb2 import Leaf, Value
 
@@ -52,12 +53,19 @@ def _packs_in_columns(member: tff.Type) -> bool:
 
 
 class Encoder:
-    """Writes the values of one message. Computations in `known` travel as their digest alone."""
+    """Writes the values of one message.
 
-    def __init__(self, known: Container[bytes] = ()) -> None:
+    Args:
+        known: The digests of the computations that the other end has.
+        kept: The datasets that it has, by number.
+    """
+
+    def __init__(self, known: Container[bytes] = (), kept: KeptDatasets | None = None) -> None:
         self.blobs: list[Any] = []
         self.digests: set[bytes] = set()
-        self._known = known
+        self.numbered: dict[int, datasets.SerializedDataset] = {}
+        self.left_out_a_dataset = False
+        self._known, self._kept = known, kept
         self._inline_room = _INLINE_BYTES_IN_ALL
 
     def write(self, value: Any, type_: tff.Type, into: Value) -> None:
@@ -67,7 +75,7 @@ class Encoder:
             for part, field in zip(value, type_):
                 self.write(part, field, into)
         elif isinstance(type_, tff.SequenceType):
-            self._content(datasets.serialize(value).graph, into.leaves.add())
+            self._dataset(datasets.serialize(value), into.leaves.add())
         elif isinstance(type_, tff.FunctionType):
             leaf = into.leaves.add(digest=value.digest)
             if value.digest not in self._known and value.digest not in self.digests:
@@ -85,6 +93,15 @@ class Encoder:
             else:
                 for member in value:
                     self.write(member, type_.member, into)
+
+    def _dataset(self, dataset: datasets.SerializedDataset, leaf: Leaf) -> None:
+        leaf.dataset = dataset.number
+        if self._kept is not None and self._kept.get(dataset.number):
+            self.left_out_a_dataset = True
+        elif dataset.number not in self.numbered:
+            self._content(dataset.graph, leaf)
+        if dataset.number:
+            self.numbered[dataset.number] = dataset
 
     def _tensor(self, value: Any, type_: tff.TensorType, leaf: Leaf) -> None:
         array = np.asarray(value, _dtype(type_), order="C")
@@ -113,6 +130,7 @@ class Decoder:
 
     Args:
         load_function: From a digest and the content, if that was sent, to a computation.
+        find_dataset: From a number to the dataset that an earlier message brought, if any.
     """
 
     def __init__(
@@ -120,7 +138,10 @@ class Decoder:
         blobs: Sequence[np.ndarray],
         limits: Limits,
         load_function: Callable[[bytes, bytes | None], syntax.Function] | None = None,
+        find_dataset: Callable[[int], datasets.SerializedDataset | None] | None = None,
     ) -> None:
+        self.numbered: dict[int, datasets.SerializedDataset] = {}
+        self._find_dataset = find_dataset
         self._blobs, self._limits, self._load_function = blobs, limits, load_function
         self._tensor_bytes = 0
 
@@ -141,7 +162,7 @@ class Decoder:
         if isinstance(type_, tff.TensorType):
             return self._tensor(leaf, type_)
         if isinstance(type_, tff.SequenceType):
-            return datasets.SerializedDataset(self._content(leaf).tobytes())
+            return self._dataset(leaf)
         if isinstance(type_, tff.FunctionType) and self._load_function is not None:
             sent = leaf.WhichOneof("content") is not None
             return self._load_function(leaf.digest, self._content(leaf).tobytes() if sent else None)
@@ -156,6 +177,19 @@ class Decoder:
             for leaf_type in datasets.leaf_types(member)
         ]
         return [values.unflatten((c[row, ...] for c in columns), member) for row in range(count)]
+
+    def _dataset(self, leaf: Leaf) -> datasets.SerializedDataset:
+        if leaf.WhichOneof("content") is not None:
+            dataset = datasets.SerializedDataset(self._content(leaf).tobytes())
+        elif not leaf.dataset or self._find_dataset is None:
+            raise ProtocolError("a dataset without its graph")
+        elif found := self.numbered.get(leaf.dataset) or self._find_dataset(leaf.dataset):
+            dataset = found
+        else:
+            raise Missing
+        if leaf.dataset:
+            self.numbered[leaf.dataset] = dataset
+        return dataset
 
     def _tensor(self, leaf: Leaf, type_: tff.TensorType) -> np.ndarray:
         shape, dtype = tuple(leaf.shape), _dtype(type_)

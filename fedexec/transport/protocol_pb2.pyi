@@ -6,13 +6,13 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Message(_message.Message):
-    __slots__ = ("id", "hello", "batch", "result", "error", "missing_computation", "catalogue", "cancel", "release", "catalogue_version")
+    __slots__ = ("id", "hello", "batch", "result", "error", "missing", "catalogue", "cancel", "release", "catalogue_version")
     ID_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
     RESULT_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
-    MISSING_COMPUTATION_FIELD_NUMBER: _ClassVar[int]
+    MISSING_FIELD_NUMBER: _ClassVar[int]
     CATALOGUE_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
@@ -22,15 +22,15 @@ class Message(_message.Message):
     batch: Batch
     result: Value
     error: Error
-    missing_computation: bool
+    missing: bool
     catalogue: Catalogue
     cancel: bool
     release: int
     catalogue_version: str
-    def __init__(self, id: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., result: _Optional[_Union[Value, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., missing_computation: bool = ..., catalogue: _Optional[_Union[Catalogue, _Mapping]] = ..., cancel: bool = ..., release: _Optional[int] = ..., catalogue_version: _Optional[str] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., result: _Optional[_Union[Value, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., missing: bool = ..., catalogue: _Optional[_Union[Catalogue, _Mapping]] = ..., cancel: bool = ..., release: _Optional[int] = ..., catalogue_version: _Optional[str] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "version", "heartbeat_seconds", "chunk_bytes", "name", "instance", "has_data", "shared", "tensorflow_version", "clients", "running_calls", "waiting_calls")
+    __slots__ = ("protocol", "version", "heartbeat_seconds", "chunk_bytes", "name", "instance", "has_data", "shared", "tensorflow_version", "clients", "running_calls", "waiting_calls", "dataset_bytes")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,7 @@ class Hello(_message.Message):
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
     RUNNING_CALLS_FIELD_NUMBER: _ClassVar[int]
     WAITING_CALLS_FIELD_NUMBER: _ClassVar[int]
+    DATASET_BYTES_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
     heartbeat_seconds: float
@@ -55,7 +56,8 @@ class Hello(_message.Message):
     clients: int
     running_calls: int
     waiting_calls: int
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., heartbeat_seconds: _Optional[float] = ..., chunk_bytes: _Optional[int] = ..., name: _Optional[str] = ..., instance: _Optional[str] = ..., has_data: bool = ..., shared: bool = ..., tensorflow_version: _Optional[str] = ..., clients: _Optional[int] = ..., running_calls: _Optional[int] = ..., waiting_calls: _Optional[int] = ...) -> None: ...
+    dataset_bytes: int
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., heartbeat_seconds: _Optional[float] = ..., chunk_bytes: _Optional[int] = ..., name: _Optional[str] = ..., instance: _Optional[str] = ..., has_data: bool = ..., shared: bool = ..., tensorflow_version: _Optional[str] = ..., clients: _Optional[int] = ..., running_calls: _Optional[int] = ..., waiting_calls: _Optional[int] = ..., dataset_bytes: _Optional[int] = ...) -> None: ...
 
 class Catalogue(_message.Message):
     __slots__ = ("version", "client_ids")
@@ -112,16 +114,18 @@ class Value(_message.Message):
     def __init__(self, type: _Optional[bytes] = ..., leaves: _Optional[_Iterable[_Union[Leaf, _Mapping]]] = ...) -> None: ...
 
 class Leaf(_message.Message):
-    __slots__ = ("shape", "inline", "blob", "digest")
+    __slots__ = ("shape", "inline", "blob", "digest", "dataset")
     SHAPE_FIELD_NUMBER: _ClassVar[int]
     INLINE_FIELD_NUMBER: _ClassVar[int]
     BLOB_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
+    DATASET_FIELD_NUMBER: _ClassVar[int]
     shape: _containers.RepeatedScalarFieldContainer[int]
     inline: bytes
     blob: int
     digest: bytes
-    def __init__(self, shape: _Optional[_Iterable[int]] = ..., inline: _Optional[bytes] = ..., blob: _Optional[int] = ..., digest: _Optional[bytes] = ...) -> None: ...
+    dataset: int
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., inline: _Optional[bytes] = ..., blob: _Optional[int] = ..., digest: _Optional[bytes] = ..., dataset: _Optional[int] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("kind", "message", "client_id", "position")

@@ -15,7 +15,7 @@ from fedexec.errors import ArgumentError, ComputationError, PolicyError
 from fedexec.executors import datasets, values
 from fedexec.executors.arguments import conform
 from fedexec.executors.base import type_of
-from fedexec.executors.eager import default_loader
+from fedexec.executors.eager import load_dataset
 from fedexec.graphs import check
 from fedexec.limits import Limits
 from fedexec.transport import addresses
@@ -102,7 +102,7 @@ class RemoteExecutor(tff.framework.RemoteExecutor):
                 "Return its elements instead.",
                 worker=self._name,
             )
-        return datasets.LiveDataset(default_loader().dataset(dataset.graph), type_.element)
+        return load_dataset(dataset, type_.element)
 
     def _check_has_executor_id(self) -> None:
         if self._executor_id is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import grpc
@@ -148,9 +148,13 @@ class StreamingStub(Stub):
     def compute(self, request: ComputeRequest) -> Any:
         operations, self._queued = self._queued, []
         fields = {"dispose": self._take_disposed(), "compute": request.name}
-        reply = self._send(operations, fields, self._conversation.sent_computations)
-        if reply.message.missing_computation:  # The worker has evicted it, and has done nothing.
-            reply = self._send(operations, fields, ())
+        conversation = self._conversation
+        encoder = encoding.Encoder(conversation.sent_computations, conversation.sent_datasets)
+        reply = self._send(operations, fields, encoder)
+        if reply.message.missing:  # The worker has evicted something, and has done nothing.
+            if encoder.left_out_a_dataset:
+                conversation.sent_datasets.expect_less()
+            reply = self._send(operations, fields, encoding.Encoder())
         return encoding.Decoder(reply.blobs, self._limits).read(reply.message.result, request.type)
 
     def dispose_executor(self, request: Any) -> executor_pb2.DisposeExecutorResponse:
@@ -167,14 +171,14 @@ class StreamingStub(Stub):
         self,
         operations: list[tuple[Operation, ValueRequest | None]],
         fields: dict[str, Any],
-        known: Container[bytes],
+        encoder: encoding.Encoder,
     ) -> link.Received:
         message = Message(batch={"executor": self._executor, "clients": self._clients, **fields})
-        encoder = encoding.Encoder(known)
         for operation, request in operations:
             message.batch.operations.append(operation)
             if request is not None:
                 encoder.write(request.value, request.type, message.batch.operations[-1].value)
         reply = self._conversation.request(message, encoder.blobs, self._traffic)
         self._conversation.sent_computations |= encoder.digests
+        self._conversation.sent_datasets.note(encoder.numbered, hold=False)
         return reply

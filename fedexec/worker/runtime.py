@@ -28,6 +28,7 @@ from fedexec.graphs.loader import GraphLoader
 from fedexec.security.audit import Entry
 from fedexec.security.masks import Masker
 from fedexec.transport import wire_errors
+from fedexec.transport.kept import KeptDatasets, Missing
 from fedexec.transport.link import ProtocolError
 from fedexec.transport.protocol_pb2 import Error
 from fedexec.worker.calls import Calls
@@ -41,10 +42,6 @@ from fedexec.worker.records import Records
 from fedexec.worker.session import Session
 
 
-class MissingComputation(Exception):
-    """A computation was named by its digest, and is not here."""
-
-
 class Runtime:
     """With `trusted`, a worker without data reads whatever its user can, as TFF does."""
 
@@ -55,6 +52,7 @@ class Runtime:
         self.gate, self.records = gate, records
         self.instance = secrets.token_hex(16)
         self.calls = Calls(self.limits)
+        self.datasets = KeptDatasets(self.limits.dataset_cache_bytes)
         device = prepare_device(options.device)
         self.site: Site | None = None
         self._tracker: ReadTracker | None = None
@@ -113,7 +111,7 @@ class Runtime:
             if (entry := self._computations.get(digest)) is not None:
                 return entry[0]
         if serialized is None:
-            raise MissingComputation
+            raise Missing
         self.limits.check(
             "computation_bytes", len(serialized), "The size of a computation in bytes"
         )

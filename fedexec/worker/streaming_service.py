@@ -17,9 +17,10 @@ from fedexec.executors.threads import finish
 from fedexec.security.audit import Entry
 from fedexec.security.policy import Policy
 from fedexec.transport import encoding, link
+from fedexec.transport.kept import Missing
 from fedexec.transport.protocol_pb2 import Batch, Hello, Message
 from fedexec.worker.gate import Caller
-from fedexec.worker.runtime import MissingComputation, Runtime
+from fedexec.worker.runtime import Runtime
 from fedexec.worker.session import Session
 
 
@@ -83,6 +84,7 @@ class _Coordinator:
         self.sessions: dict[int, Session] = {}
         self._runtime, self._name, self._caller = runtime, name, caller
         self._running: dict[int, Cancellation] = {}
+        self._mark = object()  # So that no other coordinator can name this one's datasets.
 
     def serve(self, frames: Iterator[bytes], coordinators: int) -> None:
         try:
@@ -127,6 +129,7 @@ class _Coordinator:
             clients=runtime.count_clients(),
             running_calls=running,
             waiting_calls=waiting,
+            dataset_bytes=runtime.limits.dataset_cache_bytes,
         )
         self.link.heartbeat_seconds = min(2.0, max(0.05, hello.heartbeat_seconds))
         self.link.chunk_bytes = min(link.LOCAL_CHUNK_BYTES, max(2**12, hello.chunk_bytes))
@@ -181,8 +184,8 @@ class _Coordinator:
                 with session.lock, self._runtime.calls.admitted(self._running[request.id]):
                     work = self._run(received, session, reply, gate.admit(self._caller), entry)
                     self._send(reply, entry, finish(work))
-        except MissingComputation:
-            self.link.send(Message(id=request.id, missing_computation=True))
+        except Missing:
+            self.link.send(Message(id=request.id, missing=True))
         except Cancelled as cancelled:
             self._runtime.report(entry, cancelled)
         except Exception as error:
@@ -216,14 +219,9 @@ class _Coordinator:
         policy: Policy,
         entry: Entry,
     ) -> list[Any]:
-        batch, runtime = received.message.batch, self._runtime
-        decoder = encoding.Decoder(received.blobs, runtime.limits, runtime.computation)
+        batch = received.message.batch
         # All are read before any is used, so that a batch that must be resent has done nothing.
-        given = {}
-        for operation in batch.operations:
-            if operation.HasField("value"):
-                type_ = encoding.decode_type(operation.value.type)
-                given[operation.name] = (decoder.read(operation.value, type_), type_)
+        given = self._read_values(received)
         for operation in batch.operations:
             name, kind = operation.name, operation.WhichOneof("kind")
             if kind == "value":
@@ -240,3 +238,19 @@ class _Coordinator:
         reply.result.SetInParent()
         encoder.write(value, type_, reply.result)
         return encoder.blobs
+
+    def _read_values(self, received: link.Received) -> dict[str, tuple[Any, Any]]:
+        runtime, mark = self._runtime, self._mark
+        decoder = encoding.Decoder(
+            received.blobs,
+            runtime.limits,
+            runtime.computation,
+            lambda number: runtime.datasets.get((mark, number)),
+        )
+        given = {}
+        for operation in received.message.batch.operations:
+            if operation.HasField("value"):
+                type_ = encoding.decode_type(operation.value.type)
+                given[operation.name] = (decoder.read(operation.value, type_), type_)
+        runtime.datasets.note({(mark, n): d for n, d in decoder.numbered.items()}, hold=True)
+        return given

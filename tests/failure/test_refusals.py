@@ -126,7 +126,7 @@ def test_a_bad_request_is_refused_and_its_stream_goes_on(sites):
     with RawCoordinator(sites[0]) as coordinator:
         answers = [coordinator.ask(batch=batch).error.message for batch, _ in BAD_REQUESTS]
         assert [a for a, (_, reason) in zip(answers, BAD_REQUESTS) if reason not in a] == []
-        assert "does not know" in coordinator.ask(missing_computation=True).error.message
+        assert "does not know" in coordinator.ask(missing=True).error.message
         assert_serves(coordinator)
 
 
@@ -171,7 +171,7 @@ BAD_REPLIES = {
         fedexec.ComputationError,
     ),
     "amnesia": (
-        lambda number: [whole(id=number, missing_computation=True)],
+        lambda number: [whole(id=number, missing=True)],
         fedexec.ComputationError,
     ),
     "a huge value": (lambda number: [start(number, 10, 2**50)], fedexec.PolicyError),

@@ -29,7 +29,7 @@ class Loaded:
 
     def __init__(self, computation, without=(), services=None):
         parsed = syntax.as_function(computation)
-        skipped = {name: lambda *_: None for name in without}
+        skipped = {name: lambda *_, **__: None for name in without}
         spy = mock.Mock(wraps=loader.LoadedGraph)
         with mock.patch.multiple(loader, LoadedGraph=spy, **skipped):
             self._loaded = loader.GraphLoader(services=services).load(

@@ -24,7 +24,7 @@ def elements(variant, like):
 )
 def test_a_plain_dataset_is_built_once_and_stays_the_same(make):
     dataset, loader = make(), GraphLoader()
-    graph = datasets.serialize(dataset).graph
+    graph = datasets.serialize(dataset)
     first = loader.dataset(graph)
     assert loader.dataset(graph) is first
     expected = [element.tolist() for element in dataset.as_numpy_iterator()]
@@ -45,7 +45,7 @@ def test_a_plain_dataset_is_built_once_and_stays_the_same(make):
 def test_a_dataset_with_state_or_files_is_built_afresh(make, tmp_path):
     (tmp_path / "file").write_text("text")
     dataset, loader = make(str(tmp_path / "file")), GraphLoader()
-    graph = datasets.serialize(dataset).graph
+    graph = datasets.serialize(dataset)
     assert loader.dataset(graph) is not loader.dataset(graph)
 
 
@@ -54,13 +54,13 @@ def test_datasets_that_differ_in_one_value_stay_apart():
     for value in (1, 2):
         zeros[500] = value
         dataset = Dataset.from_tensor_slices(zeros)
-        assert sum(elements(loader.dataset(datasets.serialize(dataset).graph), dataset)) == value
+        assert sum(elements(loader.dataset(datasets.serialize(dataset)), dataset)) == value
 
 
 def test_the_datasets_that_are_kept_are_bounded():
     loader = GraphLoader(Limits(graph_cache_bytes=2**24))
     small, other, large = (
-        datasets.serialize(Dataset.from_tensor_slices(np.arange(count))).graph
+        datasets.serialize(Dataset.from_tensor_slices(np.arange(count)))
         for count in (80_000, 80_001, 200_000)
     )
     first = loader.dataset(small)
