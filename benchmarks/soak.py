@@ -26,7 +26,7 @@ from absl import logging
 
 import fedexec
 from benchmarks.soak_model import build_process, write_site
-from fedexec.executors.threads import start_thread
+from fedexec.executors.spare_threads import start_thread
 from tests.nursery import PATIENCE, Nursery
 from tests.relay import Relay
 from tests.workers import Worker

@@ -136,6 +136,7 @@ def _greet(endpoint: Endpoint, timeout: float) -> Message:
     from fedexec.limits import Limits
     from fedexec.transport import link
     from fedexec.transport.protocol_pb2 import Hello, Message
+    from fedexec.transport.wire_errors import why_unreachable
 
     stream = link.Link(Limits(value_bytes=2**20))
     hello = Hello(protocol=link.PROTOCOL_VERSION, version=__version__, heartbeat_seconds=2)
@@ -157,7 +158,9 @@ def _greet(endpoint: Endpoint, timeout: float) -> Message:
             elif fault := endpoint.diagnose():
                 reason = f"{fault[0].upper()}{fault[1:]}."
             else:
-                reason = f"It cannot be reached. {endpoint.mend()} ({error.details()})"
+                reason = (
+                    f"It cannot be reached. {endpoint.mend()} ({why_unreachable(error.details())})"
+                )
         finally:
             stream.close()
     raise WorkerUnavailableError(reason)

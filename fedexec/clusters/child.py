@@ -33,7 +33,3 @@ def _follow_parent(folder: str) -> None:
         pass
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

@@ -4,25 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
 import shutil
-import tempfile
 import threading
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from fedexec.clusters.base import Cluster, folder_for_sockets
 from fedexec.clusters.local_worker import LocalWorker
 from fedexec.clusters.plan import Data, plan_workers
 from fedexec.display import html_table, release_outputs
 from fedexec.transport.addresses import ClusterAddress
 
-# A Unix socket's path ends at 107 bytes, and gRPC reads it as a URI.
-_FIT_FOR_SOCKETS = re.compile(r"[\w./-]{1,70}", re.ASCII)
 
-
-class LocalCluster:
+class LocalCluster(Cluster):
     """Starts real worker processes, and returns once they are listening.
 
     They listen on Unix sockets in a private folder. They end on `close`, when nothing refers to
@@ -38,6 +34,7 @@ class LocalCluster:
 
     Raises:
         ArgumentError: If an option is wrong, or a worker cannot use its data.
+        WorkerUnavailableError: If a worker crashes as it starts, or takes five minutes.
     """
 
     def __init__(
@@ -49,8 +46,7 @@ class LocalCluster:
     ) -> None:
         release_outputs(LocalCluster)
         planned = plan_workers(data, workers, worker_options)
-        fit = _FIT_FOR_SOCKETS.fullmatch(tempfile.gettempdir())
-        folder = Path(tempfile.mkdtemp(prefix="fedexec-", dir=None if fit else "/tmp"))
+        folder = folder_for_sockets(depth=20)
         self.workers: list[LocalWorker] = []
         closed = threading.Event()
         relay = threading.Thread(
@@ -74,19 +70,6 @@ class LocalCluster:
     def addresses(self) -> list[str]:
         """What to pass to `connect`. The federation then keeps this cluster alive."""
         return [ClusterAddress(worker.address, self) for worker in self.workers]
-
-    def close(self) -> None:
-        """Ends the workers, and removes their sockets and logs."""
-        self._finalizer()
-
-    def __enter__(self) -> LocalCluster:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<LocalCluster {self.workers}>"
 
     def _repr_html_(self) -> str:
         rows = [(w.name, w.pid, w._state, w._options.data or "") for w in self.workers]

@@ -12,17 +12,12 @@ import threading
 import time
 from pathlib import Path
 
-import fedexec
+from fedexec.clusters.base import command_for
 from fedexec.errors import ArgumentError, FedexecError, WorkerUnavailableError
 from fedexec.worker.options import WorkerOptions
 
 _START_SECONDS = 300
 _READY = b"listening on "
-# Not `-m`, which would let files in the working folder shadow the worker's modules.
-_LAUNCH = (
-    "import sys; del sys.path[0]; sys.path.append(sys.argv[1]); "
-    "from fedexec.clusters.child import main; main()"
-)
 
 
 class LocalWorker:
@@ -69,7 +64,7 @@ class LocalWorker:
         self._ready = False
         with self.log_path.open("ab") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-u", "-c", _LAUNCH, str(Path(fedexec.__file__).parents[1])],
+                command_for("fedexec.clusters.child"),
                 cwd=self._working_folder,
                 stdin=subprocess.PIPE,
                 stdout=log,

@@ -9,10 +9,8 @@ import json
 import math
 import numbers
 import os
-import re
 import shutil
 import subprocess
-import sys
 import tempfile
 import threading
 import weakref
@@ -20,7 +18,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import fedexec
+from fedexec.clusters.base import Cluster, command_for, folder_for_sockets
 from fedexec.clusters.plan import Data, plan_workers
 from fedexec.clusters.ray_session import RaySession
 from fedexec.clusters.ray_worker import MovingEndpoint, RayWorker
@@ -31,16 +29,10 @@ from fedexec.security.certificates import COORDINATOR, WORKER, Credentials
 from fedexec.transport.addresses import ClusterAddress
 from fedexec.worker.options import WorkerOptions
 
-# Ray's sockets lie 70 bytes deep in our folder, and a socket's path ends at 107.
-_FIT_FOR_SOCKETS = re.compile(r"[\w./-]{1,18}", re.ASCII)
 _STOP_SECONDS = 60
-_LAUNCH = (
-    "import sys; del sys.path[0]; sys.path.append(sys.argv[1]); "
-    "from fedexec.clusters.ray_driver import main; main()"
-)
 
 
-class RayCluster:
+class RayCluster(Cluster):
     """`LocalCluster` on Ray: starts workers as actors, and returns once they are listening.
 
     It uses the Ray that `ray.init` has joined or that RAY_ADDRESS names. Failing those it starts
@@ -96,28 +88,12 @@ class RayCluster:
         """What to pass to `connect`, as they are: a copy of their text has no certificate."""
         return [ClusterAddress(worker.address, self, worker._endpoint) for worker in self.workers]
 
-    def close(self) -> None:
-        """Ends the workers, and Ray if it was started for them. Removes their keys and logs."""
-        self._finalizer()
-
-    def __enter__(self) -> RayCluster:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<RayCluster {self.workers}>"
-
     def _repr_html_(self) -> str:
         rows = [
             (w.name, w.address, w.pid, w._state, self._planned[w.name].data or "")
             for w in self.workers
         ]
         return html_table(("worker", "address", "pid", "state", "data"), rows)
-
-    def _relay_output(self) -> None:
-        """Does nothing: output is printed as it arrives, which may be just after a call ends."""
 
 
 def _check_request(**amounts: Any) -> None:
@@ -159,14 +135,10 @@ class _DriverProcess:
         self._session, self._owner = session, os.getpid()
         self._workers: list[RayWorker] = []
         self._closing = False
-        fit = _FIT_FOR_SOCKETS.fullmatch(tempfile.gettempdir())
-        self._folder = folder = Path(
-            tempfile.mkdtemp(prefix="fedexec-", dir=None if fit else "/tmp")
-        )
-        source = Path(fedexec.__file__).parents[1]
+        self._folder = folder = folder_for_sockets(depth=72)  # Ray's own.
         with (folder / "driver.log").open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", _LAUNCH, source, str(self._owner), folder],
+                [*command_for("fedexec.clusters.ray_driver"), str(self._owner), str(folder)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

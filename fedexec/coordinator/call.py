@@ -7,7 +7,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable
 
 from google.protobuf.message import DecodeError
 
@@ -27,7 +27,7 @@ from fedexec.errors import (
     WorkerUnavailableError,
 )
 from fedexec.executors.eager import EagerTFExecutor
-from fedexec.executors.threads import finish
+from fedexec.executors.spare_threads import finish, start_thread
 from fedexec.limits import TOO_DEEP, Limits
 from fedexec.transport.connection import Connection
 from fedexec.transport.conversation import Traffic
@@ -151,16 +151,13 @@ class Call:
         seconds = min(
             self._options.deadline or self._limits.call_seconds, self._limits.call_seconds
         )
-        stop = Cancellation()
-        passed = threading.Event()
+        stop, ended, passed = Cancellation(), threading.Event(), threading.Event()
 
         def expire() -> None:
             passed.set()
             stop.cancel()
 
-        timer = threading.Timer(min(float(seconds), threading.TIMEOUT_MAX), expire)
-        timer.name, timer.daemon = "fedexec-deadline", True
-        timer.start()
+        start_thread(lambda: _unless_in_time(ended, seconds, expire))
         try:
             with stop.applied():
                 yield
@@ -178,8 +175,7 @@ class Call:
                 worker=names[0] if names else None,
             ) from None
         finally:
-            timer.cancel()
-            timer.join()
+            ended.set()
 
     def report(self) -> CallReport:
         attendance = self._attendance
@@ -207,3 +203,8 @@ class Call:
             dropped=[attendance.label(index) for index in dropped],
             workers=workers,
         )
+
+
+def _unless_in_time(ended: threading.Event, seconds: float, expire: Callable[[], None]) -> None:
+    if not ended.wait(min(float(seconds), threading.TIMEOUT_MAX)):
+        expire()

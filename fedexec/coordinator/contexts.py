@@ -13,7 +13,8 @@ from fedexec.coordinator.recording import client_lists
 from fedexec.errors import ArgumentError, FedexecError
 from fedexec.executors import arguments, values
 from fedexec.executors.base import struct_of
-from fedexec.executors.threads import finish, interruptibly
+from fedexec.executors.spare_threads import finish
+from fedexec.executors.threads import interruptibly
 
 Compiler = Callable[[tff.Computation], Any]
 

@@ -10,7 +10,7 @@ from typing import Any, Callable
 from fedexec._tff import Executor, tff
 from fedexec.coordinator.recording import Recording, RecordingExecutor
 from fedexec.errors import ArgumentError
-from fedexec.executors.threads import finish
+from fedexec.executors.spare_threads import finish
 
 StackFunction = Callable[[dict[Any, int]], Executor]
 _IDLE_STACKS = 2

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,8 @@ from tensorflow.python.eager import context, execute
 from tensorflow.python.framework.constant_op import convert_to_eager_tensor
 
 from fedexec import cancellation
-from fedexec._tff import Executor, ExecutorValue, computation_pb2, tf, tff
+from fedexec._tff import Executor, ExecutorValue, tf, tff
+from fedexec.aligned import ALIGNMENT
 from fedexec.errors import ArgumentError, ComputationError
 from fedexec.executors import datasets, secure_sums, syntax, values
 from fedexec.executors.arguments import conform
@@ -155,8 +156,7 @@ class EagerTFExecutor(Executor):
 
 def _to_tensor(array: np.ndarray, type_: tff.TensorType) -> tf.Tensor:
     # Converting copies. DLPack shares, if the memory is laid out as TensorFlow's own is.
-    large = array.nbytes > 2**16 and array.dtype.kind == "f"
-    if large and array.flags.carray and array.ctypes.data % 64 == 0:
+    if values.is_worth_sharing(array) and array.flags.carray and array.ctypes.data % ALIGNMENT == 0:
         return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
     # What tf.convert_to_tensor comes down to, after checks that take twice as long.
     return convert_to_eager_tensor(array, context.context(), datasets.tensor_dtype(type_))
@@ -201,7 +201,7 @@ def _elements(sequence: tf.Tensor, element_type: tff.Type) -> Iterator[Any]:
 def _signature(graph: syntax.Graph, on_elements: bool) -> Signature:
     """With `on_elements`, tensors come and go in the order in which datasets keep them."""
     proto, type_ = graph.proto.tensorflow, graph.type_signature
-    inputs, outputs = _tensor_names(proto.parameter), _tensor_names(proto.result)
+    inputs, outputs = graph.input_names, graph.output_names
     dtypes = [
         (datasets.tensor_dtype(leaf) if isinstance(leaf, tff.TensorType) else tf.variant)
         for leaf in datasets.leaf_types(type_.result)
@@ -214,11 +214,3 @@ def _signature(graph: syntax.Graph, on_elements: bool) -> Signature:
         outputs, dtypes = [outputs[i] for i in order], [dtypes[i] for i in order]
     enums = [dtype.as_datatype_enum for dtype in dtypes]
     return Signature(inputs, outputs, enums, proto.initialize_op, in_dataset=on_elements)
-
-
-def _tensor_names(binding: computation_pb2.TensorFlow.Binding) -> Sequence[str]:
-    if binding.HasField("tensor"):
-        return [binding.tensor.tensor_name]
-    if binding.HasField("sequence"):
-        return [binding.sequence.variant_tensor_name]
-    return [name for element in binding.struct.element for name in _tensor_names(element)]

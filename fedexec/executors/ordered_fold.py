@@ -8,7 +8,9 @@ from collections.abc import Awaitable
 from typing import Any, Callable
 
 from fedexec import cancellation
-from fedexec.executors.threads import finish, in_thread
+from fedexec.executors.spare_threads import finish
+from fedexec.executors.threads import in_thread
+from fedexec.graphs.op_threads import op_threads
 
 
 class OrderedFold:
@@ -29,22 +31,26 @@ class OrderedFold:
         self._results: dict[int, Any] = {}
         self._started = self._folded = 0
 
-    async def run(self, threads: int, prepare_thread: Callable[[], None]) -> None:
-        """Raises the first failure, once every thread has stopped."""
+    async def run(self, threads: int, cores_each: int, *, may_block: bool) -> None:
+        """Raises the first failure, once every thread has stopped.
+
+        With `may_block` nothing else needs the caller's thread, so it is one of the `threads`.
+        """
         stop = cancellation.Cancellation()
         failures: list[Exception] = []
 
-        def work() -> None:
+        async def work() -> None:
             try:
-                prepare_thread()
-                with cancellation.current().calling(self._wake):
-                    finish(self._work(window=2 * threads))
+                with op_threads(cores_each), cancellation.current().calling(self._wake):
+                    await self._work(window=2 * threads)
             except Exception as error:
                 failures.append(error)
                 stop.cancel()
 
         with stop.applied():
-            await asyncio.gather(*[in_thread(work) for _ in range(threads)], return_exceptions=True)
+            here = [work()] if may_block and threads else []
+            away = [in_thread(lambda: finish(work())) for _ in range(threads - len(here))]
+            await asyncio.gather(*away, *here, return_exceptions=True)
         if failures:
             raise failures[0]
         stop.check()

@@ -14,7 +14,6 @@ from fedexec.executors import plan
 from fedexec.executors.ordered_fold import OrderedFold
 from fedexec.executors.strategy import Stage, Strategy
 from fedexec.graphs import reads
-from fedexec.graphs.op_threads import limit_op_threads
 
 # Distinct executors are mostly remote ones, whose threads only wait.
 _MOST_THREADS = 32
@@ -22,6 +21,9 @@ _MOST_THREADS = 32
 
 class FederatedResolvingStrategy(Strategy):
     """Runs each client's work on its own executor, and folds aggregates on the server's."""
+
+    # Whether the event loop that awaits this strategy has nothing else to do.
+    _may_block = False
 
     @classmethod
     def factory(cls, target_executors: Mapping[Any, Any]) -> Callable[[Executor], Strategy]:
@@ -60,7 +62,7 @@ class FederatedResolvingStrategy(Strategy):
         distinct = min(len(set(self._children)), _MOST_THREADS)
         threads = min(len(self._children), max(cores, distinct))
         fold = OrderedFold(len(self._children), client_pass.run_client, client_pass.fold_client)
-        await fold.run(threads, lambda: limit_op_threads(max(1, cores // threads)))
+        await fold.run(threads, max(1, cores // max(1, threads)), may_block=self._may_block)
         return await client_pass.results()
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, Union
 
 from fedexec._tff import ComputationProto as Proto
-from fedexec._tff import array, tff
+from fedexec._tff import array, computation_pb2, tff
 from fedexec.errors import ComputationError
 from fedexec.graphs import check
 
@@ -73,6 +73,22 @@ class Graph(Function):
         """Whether it prints, and whether it reads a site's data."""
         graph = check.parse(self.proto.tensorflow.graph_def.value)
         return check.prints(graph), check.reads_site(graph)
+
+    @property
+    def input_names(self) -> list[str]:
+        return _tensor_names(self.proto.tensorflow.parameter)
+
+    @property
+    def output_names(self) -> list[str]:
+        return _tensor_names(self.proto.tensorflow.result)
+
+
+def _tensor_names(binding: computation_pb2.TensorFlow.Binding) -> list[str]:
+    if binding.HasField("tensor"):
+        return [binding.tensor.tensor_name]
+    if binding.HasField("sequence"):
+        return [binding.sequence.variant_tensor_name]
+    return [name for element in binding.struct.element for name in _tensor_names(element)]
 
 
 class Intrinsic(Function):

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 import concurrent.futures
+import functools
+import queue
 import threading
-from collections.abc import Awaitable
+import weakref
+from collections.abc import Coroutine
 from typing import Any, Callable
 
 from fedexec._tff import Executor, ExecutorValue
 from fedexec.executors.base import LayerValue, named_elements, struct_of
+from fedexec.executors.spare_threads import finish, start_thread
 from fedexec.executors.threads import in_thread
 
 
@@ -26,7 +29,7 @@ class ThreadDelegatingExecutor(Executor):
         # Such a target blocks in `compute` alone, so the rest is not worth a change of thread.
         self._only_queues = getattr(target_executor, "_only_queues", False)
         self._lock = threading.Lock()
-        self._thread: _LoopThread | None = None
+        self._thread: _PrivateThread | None = None
 
     async def create_value(self, value: object, type_spec: Any = None) -> ExecutorValue:
         return await self._create(lambda: self._target.create_value(value, type_spec))
@@ -53,21 +56,44 @@ class ThreadDelegatingExecutor(Executor):
     async def _compute(self, value: LayerValue) -> Any:
         return await self._delegate(value.content.compute)
 
-    async def _create(self, operation: Callable[[], Awaitable[ExecutorValue]]) -> ExecutorValue:
+    async def _create(self, operation: Callable[[], Coroutine[Any, Any, Any]]) -> ExecutorValue:
         created = await (operation() if self._only_queues else self._delegate(operation))
         return LayerValue(self, created, lambda: created.type_signature)
 
-    async def _delegate(self, operation: Callable[[], Awaitable[Any]]) -> Any:
+    async def _delegate(self, operation: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
         with self._lock:
-            thread = self._thread = self._thread or _LoopThread()
-        return await in_thread(lambda: thread.loop.run_until_complete(operation()), thread.submit)
+            thread = self._thread = self._thread or _PrivateThread()
+        return await in_thread(lambda: finish(operation()), thread.submit)
 
 
-class _LoopThread(concurrent.futures.ThreadPoolExecutor):
+class _PrivateThread:
+    """Takes a thread out of the spare ones, until `end` or until nothing refers to it."""
+
     def __init__(self) -> None:
-        super().__init__(1, thread_name_prefix="fedexec-delegate")
-        self.loop = asyncio.new_event_loop()
+        jobs: queue.SimpleQueue = queue.SimpleQueue()
+        self._jobs, self._ending = jobs, threading.Event()
+        self._served = start_thread(functools.partial(_serve, jobs, self._ending))
+        self._release = weakref.finalize(self, jobs.put, None)
+
+    def submit(self, work: Callable[[], Any]) -> concurrent.futures.Future:
+        future: concurrent.futures.Future = concurrent.futures.Future()
+        self._jobs.put((work, future))
+        return future
 
     def end(self) -> None:
-        self.shutdown(cancel_futures=True)
-        self.loop.close()
+        """Waits for the running operation, and cancels those behind it."""
+        self._ending.set()
+        self._release()
+        self._served.result()
+
+
+def _serve(jobs: queue.SimpleQueue, ending: threading.Event) -> None:
+    for work, future in iter(jobs.get, None):
+        if ending.is_set():
+            future.cancel()
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+        del work, future

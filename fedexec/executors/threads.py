@@ -5,28 +5,13 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextvars
-import threading
-from collections.abc import Coroutine
 from typing import Any, Callable, TypeVar
 
 from fedexec.cancellation import Cancellation
+from fedexec.executors.spare_threads import start_thread
 
 T = TypeVar("T")
 Submit = Callable[[Callable[[], Any]], concurrent.futures.Future]
-
-
-def start_thread(work: Callable[[], T]) -> concurrent.futures.Future[T]:
-    future: concurrent.futures.Future[T] = concurrent.futures.Future()
-    future.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="fedexec-call", daemon=True).start()
-    return future
 
 
 def _start(work: Callable[[], T], submit: Submit) -> tuple[concurrent.futures.Future, Cancellation]:
@@ -57,12 +42,3 @@ def interruptibly(work: Callable[[], T]) -> T:
     except BaseException:
         stop.cancel()
         raise
-
-
-def finish(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Runs a coroutine on this thread, which must have no event loop running."""
-    loop = asyncio.new_event_loop()
-    try:
-        return loop.run_until_complete(coroutine)
-    finally:
-        loop.close()

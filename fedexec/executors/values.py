@@ -13,11 +13,17 @@ from typing import Any, Callable
 import numpy as np
 
 from fedexec._tff import Struct, tf, tff
+from fedexec.aligned import aligned_bytes
 from fedexec.executors import datasets
 
 
 class CheckedClients(list):
     """The clients' values once they fit their type, so that not every layer checks each again."""
+
+
+def is_worth_sharing(array: np.ndarray) -> bool:
+    """Whether TensorFlow should use an array's memory, in place of a copy."""
+    return array.nbytes > 2**16 and array.dtype.kind == "f"
 
 
 def is_per_client(type_: tff.Type) -> bool:
@@ -87,7 +93,7 @@ def to_python(value: Any, type_: tff.Type) -> Any:
         variant = tf.data.experimental.to_variant(value)
         return tf.data.experimental.from_variant(variant, datasets.element_spec(type_.element))
     if not isinstance(type_, tff.StructType):
-        return value.copy() if isinstance(value, np.ndarray) else value
+        return _copy(value) if isinstance(value, np.ndarray) else value
     parts = [to_python(part, field) for part, field in zip(value, type_)]
     names, container = tff.structure.name_list_with_nones(type_), type_.python_container
     if container is tf.SparseTensor:
@@ -101,3 +107,12 @@ def to_python(value: Any, type_: tff.Type) -> Any:
     if not all(names) or container in (list, tuple):
         return Struct(zip(names, parts))
     return (container or collections.OrderedDict)(zip(names, parts))
+
+
+def _copy(array: np.ndarray) -> np.ndarray:
+    """A model's state comes back as the next call's argument, so it is laid out for TensorFlow."""
+    if not is_worth_sharing(array):
+        return array.copy()
+    copy = aligned_bytes(array.nbytes).view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy

@@ -21,6 +21,7 @@ from fedexec.graphs.nodes import (
     functions_by_name,
     reachable_functions,
 )
+from fedexec.graphs.scaled_products import scale_before_products
 
 # Parts of the names of ops that are far faster in oneDNN.
 HEAVY = ("MatMul", "Einsum", "Conv", "Pool", "Norm")
@@ -38,7 +39,7 @@ _CONFIG = tf.compat.v1.ConfigProto(
 )
 
 
-def inline_step(loop: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
+def inline_step(loop: NodeDef, step: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
     """Returns False, and changes nothing, if the step is better off as a call."""
     functions = [library[name] for name in reachable_functions([loop], library)]
     if any(_needs_a_call(node) for function in functions for node in function.node_def):
@@ -50,6 +51,7 @@ def inline_step(loop: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
         return False
     if reachable_functions(optimized[name].node_def, optimized):  # Such as what XLA compiles.
         return False
+    scale_before_products(optimized[name], _scalar_inputs(step, library))
     library[name].CopyFrom(optimized[name])
     for node in library[name].node_def:
         node.device = ""
@@ -57,6 +59,16 @@ def inline_step(loop: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
             node.op = "_MklMatMul"
             node.attr["_kernel"].s = b"MklNameChangeOp"
     return True
+
+
+def _scalar_inputs(call: NodeDef, library: Mapping[str, FunctionDef]) -> set[str]:
+    declared = library[call.attr["f"].func.name].arg_attr
+    scalar = AttrValue(list={"shape": [{}]})
+    return {
+        tensor
+        for index, tensor in enumerate(call.input)
+        if index in declared and declared[index].attr.get("_output_shapes") == scalar
+    }
 
 
 def _needs_a_call(node: NodeDef) -> bool:

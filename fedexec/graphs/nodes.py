@@ -116,6 +116,18 @@ def turn_into_call(node: NodeDef, function: FunctionDef) -> None:
     node.attr["Tout"].CopyFrom(types_attr(a.type for a in function.signature.output_arg))
 
 
+def rename_outputs(function: FunctionDef, old: str, new: str) -> None:
+    """Changes how the tensors that begin with `old` are referred to."""
+
+    def rename(tensor: str) -> str:
+        return new + tensor[len(old) :] if tensor.startswith(old) else tensor
+
+    for node in function.node_def:
+        node.input[:] = [rename(tensor) for tensor in node.input]
+    for key, tensor in list(function.ret.items()):
+        function.ret[key] = rename(tensor)
+
+
 def function_attr(function: FunctionDef) -> AttrValue:
     return AttrValue(func={"name": function.signature.name})
 

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Callable
 
 from fedexec._tff import tf
 
+_NO_CAP = 1_000_000
 
-def limit_op_threads(count: int) -> None:
-    """Caps the threads of each op that is run from this thread.
+
+@contextlib.contextmanager
+def op_threads(count: int) -> Iterator[None]:
+    """Caps the threads of each op that is run from this thread, during the block.
 
     TensorFlow's Python setting is fixed for the life of the process, which suits either a round
     of one client or a round of many. Its C++ library has one for each thread.
     """
     _setter()(count)
+    try:
+        yield
+    finally:
+        _setter()(_NO_CAP)
 
 
 @functools.cache

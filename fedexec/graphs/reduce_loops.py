@@ -19,6 +19,7 @@ from fedexec.graphs.nodes import (
     finish_function,
     function_attr,
     functions_by_name,
+    rename_outputs,
     turn_into_call,
     types_attr,
     unknown_shapes_attr,
@@ -37,7 +38,7 @@ def rewrite_reductions(graph: GraphDef) -> None:
             step = library[node.attr["f"].func.name]
             name = f"{function.signature.name}_reduce{index}"
             turn_into_call(node, _Loop(graph, name, node, step).whole())
-            _rename_outputs(function, f"{node.name}:components:", f"{node.name}:output:")
+            rename_outputs(function, f"{node.name}:components:", f"{node.name}:output:")
 
 
 def step_of(node: NodeDef, library: Mapping[str, FunctionDef]) -> NodeDef | None:
@@ -107,13 +108,3 @@ class _Loop:
         new_state = [f"step:output:{index}" for index in range(len(state))]
         results = [iterator, "next:optional:0", *new_state, *captured]
         return finish_function(function, results, self._carried, effect="step")
-
-
-def _rename_outputs(function: FunctionDef, old: str, new: str) -> None:
-    def rename(tensor: str) -> str:
-        return new + tensor[len(old) :] if tensor.startswith(old) else tensor
-
-    for node in function.node_def:
-        node.input[:] = [rename(tensor) for tensor in node.input]
-    for key, tensor in list(function.ret.items()):
-        function.ret[key] = rename(tensor)

@@ -42,7 +42,9 @@ def straighten(graph: GraphDef, main: FunctionDef, *, inline: bool) -> None:
         function = pending.pop()
         for index, node in enumerate(function.node_def):
             if (step := reduce_loops.step_of(node, library)) is not None:
-                if _never_waits(step, library) and not (inline and inline_step(node, library)):
+                if not _never_waits(step, library):
+                    continue
+                if not (inline and inline_step(node, step, library)):
                     step.attr["executor_type"].s = _SINGLE_THREADED
             elif node.op in _CHOICES and _is_light(node, library):
                 node.attr.pop("_lower_using_switch_merge", None)  # The op itself can then choose.

@@ -99,7 +99,7 @@ def _expression(part: syntax.Expression | None, scope: dict[str, int]) -> str:
     """`scope` numbers the names in the order in which they were bound."""
     if isinstance(part, syntax.Graph):
         proto = part.proto.tensorflow
-        names = [proto.initialize_op, *_bound(proto.parameter), *_bound(proto.result)]
+        names = [proto.initialize_op, *part.input_names, *part.output_names]
         return digest("graph", str(part.type_signature), graph_digest(proto.graph_def.value, names))
     if isinstance(part, syntax.Intrinsic):
         return digest("intrinsic", str(part.type_signature), part.uri)
@@ -126,11 +126,3 @@ def _expression(part: syntax.Expression | None, scope: dict[str, int]) -> str:
 
 def _with(scope: dict[str, int], name: str) -> dict[str, int]:
     return {**scope, name: 1 + max(scope.values(), default=0)}
-
-
-def _bound(binding: Any) -> list[str]:
-    if binding.HasField("tensor"):
-        return [binding.tensor.tensor_name]
-    if binding.HasField("sequence"):
-        return [binding.sequence.variant_tensor_name]
-    return [name for element in binding.struct.element for name in _bound(element)]

@@ -19,6 +19,7 @@ import numpy as np
 import psutil
 from google.protobuf.message import DecodeError
 
+from fedexec.aligned import aligned_bytes
 from fedexec.errors import PolicyError
 from fedexec.limits import Limits
 from fedexec.transport.protocol_pb2 import Message
@@ -32,7 +33,6 @@ NETWORK_CHUNK_BYTES = 2**17
 LOCAL_CHUNK_BYTES = 2**20
 
 HEARTBEAT, WHOLE, START, CHUNK, ABANDON = (bytes([kind]) for kind in range(5))
-_ALIGNMENT = 64  # Lets TensorFlow use a received tensor where it lies.
 _ALWAYS_FITS = 2**28
 # Only a start frame can be longer than a chunk. This one would announce eight million parts.
 _LONGEST_FRAME = 2**26
@@ -170,7 +170,7 @@ class _Assembly:
         if not all(sizes):
             raise ProtocolError("a message with an empty part")
         self._sizes = sizes
-        self.parts = [_aligned(size) for size in sizes] if keep else []
+        self.parts = [aligned_bytes(size) for size in sizes] if keep else []
         self._index = self._filled = 0
 
     @property
@@ -189,11 +189,6 @@ class _Assembly:
 
     def take(self) -> Received:
         return Received(_parse(self.parts[0].tobytes()), self.parts[1:], sum(self._sizes))
-
-
-def _aligned(size: int) -> np.ndarray:
-    memory = np.empty(size + _ALIGNMENT, np.uint8)
-    return memory[-memory.ctypes.data % _ALIGNMENT :][:size]
 
 
 def _parse(serialized: bytes | memoryview) -> Message:

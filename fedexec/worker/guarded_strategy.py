@@ -23,6 +23,7 @@ class GuardedStrategy(FederatedResolvingStrategy):
 
     policy: Policy
     entry: Entry
+    _may_block = True
 
     def __init__(self, *arguments: Any, fingerprinted: bool, **options: Any) -> None:
         super().__init__(*arguments, **options)

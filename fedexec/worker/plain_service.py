@@ -15,7 +15,7 @@ import grpc
 from fedexec._tff import executor_pb2, tff
 from fedexec.cancellation import Cancellation
 from fedexec.executors import values
-from fedexec.executors.threads import finish
+from fedexec.executors.spare_threads import finish
 from fedexec.security.audit import Entry
 from fedexec.security.policy import Policy
 from fedexec.transport import plain, tff_values, wire_errors

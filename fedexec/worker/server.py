@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import gc
 import os
 import secrets
 import signal
@@ -65,6 +66,7 @@ class _Worker:
         address = self._bind(options)
 
         # Only now, so that a mistake above is reported without waiting for TensorFlow.
+        gc.disable()  # Until `tune_process`: imports leave little garbage among much else.
         from fedexec.worker import tuning
         from fedexec.worker.plain_service import PlainService
         from fedexec.worker.runtime import Runtime

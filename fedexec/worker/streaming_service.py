@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from fedexec._tff import tf
 from fedexec._version import __version__
 from fedexec.cancellation import Cancellation, Cancelled
 from fedexec.errors import FedexecError
-from fedexec.executors.threads import finish
+from fedexec.executors.spare_threads import finish, start_thread
 from fedexec.security.audit import Entry
 from fedexec.security.policy import Policy
 from fedexec.transport import encoding, link
@@ -161,7 +162,7 @@ class _Coordinator:
             self._refuse(message, entry, error)
             return
         self._running[message.id] = Cancellation()
-        threading.Thread(target=self._answer, args=(received, session, entry), daemon=True).start()
+        start_thread(functools.partial(self._answer, received, session, entry))
 
     def _refuse(self, message: Message, entry: Entry, error: Exception) -> None:
         self.link.send(Message(id=message.id, error=self._runtime.report(entry, error)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 
 from fedexec._tff import tf
 
@@ -20,6 +21,8 @@ def tune_process(cores: int) -> None:
     _libc.mallopt(_M_ARENA_MAX, 1)
     _libc.mallopt(_M_MMAP_MAX, 0)
     _libc.mallopt(_M_TRIM_THRESHOLD, -1)
+    gc.freeze()  # Or every full collection would walk all that TensorFlow and TFF have imported.
+    gc.enable()
 
 
 def release_memory() -> None:

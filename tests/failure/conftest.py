@@ -7,7 +7,7 @@ import pytest
 import tensorflow_federated as tff
 
 import fedexec
-from fedexec.executors.threads import start_thread
+from fedexec.executors.spare_threads import start_thread
 from tests.failure import programs
 from tests.nursery import PATIENCE
 from tests.relay import Relay

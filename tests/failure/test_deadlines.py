@@ -1,7 +1,6 @@
 """Graphs that never end."""
 
 import os
-import threading
 
 import numpy as np
 import psutil
@@ -10,6 +9,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
+from fedexec.coordinator import call as call_module
 from fedexec.transport import conversation
 from fedexec.worker.calls import EXIT_STUCK
 from tests.failure.programs import VALUES, expected, sum_given, summarise
@@ -19,11 +19,27 @@ EVERYONE = list(VALUES)
 DEADLINE = 1000
 
 
+_running = []
+
+
+@pytest.fixture(autouse=True)
+def watch_deadlines(monkeypatch):
+    wait = call_module._unless_in_time
+
+    def noting(ended, seconds, expire):
+        if seconds == DEADLINE:
+            _running.append((ended, expire))
+        wait(ended, seconds, expire)
+
+    monkeypatch.setattr(call_module, "_unless_in_time", noting)
+    yield
+    _running.clear()
+
+
 def pass_the_deadline():
     """Brings a `DEADLINE` forward to now, so that how busy the machine is decides nothing."""
-    timers = [thread for thread in threading.enumerate() if thread.name == "fedexec-deadline"]
-    (timer,) = [timer for timer in timers if timer.interval == DEADLINE]
-    timer.function()
+    (expire,) = [expire for ended, expire in _running if not ended.is_set()]
+    expire()
 
 
 def wait_for_replies(federation, *workers):

@@ -11,7 +11,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
-from fedexec.executors.threads import start_thread
+from fedexec.executors.spare_threads import start_thread
 from tests.failure.programs import deviation, expected, summarise
 from tests.nursery import PATIENCE, wait_for
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
-from fedexec.executors.threads import finish
+from fedexec.executors.spare_threads import finish
 from fedexec.limits import GIB, Limits
 from fedexec.transport import addresses, encoding, link
 from tests.failure.peers import RawCoordinator

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fedexec
-from fedexec.executors.threads import start_thread
+from fedexec.executors.spare_threads import start_thread
 from tests.failure.programs import VALUES, deviation, echo, expected, summarise
 from tests.nursery import PATIENCE, wait_for
 

@@ -113,6 +113,7 @@ BAD_REQUESTS = [
     (value(TEXT, {"inline": struct.pack("<Q", 2**64 - 1)}), "does not match its shape"),
     (value(tff.FederatedType(np.int32, tff.CLIENTS), {"shape": [2**40]}), "the limit clients"),
     (value(tff.SequenceType(np.int32), {"inline": b"\xff"}), "holds a dataset"),
+    (value(tff.SequenceType(np.int32), {}), "without its graph"),
     (value(tff.FunctionType(None, np.int32), {"inline": b"a", "digest": b"b"}), "its digest"),
     (computation(b"\xff"), "computation that cannot be"),
     (computation(computation_pb2.Computation().SerializeToString()), "cannot run"),

@@ -29,6 +29,10 @@ def costly_branches(n):
     return tf.switch_case(tf.cast(n > 0, tf.int32), [lambda: square, lambda: square @ square])
 
 
+def branch_with_a_call(n):
+    return tf.cond(n > 1, lambda: tf.function(tf.square)(n), lambda: -n)
+
+
 def cases(n):
     return tf.switch_case(tf.cast(n, tf.int32), [lambda: n + 4, lambda: -n, lambda: n * n])
 
@@ -72,7 +76,7 @@ def compiled(n):
 
 
 FUNCTIONS = [
-    *(branch, costly_branches, cases, loop, effects_in_order),
+    *(branch, costly_branches, branch_with_a_call, cases, loop, effects_in_order),
     *(reduction, step_that_waits, shared_with_a_step, compiled),
 ]
 

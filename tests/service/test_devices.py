@@ -45,13 +45,18 @@ def placed(nursery, site_folders, tmp_path, cleanup):
     return start
 
 
-@pytest.mark.parametrize(("flags", "device"), [(["--device", "cpu:1"], "CPU:1"), ([], "CPU:0")])
-def test_clients_train_on_the_device_and_datasets_stay_on_the_cpu(placed, process, flags, device):
+# With one device the steps are part of their loop, which TensorFlow places as a whole.
+@pytest.mark.parametrize(
+    ("flags", "op", "device"), [(["--device", "cpu:1"], "MatMul", "CPU:1"), ([], "While", "CPU:0")]
+)
+def test_clients_train_on_the_device_and_datasets_stay_on_the_cpu(
+    placed, process, flags, op, device
+):
     devices = placed(*flags)
     weights = study.train(process, NORTH, rounds=2)
     np.testing.assert_allclose(weights, study.descend(NORTH, rounds=2), rtol=1e-5)
     by_op = devices()
-    assert by_op["MatMul"] == by_op["VarHandleOp"] == {device}
+    assert by_op[op] == by_op["VarHandleOp"] == {device}
     pipeline = {op: where for op, where in by_op.items() if "Dataset" in op or "Iterator" in op}
     assert {"BatchDatasetV2", "MakeIterator"} <= pipeline.keys()
     assert set().union(*pipeline.values()) == {"CPU:0"}

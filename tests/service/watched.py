@@ -10,7 +10,7 @@ import tensorflow_federated as tff
 from prometheus_client.parser import text_string_to_metric_families
 
 import fedexec
-from fedexec.executors.threads import start_thread
+from fedexec.executors.spare_threads import start_thread
 from tests.nursery import PATIENCE, wait_for
 from tests.workers import Worker
 

@@ -1,0 +1,57 @@
+"""What the two kinds of cluster have in common."""
+
+from __future__ import annotations
+
+import re
+import sys
+import tempfile
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import fedexec
+
+_Self = TypeVar("_Self", bound="Cluster")
+_LONGEST_SOCKET_PATH = 107
+
+
+class Cluster:
+    workers: Sequence[Any]
+    _finalizer: weakref.finalize
+
+    def close(self) -> None:
+        """Ends the workers and all that was started for them, and removes their files."""
+        self._finalizer()
+
+    def __enter__(self: _Self) -> _Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.workers}>"
+
+    def _relay_output(self) -> None:
+        """Prints what the workers have printed so far, unless that is done as it arrives."""
+
+
+def folder_for_sockets(depth: int) -> Path:
+    """A new private folder, for sockets whose paths go `depth` bytes further."""
+    room = _LONGEST_SOCKET_PATH - depth - len("/fedexec-12345678")
+    # Only plain characters, since gRPC reads the path as a URI.
+    fits = re.fullmatch(rf"[\w./-]{{1,{room}}}", tempfile.gettempdir(), re.ASCII)
+    return Path(tempfile.mkdtemp(prefix="fedexec-", dir=None if fits else "/tmp"))
+
+
+def command_for(module: str) -> list[str]:
+    """Runs a module's `main`. With `-m`, files in the working folder would shadow its imports."""
+    program = f"import sys; del sys.path[0]; sys.path.append(sys.argv[1]); import {module} as m"
+    return [
+        sys.executable,
+        "-u",
+        "-c",
+        f"{program}; m.main()",
+        str(Path(fedexec.__file__).parents[1]),
+    ]
