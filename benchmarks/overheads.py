@@ -86,10 +86,13 @@ def coordinator_time(examples: Examples) -> None:
 
 
 def cores_of_one_worker(examples: Examples) -> None:
-    for name, clients in [("heavy", 1), ("paper", 10)]:
+    # With heavy's own 40 examples, one client's round is mostly the model's journey.
+    alone = dataclasses.replace(WORKLOADS["heavy"], clients=1, examples=400)
+    for workload in (alone, WORKLOADS["paper"]):
+        name, clients = workload.name, workload.clients
         seconds, busy = {}, {}
         for threads in (1, 2):
-            with _rounds(WORKLOADS[name], examples, threads=threads) as (run_round, (pid,)):
+            with _rounds(workload, examples, threads=threads) as (run_round, (pid,)):
                 seconds[threads] = _median(time.perf_counter, 7, run_round, clients)
                 worker = psutil.Process(pid)
                 worker.cpu_percent()

@@ -73,6 +73,7 @@ class _Spare(threading.Thread):
             return self.jobs.get()  # Somebody has just taken this thread.
 
     def _do(self, work: Callable[[], Any], future: concurrent.futures.Future) -> None:
+        settle: Callable[[Any], None]
         try:
             outcome, settle = contextvars.Context().run(work), future.set_result
         except BaseException as error:
