@@ -35,5 +35,9 @@ __all__ = [
 
 
 def set_default_context(context: tff.framework.SyncContext | tff.framework.AsyncContext) -> None:
-    """Makes a context the one that computations run on, for this thread."""
+    """Makes a context the one that computations run on, for this thread.
+
+    Raises:
+        TypeError: If it is not one of TFF's contexts.
+    """
     tff.framework.set_default_context(context)

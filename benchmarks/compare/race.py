@@ -35,13 +35,13 @@ class Result:
         return None if None in found else statistics.median(found)
 
     def over(self, other: Result) -> tuple[float, float, float]:
-        """This one's time over the other's, and the least and most that it was in any turn."""
+        """This one's time over the other's: the median over the turns, the least and the most."""
         ratios = [
             statistics.median(r.seconds for r in mine)
             / statistics.median(r.seconds for r in theirs)
             for mine, theirs in zip(self.turns, other.turns)
         ]
-        return self.median() / other.median(), min(ratios), max(ratios)
+        return statistics.median(ratios), min(ratios), max(ratios)
 
 
 def race(

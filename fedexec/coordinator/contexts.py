@@ -60,6 +60,10 @@ class ExecutionContext(tff.framework.SyncExecutionContext):
     Args:
         executor_fn: From `create_executor_factory` or `remote_executor_factory`.
         compiler_fn: Transforms each computation once, before fedexec's own compilation.
+
+    Raises:
+        ArgumentError: If `executor_fn` is no factory; or from a call whose argument does not fit.
+        FedexecError: From a call, whichever kind its executors raise.
     """
 
     def __init__(

@@ -97,6 +97,9 @@ class Federation:
     Attributes:
         context: For blocking calls. Other threads pass it to `set_default_context`.
         async_context: For calls that return coroutines, and for `tff.program`.
+
+    Raises:
+        FedexecError: From calls, `client_ids` and `workers`, once it is closed.
     """
 
     def __init__(self, factory: RemoteExecutorFactory) -> None:

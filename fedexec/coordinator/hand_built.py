@@ -22,6 +22,9 @@ def create_executor_factory(executor_stack_fn: StackFunction) -> tff.framework.E
     The function gets `{tff.CLIENTS: n}`, with an `n` of 0 when no argument gives the number. A
     stack serves one call at a time. It is closed when a call on it fails, when other numbers of
     clients have displaced it, or when nothing refers to the factory any more.
+
+    Raises:
+        ArgumentError: If it is not given a function; or from a call, if that returns no executor.
     """
     if not callable(executor_stack_fn):
         raise ArgumentError(

@@ -49,6 +49,9 @@ def client_dataset(
         classes: The label's names, in the order of their numbers.
         holdout: Makes `test` this share of the stored `train`, and `train` the rest.
         seed: With the client and the row, fixes which rows are held out.
+
+    Raises:
+        ArgumentError: If the spec or an option is wrong.
     """
     structure, fields = example_fields(element_spec, columns, classes)
     request = Request(fields, split, missing, holdout, seed).to_json()
@@ -67,6 +70,10 @@ def client_metadata(spec: Any) -> tff.Computation:
 
     Args:
         spec: A mapping, perhaps nested, from the keys of the client's JSON file to their types.
+
+    Raises:
+        ArgumentError: If the spec is not such a mapping.
+        DataError: From a call, if the client has no metadata or it does not fit.
     """
     structure = _structure(to_type(spec, "spec"))
     request = Request(tuple(tf.nest.flatten(_metadata_fields(structure, ())))).to_json()

@@ -22,6 +22,9 @@ class FederatedComposingStrategy(Strategy):
     """Sends each stage to every group as one computation, and merges the partial aggregates.
 
     Every group starts an aggregate from its zero, so the zero must be the identity of `merge`.
+
+    Raises:
+        ComputationError: From `compute`, if a group answers for another number of clients.
     """
 
     masks_secure_sums = True

@@ -47,6 +47,11 @@ class EagerTFExecutor(Executor):
 
     Args:
         device: The TensorFlow device for graphs to run on. By default TensorFlow chooses.
+
+    Raises:
+        ArgumentError: If there is no such device; or from `create_value`, if a value does not fit.
+        ComputationError: From a call whose graph fails.
+        PolicyError: From a call whose graph has an op that is not allowed.
     """
 
     def __init__(self, device: Any = None) -> None:

@@ -22,6 +22,10 @@ class FederatingExecutor(Executor):
         strategy_factory: From `FederatedResolvingStrategy.factory` or
             `FederatedComposingStrategy.factory`.
         unplaced_executor: Runs the computations that have no placement.
+
+    Raises:
+        ArgumentError: From `create_value`, for a value that does not fit its type or the clients.
+        ComputationError: From `create_call` on a federated lambda, and from a failed `compute`.
     """
 
     def __init__(

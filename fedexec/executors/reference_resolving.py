@@ -43,6 +43,10 @@ class ReferenceResolvingExecutor(Executor):
 
     A lambda that the target needs as a value is closed over what it captures. A closed lambda
     goes whole to a target that can run it, such as a remote worker.
+
+    Raises:
+        ArgumentError: From `create_value`, for a computation of another type than was named.
+        ComputationError: From an operation on a computation of a kind that cannot run.
     """
 
     def __init__(self, target_executor: Executor) -> None:

@@ -20,7 +20,11 @@ _MOST_THREADS = 32
 
 
 class FederatedResolvingStrategy(Strategy):
-    """Runs each client's work on its own executor, and folds aggregates on the server's."""
+    """Runs each client's work on its own executor, and folds aggregates on the server's.
+
+    Raises:
+        ComputationError: From `compute` on a secure sum, which needs a composing strategy.
+    """
 
     # Whether the event loop that awaits this strategy has nothing else to do.
     _may_block = False

@@ -20,7 +20,8 @@ class ThreadDelegatingExecutor(Executor):
     """Runs a target's operations on one private thread, so that they may block.
 
     The coroutines of a `RemoteExecutor` do block; with this layer over each, workers run side by
-    side. The thread starts with the first operation and ends with `close`.
+    side. The thread is taken by the first operation and is let go by `close`. Operations
+    raise what the target's do.
     """
 
     def __init__(self, target_executor: Executor) -> None:

@@ -13,6 +13,7 @@ from fedexec.graphs import calling_thread, check, failures, isolate
 from fedexec.graphs.as_function import Signature, move_into_function
 from fedexec.graphs.bind import Callbacks
 from fedexec.graphs.constant_tables import name_constant_tables
+from fedexec.graphs.cut_batches import cut_batches
 from fedexec.graphs.dead_initializers import drop_dead_initializers
 from fedexec.graphs.files import FileAccess
 from fedexec.graphs.loaded import LoadedGraph, estimated_bytes
@@ -76,6 +77,7 @@ class GraphLoader:
             if (known := self._datasets.get(name)) is not None:
                 return known[0]
         graph = self._admit(serialized.graph, name)
+        cut_batches(graph)
         try:
             variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
         except tf.errors.OpError as error:

@@ -46,6 +46,9 @@ class RemoteExecutor(tff.framework.RemoteExecutor):
     Args:
         channel: A `grpc.Channel`, or the address of a worker on this machine.
         rpc_mode: "STREAMING", or "REQUEST_REPLY" for TFF's plain protocol.
+
+    Raises:
+        ArgumentError: If an argument is wrong, or the address is beyond this machine.
     """
 
     _runs_lambdas = True
