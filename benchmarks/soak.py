@@ -10,6 +10,7 @@ import argparse
 import collections
 import contextlib
 import dataclasses
+import os
 import random
 import signal
 import sys
@@ -26,7 +27,7 @@ from absl import logging
 
 import fedexec
 from benchmarks.soak_model import build_process, write_site
-from fedexec.executors.spare_threads import start_thread
+from fedexec.executors import spare_threads
 from tests.nursery import PATIENCE, Nursery
 from tests.relay import Relay
 from tests.workers import Worker
@@ -35,6 +36,7 @@ SURVIVABLE = ("freeze", "cut", "partition")
 HARMS = (*SURVIVABLE, "kill", "terminate")
 # How much each may grow from the second fifth of the run to the last.
 ALLOWED_GROWTH = {"megabytes": 20, "threads": 4, "descriptors": 4}
+_DESCRIPTORS_OF_A_LOOP = 3
 
 
 @dataclasses.dataclass
@@ -68,11 +70,15 @@ def harm(kind: str, worker: Worker, relay: Relay, delay: float, seconds: float) 
 
 
 def measure(process: psutil.Process) -> dict[str, float]:
-    return {
-        "megabytes": process.memory_info().rss / 1e6,
-        "threads": process.num_threads(),
-        "descriptors": process.num_fds(),
-    }
+    """Leaves out this process's idle threads, which come and go with the pace of its calls."""
+    with spare_threads._lock:
+        idle = spare_threads._idle if process.pid == os.getpid() else []
+        return {
+            "megabytes": process.memory_info().rss / 1e6,
+            "threads": process.num_threads() - len(idle),
+            "descriptors": process.num_fds()
+            - _DESCRIPTORS_OF_A_LOOP * sum(len(thread.loops) for thread in idle),
+        }
 
 
 def soak(nursery: Nursery, folder: Path, rounds: int, harm_every: int, seed: int) -> Outcome:
@@ -106,7 +112,7 @@ def soak(nursery: Nursery, folder: Path, rounds: int, harm_every: int, seed: int
                 harms[kind := rng.choice(HARMS if index else SURVIVABLE)] += 1
                 when = rng.random() * np.median(durations), rng.uniform(0.02, 0.3)
                 arguments = (kind, workers[index], relays[index], *when)
-                harming = start_thread(lambda arguments=arguments: harm(*arguments))
+                harming = spare_threads.start_thread(lambda arguments=arguments: harm(*arguments))
             try:
                 state = process.next(state, cohort).state
             finally:
