@@ -20,6 +20,7 @@ import tensorflow_federated as tff
 from pyarrow import csv, parquet
 
 import fedexec
+from benchmarks.compare.entrant import peak_bytes
 
 FEATURES = [f"x{index}" for index in range(8)]
 MIB = 2**20
@@ -133,16 +134,11 @@ def large_client(root, rows):
             fedexec.connect(cluster.addresses),
         ):
             count_rows(["small"])
-            before = peak_mib(cluster.workers[0].pid)
+            before = peak_bytes(cluster.workers[0].pid)
             counted, seconds = timed(count_rows, ["large"])
-            growth = peak_mib(cluster.workers[0].pid) - before
+            growth = (peak_bytes(cluster.workers[0].pid) - before) / MIB
         assert counted == rows
         print(f"{name:16} peak memory grew by {growth:4.0f} MiB; first pass {seconds:.1f} s")
-
-
-def peak_mib(pid):
-    status = Path(f"/proc/{pid}/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) / 1024
 
 
 def main():

@@ -17,7 +17,7 @@ from benchmarks.compare.workloads import LEARNING_RATE, Course, Workload
 
 
 def sending_datasets(course: Course, stopwatch: Stopwatch) -> None:
-    """Exactly the program that stock TFF runs: every round sends every client's dataset."""
+    """Exactly the program that stock TFF runs: the clients' datasets are its arguments."""
     process = programs.stock_process(course.workload)
     _run(process, programs.datasets(course), None, course, stopwatch)
 
