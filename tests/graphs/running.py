@@ -24,6 +24,13 @@ def in_session(computation, *arguments):
         return session.run(list(signature.outputs), feeds)
 
 
+def in_step(dataset):
+    """For a dataset that reads what its consumer writes: the reference would read ahead."""
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.with_options(options)
+
+
 class Loaded:
     """A computation after all the loader's steps but those named in `without`."""
 

@@ -9,7 +9,7 @@ import tensorflow_federated as tff
 
 from fedexec import ComputationError
 from fedexec.graphs import inline_steps, straight_line
-from tests.graphs.running import Loaded, assert_identical, compare, in_session, taking
+from tests.graphs.running import Loaded, assert_identical, compare, in_session, in_step, taking
 
 Dataset = tf.data.Dataset
 RANDOM = np.random.default_rng(0)
@@ -110,12 +110,14 @@ def test_effects_keep_their_order(inlined):
             seen.assign_add(before)  # No result of the step needs this.
             return state + before * total
 
-        state = Dataset.range(n).map(lambda x: x + total).reduce(np.int64(0), step)
+        state = in_step(Dataset.range(n).map(lambda x: x + total)).reduce(np.int64(0), step)
         with tf.control_dependencies([state]):
             return state, total.read_value(), seen.read_value()
 
-    compare("straighten", computation, *([count] for count in COUNTS))
+    rewritten, _ = compare("straighten", computation, *([count] for count in COUNTS))
     assert len(inlined) == 1
+    # The total goes 1, 4, 17, 70.
+    assert rewritten(np.int64(3)) == [1 * 4 + 4 * 17 + 17 * 70, 70, 1 + 4 + 17]
 
 
 def test_an_inner_reduction_is_right_beside_an_inlined_one(inlined):

@@ -3,7 +3,7 @@ import pytest
 import tensorflow as tf
 
 from fedexec import ComputationError
-from tests.graphs.running import Loaded, compare, in_session, taking
+from tests.graphs.running import Loaded, compare, in_session, in_step, taking
 
 Dataset = tf.data.Dataset
 ZERO = np.int64(0)
@@ -72,9 +72,7 @@ def dataset_reads_what_the_step_writes(n):
             latest.assign(x)
             return total + x
 
-        in_step = tf.data.Options()
-        in_step.autotune.enabled = False  # Or the original would read ahead, by chance.
-        return Dataset.range(n).map(lambda x: x + latest).with_options(in_step).reduce(ZERO, step)
+        return in_step(Dataset.range(n).map(lambda x: x + latest)).reduce(ZERO, step)
 
     return run()
 
