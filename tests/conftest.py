@@ -32,6 +32,10 @@ class NoContext(tff.framework.SyncContext):
 tff.framework.set_default_context(NoContext())
 
 
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk all that TensorFlow and TFF have imported.
+
+
 def leftovers(folder):
     gc.collect()
     threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("fedexec")]
