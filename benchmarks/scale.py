@@ -24,7 +24,7 @@ import psutil
 
 import fedexec
 from benchmarks.compare.entrant import peak_bytes
-from fedexec.security import authority
+from fedexec.pki import authority
 from harness.processes import Launcher
 from harness.workers import Worker
 

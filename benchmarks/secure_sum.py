@@ -15,7 +15,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
-from fedexec.security import authority
+from fedexec.pki import authority
 
 
 def sums(size: int) -> dict[str, tff.Computation]:

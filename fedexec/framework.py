@@ -12,10 +12,10 @@ from fedexec.coordinator.remote_factory import remote_executor_factory
 from fedexec.executors.eager import EagerTFExecutor
 from fedexec.executors.federating import FederatingExecutor
 from fedexec.executors.reference_resolving import ReferenceResolvingExecutor
+from fedexec.executors.remote import RemoteExecutor
+from fedexec.executors.strategies.composing import FederatedComposingStrategy
+from fedexec.executors.strategies.resolving import FederatedResolvingStrategy
 from fedexec.executors.thread_delegating import ThreadDelegatingExecutor
-from fedexec.stages.composing_strategy import FederatedComposingStrategy
-from fedexec.stages.resolving_strategy import FederatedResolvingStrategy
-from fedexec.transport.remote_executor import RemoteExecutor
 
 __all__ = [
     "EagerTFExecutor",

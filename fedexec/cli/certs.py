@@ -8,17 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from fedexec.errors import ArgumentError
-from fedexec.security import authority
-from fedexec.security.certificates import (
+from fedexec.pki import authority, names, requests
+from fedexec.pki.certificates import (
     AUTHORITY_FILE,
     CERTIFICATE_FILE,
     COORDINATOR,
     WORKER,
     Certificate,
 )
-from fedexec.security.membership import names, requests
-from fedexec.security.membership.register import Record, Register, key_digest
-from fedexec.security.membership.revocations import LIST_FILE
+from fedexec.pki.register import Record, Register, key_digest
+from fedexec.pki.revocations import LIST_FILE
 
 _NAME = "what policies and audit logs call the member"
 _HOST = "a name or IP address at which others dial this member; may be repeated"

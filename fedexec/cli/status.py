@@ -15,7 +15,7 @@ from fedexec.cli.tables import format_table
 from fedexec.concurrency.threads import run_all
 from fedexec.display import printable
 from fedexec.errors import ArgumentError, WorkerUnavailableError
-from fedexec.security.certificates import COORDINATOR
+from fedexec.pki.certificates import COORDINATOR
 from fedexec.transport.channels import addresses
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def register(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fedexec.security.membership.live import MemberFolder
+    from fedexec.pki.live import MemberFolder
     from fedexec.transport.channels.endpoints import Dialled
 
     if not 0 < arguments.timeout < 1e6:

@@ -10,7 +10,7 @@ from typing import Any
 
 from fedexec.consent.study import Study
 from fedexec.errors import ArgumentError
-from fedexec.security import audit
+from fedexec.policy import audit
 
 DECISIONS = ("approve", "reject", "revoke")
 _TEXTS = ("coordinator", "fingerprint", "study", "statistic", "request")

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from fedexec.consent.review import REQUIRE, Review
 from fedexec.consent.study import APPROVED, REJECTED, REVOKED, Study
-from fedexec.security.policy import Policy
+from fedexec.policy.rules import Policy
 
 
 def of_site(review: Review) -> Iterator[str]:

@@ -13,8 +13,8 @@ from fedexec.consent import study as states
 from fedexec.consent.store import Store
 from fedexec.consent.study import Decision, Study
 from fedexec.errors import ArgumentError, FedexecError
-from fedexec.security.audit import AuditLog, Entry
-from fedexec.security.policy import Policy, PolicyFile
+from fedexec.policy.audit import AuditLog, Entry
+from fedexec.policy.rules import Policy, PolicyFile
 
 _LONGEST_NOTE = 2000
 _LIST = "`fedexec review list` shows the IDs."

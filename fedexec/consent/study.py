@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedexec.errors import ArgumentError
-from fedexec.security.policy import Policy
+from fedexec.policy.rules import Policy
 
 PENDING, APPROVED, REJECTED = "pending", "approved", "rejected"
 REVOKED, EXPIRED, DAMAGED = "revoked", "expired", "damaged"

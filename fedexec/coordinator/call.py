@@ -20,7 +20,6 @@ from fedexec.coordinator.options import Options
 from fedexec.coordinator.recording import Recording
 from fedexec.coordinator.reports import CallReport
 from fedexec.coordinator.routing import find_route
-from fedexec.coordinator.stack import build_stack
 from fedexec.errors import (
     ArgumentError,
     DeadlineExceededError,
@@ -30,6 +29,7 @@ from fedexec.errors import (
     facts,
 )
 from fedexec.executors.eager import EagerTFExecutor
+from fedexec.executors.stack import build_stack
 from fedexec.limits import TOO_DEEP, Limits
 from fedexec.transport.connection import Connection
 from fedexec.transport.streaming.conversation import Traffic

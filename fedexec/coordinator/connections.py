@@ -12,14 +12,14 @@ import grpc
 
 from fedexec.coordinator.options import Options
 from fedexec.errors import ArgumentError, FedexecError, WorkerUnavailableError
+from fedexec.executors.remote import connection_class
 from fedexec.limits import Limits
-from fedexec.security.certificates import COORDINATOR
-from fedexec.security.membership.live import MemberFolder
+from fedexec.pki.certificates import COORDINATOR
+from fedexec.pki.live import MemberFolder
 from fedexec.transport.channels import addresses
 from fedexec.transport.channels.endpoints import Endpoint, endpoint_of
 from fedexec.transport.channels.listener import Listener
 from fedexec.transport.connection import Connection
-from fedexec.transport.remote_executor import connection_class
 from fedexec.transport.streaming.client import StreamingConnection
 from fedexec.worker_names import WorkerName
 

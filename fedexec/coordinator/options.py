@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedexec.errors import ArgumentError
-from fedexec.transport.remote_executor import DEFAULT_TIMEOUT, connection_class
+from fedexec.executors.remote import DEFAULT_TIMEOUT, connection_class
 
 _GONE = {
     "thread_pool_executor": "every worker has a thread",

@@ -11,12 +11,12 @@ from fedexec.coordinator.recording import Recording
 from fedexec.errors import ArgumentError
 from fedexec.executors.base import LayerValue, named_elements
 from fedexec.executors.reference_resolving import ReferenceResolvingExecutor
+from fedexec.executors.strategies import plan, secure_sums
+from fedexec.executors.strategies.composing import FederatedComposingStrategy
+from fedexec.executors.strategies.lowering import lower
+from fedexec.executors.strategies.strategy import Stage
 from fedexec.language import values
 from fedexec.language.arguments import conform
-from fedexec.stages import plan, secure_sums
-from fedexec.stages.composing_strategy import FederatedComposingStrategy
-from fedexec.stages.lowering import lower
-from fedexec.stages.strategy import Stage
 from fedexec.transport.streaming import encoding
 from fedexec.transport.streaming.protocol_pb2 import Batch, Proposal
 

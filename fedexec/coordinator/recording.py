@@ -16,10 +16,10 @@ from fedexec.concurrency.blocking import has_event_loop, in_thread
 from fedexec.errors import ArgumentError, FedexecError
 from fedexec.executors.base import LayerValue, named_elements, type_of
 from fedexec.executors.eager import load_dataset
+from fedexec.executors.strategies import plan
+from fedexec.executors.strategies.lowering import lower
 from fedexec.language import datasets, syntax, values
 from fedexec.language.arguments import conform
-from fedexec.stages import plan
-from fedexec.stages.lowering import lower
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ import pandas as pd
 from fedexec.concurrency.threads import run_all
 from fedexec.coordinator.catalogue import MOST_ASKED_AT_ONCE
 from fedexec.errors import PolicyError, WorkerUnavailableError
-from fedexec.security.policy import is_refusal
+from fedexec.policy.rules import is_refusal
 from fedexec.transport.connection import Connection
 from fedexec.transport.streaming.client import StreamingConnection
 from fedexec.transport.streaming.conversation import Traffic

@@ -17,6 +17,8 @@ from fedexec.errors import ArgumentError, ComputationError
 from fedexec.executors.base import LayerValue, named_elements, struct_type, type_of
 from fedexec.executors.fusing import Fused, Recording
 from fedexec.executors.reference_resolving import ReferenceResolvingExecutor
+from fedexec.executors.strategies import secure_sums
+from fedexec.executors.traits import Traits
 from fedexec.graphs import failures
 from fedexec.graphs.running.as_function import Signature
 from fedexec.graphs.running.joined import Declined
@@ -26,8 +28,6 @@ from fedexec.graphs.speed import calling_thread
 from fedexec.graphs.speed.speedups import Speedup
 from fedexec.language import caches, datasets, syntax, values
 from fedexec.language.arguments import conform
-from fedexec.stages import secure_sums
-from fedexec.stages.traits import Traits
 from fedexec.tensor_memory import ALIGNMENT, aligned_bytes
 
 

@@ -7,10 +7,10 @@ from typing import Any, Callable
 from fedexec._tff import Executor, ExecutorValue, tff
 from fedexec.errors import ArgumentError, ComputationError
 from fedexec.executors.base import LayerValue, named_elements, struct_type, type_of
+from fedexec.executors.strategies import intrinsics, plan
+from fedexec.executors.strategies.strategy import Strategy
 from fedexec.language import syntax, values
 from fedexec.language.arguments import conform
-from fedexec.stages import intrinsics, plan
-from fedexec.stages.strategy import Strategy
 
 
 class FederatingExecutor(Executor):

@@ -11,8 +11,8 @@ from fedexec.concurrency.blocking import in_thread
 from fedexec.concurrency.serial_thread import SerialThread
 from fedexec.concurrency.threads import finish
 from fedexec.executors.base import LayerValue, named_elements
+from fedexec.executors.traits import Traits, traits_of
 from fedexec.language.values import struct_of
-from fedexec.stages.traits import Traits, traits_of
 
 
 class ThreadDelegatingExecutor(Executor):

@@ -19,11 +19,11 @@ from fedexec.data.request import Field
 from fedexec.data.sound_rows import PeopleRows
 from fedexec.display import printable
 from fedexec.errors import FedexecError
+from fedexec.executors.strategies.ordered_fold import OrderedFold
 from fedexec.graphs.running.loader import GraphLoader
 from fedexec.graphs.speed.scaled_products import OUT_OF_RANGE
 from fedexec.privacy.fixed_point import FixedPoint
 from fedexec.privacy.person_graph import PersonGraph, is_dense
-from fedexec.stages.ordered_fold import OrderedFold
 
 _PEOPLE_AT_A_TIME = 64
 

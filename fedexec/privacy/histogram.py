@@ -12,9 +12,9 @@ from fedexec.data.convert.examples import Values
 from fedexec.data.sound_rows import PeopleRows, log_left_out, sound_parts
 from fedexec.privacy.fixed_point import FixedPoint
 from fedexec.privacy.person_graph import PersonGraph, not_private
-from fedexec.summaries import columns
-from fedexec.summaries.request import Request
-from fedexec.summaries.rows import select
+from fedexec.site_stats import columns
+from fedexec.site_stats.request import Request
+from fedexec.site_stats.rows import select
 
 
 def checked_edges(graph: PersonGraph, request: Request, given: Sequence[Any]) -> np.ndarray:

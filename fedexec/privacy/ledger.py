@@ -12,10 +12,10 @@ from typing import Any
 
 from fedexec import atomic_files
 from fedexec.errors import PolicyError, facts
+from fedexec.policy.rules import Budget, refusal
 from fedexec.privacy import accounting
 from fedexec.privacy.accounting import Spending
 from fedexec.privacy.settings import Privacy
-from fedexec.security.policy import Budget, refusal
 
 VERSION = 1
 

@@ -24,7 +24,7 @@ from fedexec.graphs.safety import check, files
 from fedexec.language import datasets, syntax
 from fedexec.privacy import isolation, settings
 from fedexec.privacy.marking import PRIVATE_SERVICE
-from fedexec.summaries import request as statistics
+from fedexec.site_stats import request as statistics
 
 _ONE_READ = (
     "it must read the site once, with fedexec.client_dataset and the client's ID as it is, outside "

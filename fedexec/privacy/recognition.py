@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedexec._tff import tff
+from fedexec.executors.strategies import plan
+from fedexec.executors.strategies.strategy import Stage
 from fedexec.graphs.nodes import GraphDef, all_nodes
 from fedexec.graphs.safety import check
 from fedexec.language import syntax, values
+from fedexec.policy.fingerprints import dataset_graphs
 from fedexec.privacy.isolation import STITCHES
 from fedexec.privacy.person_graph import PersonGraph, not_private, person_graph
-from fedexec.security.fingerprints import dataset_graphs
-from fedexec.stages import plan
-from fedexec.stages.strategy import Stage
-from fedexec.summaries.request import Request
+from fedexec.site_stats.request import Request
 
 NOT_PRIVATE = (
     "it reads the site's data, and only a private sum may. Pass privacy=fedexec.Privacy(...) to "

@@ -10,6 +10,7 @@ import pandas as pd
 
 from fedexec.errors import ArgumentError
 from fedexec.privacy.settings import Privacy
+from fedexec.site_stats.expressions import Expression
 from fedexec.stats import description, parsing, survival
 from fedexec.stats.columns import settle
 from fedexec.stats.cox import fit_cox
@@ -17,7 +18,6 @@ from fedexec.stats.features import Features
 from fedexec.stats.fit import Fit
 from fedexec.stats.glm import fit_glm
 from fedexec.stats.query import Query
-from fedexec.summaries.expressions import Expression
 
 
 class Cohort:

@@ -14,8 +14,8 @@ from fedexec._tff import tff
 from fedexec.coordinator.remote_factory import RemoteExecutorFactory
 from fedexec.coordinator.schema import ask_schema
 from fedexec.errors import ArgumentError, DataError
+from fedexec.site_stats.request import MAX_LEVELS
 from fedexec.stats.user_warnings import warn
-from fedexec.summaries.request import MAX_LEVELS
 from fedexec.worker_names import spellings
 
 # "number", "date", "boolean", or a category's levels.

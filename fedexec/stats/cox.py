@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from fedexec.errors import ArgumentError, DataError
+from fedexec.site_stats.expressions import Expression
+from fedexec.site_stats.survival import at_risk, efron
 from fedexec.stats import newton
 from fedexec.stats.fit import Fit
 from fedexec.stats.formulas import Formula
 from fedexec.stats.query import Query
-from fedexec.summaries.expressions import Expression
-from fedexec.summaries.survival import at_risk, efron
 
 NO_EVENTS = "The cohort has no events."
 

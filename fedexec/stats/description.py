@@ -11,9 +11,9 @@ import pandas as pd
 
 from fedexec.errors import ArgumentError
 from fedexec.privacy.settings import Privacy
+from fedexec.site_stats.columns import TARGETS, cuts
+from fedexec.site_stats.expressions import Expression
 from fedexec.stats.query import Query
-from fedexec.summaries.columns import TARGETS, cuts
-from fedexec.summaries.expressions import Expression
 
 _FIELDS = ["count", "missing", "mean", "std", "25%", "50%", "75%"]
 _QUARTILES = np.array([0.25, 0.5, 0.75])

@@ -12,13 +12,13 @@ import pandas as pd
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
 from fedexec.graphs.site_calls import site_call
+from fedexec.site_stats.expressions import columns_in
+from fedexec.site_stats.request import FEATURES_SERVICE
+from fedexec.site_stats.rows import Rows
+from fedexec.site_stats.service import standardised
 from fedexec.stats import parsing
 from fedexec.stats.columns import Kind
 from fedexec.stats.query import Query
-from fedexec.summaries.expressions import columns_in
-from fedexec.summaries.request import FEATURES_SERVICE
-from fedexec.summaries.rows import Rows
-from fedexec.summaries.service import standardised
 
 
 class Features:

@@ -15,11 +15,11 @@ from patsy.builtins import C
 from patsy.parse_formula import parse_formula
 
 from fedexec.errors import ArgumentError, DataError
+from fedexec.site_stats.expressions import Expression
+from fedexec.site_stats.request import MAX_LEVELS, MAX_TERMS
 from fedexec.stats import parsing
 from fedexec.stats.columns import Kind
 from fedexec.stats.query import Query
-from fedexec.summaries.expressions import Expression
-from fedexec.summaries.request import MAX_LEVELS, MAX_TERMS
 
 INTERCEPT = "Intercept"
 _TOO_MANY = f"A model must have from 1 to {MAX_TERMS} terms."

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from fedexec.errors import ArgumentError, DataError
+from fedexec.site_stats.request import FAMILIES
 from fedexec.stats import newton
 from fedexec.stats.fit import Fit
 from fedexec.stats.formulas import INTERCEPT, Formula
 from fedexec.stats.query import Query
-from fedexec.summaries.request import FAMILIES
 
 _RATIOS = {"binomial": "odds ratio", "poisson": "rate ratio"}
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from fedexec.data.convert.levels import level_key
 from fedexec.errors import ArgumentError
+from fedexec.site_stats.expressions import FUNCTIONS, MAX_DEPTH, Expression, columns_in
 from fedexec.stats.columns import Kind, kind_of
-from fedexec.summaries.expressions import FUNCTIONS, MAX_DEPTH, Expression, columns_in
 
 MAX_TEXT = 20_000
 _ARITHMETIC = {

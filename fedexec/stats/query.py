@@ -15,12 +15,12 @@ from fedexec.errors import ArgumentError, DataError
 from fedexec.graphs.site_calls import site_call
 from fedexec.privacy import settings
 from fedexec.privacy.marking import for_each_person
+from fedexec.site_stats import distinct
+from fedexec.site_stats.expressions import Expression, columns_in
+from fedexec.site_stats.request import STATISTIC_SERVICE, Request
+from fedexec.site_stats.steps import HEADER, step_of
 from fedexec.stats.columns import Kind, kind_of
 from fedexec.stats.user_warnings import warn
-from fedexec.summaries import distinct
-from fedexec.summaries.expressions import Expression, columns_in
-from fedexec.summaries.request import STATISTIC_SERVICE, Request
-from fedexec.summaries.steps import HEADER, step_of
 
 _FIRST_SLOTS = 64
 

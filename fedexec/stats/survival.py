@@ -9,10 +9,10 @@ import pandas as pd
 from scipy import stats
 
 from fedexec.errors import ArgumentError, DataError
+from fedexec.site_stats.expressions import Expression
 from fedexec.stats.cox import NO_EVENTS
 from fedexec.stats.description import rising
 from fedexec.stats.query import Query
-from fedexec.summaries.expressions import Expression
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import grpc
 
 from fedexec.errors import ArgumentError, PolicyError, facts
-from fedexec.security.certificates import COORDINATOR, WORKER, Certificate
-from fedexec.security.membership.live import MemberFolder
-from fedexec.security.policy import Policy, PolicyFile, refusal
+from fedexec.pki.certificates import COORDINATOR, WORKER, Certificate
+from fedexec.pki.live import MemberFolder
+from fedexec.policy.rules import Policy, PolicyFile, refusal
 from fedexec.transport.channels import addresses
 from fedexec.worker.budget import SiteBudget
 from fedexec.worker.options import WorkerOptions

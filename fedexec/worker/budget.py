@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
+from fedexec.policy.rules import Policy, refusal
 from fedexec.privacy.ledger import Ledger
-from fedexec.security.policy import Policy, refusal
 from fedexec.worker.options import WorkerOptions
 
 

@@ -12,18 +12,18 @@ from typing import TYPE_CHECKING, Any, Callable
 from fedexec._tff import tff
 from fedexec.concurrency import cancellation
 from fedexec.consent.description.sizes import DescribedSizes
+from fedexec.executors.strategies import plan, secure_sums
+from fedexec.executors.strategies.strategy import Stage, Strategy
 from fedexec.graphs.safety import check, reads
 from fedexec.language import syntax
+from fedexec.policy.audit import Entry
+from fedexec.policy.fingerprints import Fingerprints, dataset_graphs
+from fedexec.policy.listing import lists_values
+from fedexec.policy.rules import Policy, refusal
 from fedexec.privacy.recognition import NOT_PRIVATE, reads_plainly
-from fedexec.security.audit import Entry
-from fedexec.security.fingerprints import Fingerprints, dataset_graphs
-from fedexec.security.listing import lists_values
-from fedexec.security.policy import Policy, refusal
-from fedexec.stages import plan, secure_sums
-from fedexec.stages.strategy import Stage, Strategy
-from fedexec.summaries import disclosure
-from fedexec.summaries.recognition import statistic_in
-from fedexec.summaries.request import Request
+from fedexec.site_stats import disclosure
+from fedexec.site_stats.recognition import statistic_in
+from fedexec.site_stats.request import Request
 from fedexec.worker.people_count import PeopleCount
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ import time
 
 from absl import logging
 
-from fedexec.security.membership.live import MemberFolder
+from fedexec.pki.live import MemberFolder
 from fedexec.transport.channels import sockets, tunnel
 from fedexec.worker.options import WorkerOptions
 

@@ -19,7 +19,7 @@ import prometheus_client as prometheus
 from fedexec._version import __version__
 from fedexec.concurrency.threads import start_thread
 from fedexec.errors import ArgumentError, PolicyError
-from fedexec.security.audit import Entry
+from fedexec.policy.audit import Entry
 
 _SECONDS = (0.01, 0.05, 0.25, 1, 5, 30, 120, 600, 3600)
 

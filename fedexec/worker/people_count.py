@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from fedexec.executors.strategies import plan
+from fedexec.executors.strategies.strategy import Stage
 from fedexec.graphs.safety import reads
-from fedexec.stages import plan
-from fedexec.stages.strategy import Stage
 
 _NOBODY = np.empty(0, np.uint64)
 

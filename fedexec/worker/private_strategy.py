@@ -13,13 +13,13 @@ from absl import logging
 from fedexec.data.request import Request
 from fedexec.display import printable
 from fedexec.errors import DataError, PolicyError
+from fedexec.executors.strategies import plan
+from fedexec.executors.strategies.strategy import Stage
+from fedexec.policy.rules import refusal
 from fedexec.privacy import recognition
 from fedexec.privacy.mechanism import Mechanism
 from fedexec.privacy.recognition import PrivateSum
-from fedexec.security.policy import refusal
-from fedexec.stages import plan
-from fedexec.stages.strategy import Stage
-from fedexec.summaries import request as statistics
+from fedexec.site_stats import request as statistics
 from fedexec.worker.budget import SiteBudget
 from fedexec.worker.guarded_strategy import GuardedStrategy
 

@@ -13,9 +13,9 @@ from fedexec.data.request import DATASET_SERVICE
 from fedexec.data.site import Site
 from fedexec.errors import DataError
 from fedexec.graphs.safety import reads
-from fedexec.security.policy import refusal
-from fedexec.summaries.request import STATISTIC_SERVICE
-from fedexec.summaries.service import Answer
+from fedexec.policy.rules import refusal
+from fedexec.site_stats.request import STATISTIC_SERVICE
+from fedexec.site_stats.service import Answer
 
 _WITH_HEADER = (".csv", ".tsv")
 _PEEK_BYTES = 2**20

@@ -9,7 +9,7 @@ from absl import logging
 
 from fedexec.concurrency.cancellation import Cancelled
 from fedexec.errors import PolicyError, facts
-from fedexec.security.audit import AuditLog, Entry
+from fedexec.policy.audit import AuditLog, Entry
 from fedexec.worker.metrics import Metrics
 
 

@@ -22,15 +22,14 @@ from fedexec.errors import ArgumentError, ComputationError, FedexecError, facts
 from fedexec.executors.eager import EagerTFExecutor
 from fedexec.executors.federating import FederatingExecutor
 from fedexec.executors.reference_resolving import ReferenceResolvingExecutor
+from fedexec.executors.strategies.lowering import lower
+from fedexec.executors.strategies.resolving import FederatedResolvingStrategy
 from fedexec.graphs.running.loader import GraphLoader
 from fedexec.graphs.safety.files import FileAccess
 from fedexec.language import caches, sql_clients, syntax
+from fedexec.policy.audit import Entry
 from fedexec.privacy.mechanism import Mechanism
-from fedexec.security.audit import Entry
-from fedexec.security.masks import Masker
-from fedexec.stages.lowering import lower
-from fedexec.stages.resolving_strategy import FederatedResolvingStrategy
-from fedexec.summaries import service as summaries
+from fedexec.site_stats import service as summaries
 from fedexec.transport import wire_errors
 from fedexec.transport.streaming.argument_cache import ArgumentCache, Missing
 from fedexec.transport.streaming.framing import ProtocolError
@@ -38,6 +37,7 @@ from fedexec.transport.streaming.protocol_pb2 import Error
 from fedexec.worker.admission import Admission
 from fedexec.worker.calls import Calls
 from fedexec.worker.devices import prepare_device
+from fedexec.worker.masks import Masker
 from fedexec.worker.options import WorkerOptions
 from fedexec.worker.private_strategy import PrivateStrategy
 from fedexec.worker.proposals.keeping import Proposals

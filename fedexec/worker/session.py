@@ -9,11 +9,11 @@ from typing import Any
 
 from fedexec._tff import Executor, ExecutorValue, tff
 from fedexec.errors import ComputationError, PolicyError
+from fedexec.executors.strategies import secure_sums
 from fedexec.language import values
 from fedexec.language.values import struct_of
-from fedexec.security.audit import Entry
-from fedexec.security.policy import Policy
-from fedexec.stages import secure_sums
+from fedexec.policy.audit import Entry
+from fedexec.policy.rules import Policy
 from fedexec.worker.guarded_strategy import GuardedStrategy
 from fedexec.worker.state.drafts import committed_together
 

@@ -15,8 +15,8 @@ from fedexec._version import __version__
 from fedexec.concurrency.cancellation import Cancellation, Cancelled
 from fedexec.concurrency.threads import finish, start_thread
 from fedexec.errors import FedexecError, PolicyError
-from fedexec.security.audit import Entry
-from fedexec.security.policy import Policy
+from fedexec.policy.audit import Entry
+from fedexec.policy.rules import Policy
 from fedexec.transport import wire_errors
 from fedexec.transport.streaming import encoding, framing
 from fedexec.transport.streaming.argument_cache import Missing

@@ -16,8 +16,8 @@ from fedexec._tff import executor_pb2, tff
 from fedexec.concurrency.cancellation import Cancellation
 from fedexec.concurrency.threads import finish
 from fedexec.language import values
-from fedexec.security.audit import Entry
-from fedexec.security.policy import Policy
+from fedexec.policy.audit import Entry
+from fedexec.policy.rules import Policy
 from fedexec.transport import wire_errors
 from fedexec.transport.tff_protocol import client, tff_values
 from fedexec.worker.runtime import Runtime

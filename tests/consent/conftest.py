@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 import fedexec
-from fedexec.security import authority
+from fedexec.pki import authority
 from harness.processes import PATIENCE
 from tests.consent.sites import Site
 

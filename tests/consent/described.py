@@ -10,10 +10,10 @@ import tensorflow_federated as tff
 from fedexec import DataError
 from fedexec import framework as fw
 from fedexec.consent.description.derive import describe
+from fedexec.executors.strategies import plan
+from fedexec.executors.strategies.strategy import Strategy
 from fedexec.language import datasets, values
-from fedexec.security.fingerprints import Fingerprints
-from fedexec.stages import plan
-from fedexec.stages.strategy import Strategy
+from fedexec.policy.fingerprints import Fingerprints
 
 
 class Seen(NamedTuple):

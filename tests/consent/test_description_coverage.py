@@ -9,10 +9,10 @@ from fedexec import PolicyError
 from fedexec.consent.description.derive import describe
 from fedexec.consent.description.sizes import DescribedSizes
 from fedexec.consent.description.text import render
+from fedexec.executors.strategies import plan
 from fedexec.graphs import nodes
 from fedexec.language import builders, syntax
-from fedexec.security.fingerprints import Fingerprints
-from fedexec.stages import plan
+from fedexec.policy.fingerprints import Fingerprints
 from tests.consent.described import Seen
 from tests.security.sites import IDS, client_total
 

@@ -16,7 +16,7 @@ from fedexec.cli.main import main
 from fedexec.consent.review import Review
 from fedexec.consent.store import Store
 from fedexec.consent.study import Decision
-from fedexec.security.policy import Policy
+from fedexec.policy.rules import Policy
 from fedexec.worker.options import WorkerOptions
 from fedexec.worker.proposals.keeping import Proposals
 from tests.consent.sites import command

@@ -10,7 +10,7 @@ import pandas as pd
 import portpicker
 
 import fedexec
-from fedexec.security import authority
+from fedexec.pki import authority
 from harness.processes import PATIENCE, wait_for
 from tests.consent.sites import Operator
 

@@ -12,8 +12,8 @@ import pytest
 import fedexec
 from fedexec import Privacy
 from fedexec.cli.main import main
+from fedexec.policy.rules import Budget, Policy
 from fedexec.privacy.ledger import Ledger
-from fedexec.security.policy import Budget, Policy
 from harness.processes import wait_for
 
 AMPLE = Budget(1e9, 1e-6)

@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 import fedexec
-from fedexec.security import authority
+from fedexec.pki import authority
 from harness.processes import PATIENCE
 from tests.security.sites import VALUES, Site
 

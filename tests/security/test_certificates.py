@@ -8,7 +8,7 @@ import pytest
 
 from fedexec import ArgumentError
 from fedexec.cli.main import main
-from fedexec.security.certificates import Certificate, Credentials
+from fedexec.pki.certificates import Certificate, Credentials
 
 
 def certs_command(*arguments):

@@ -12,12 +12,12 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from fedexec import ArgumentError, PolicyError
-from fedexec.security import certificates
-from fedexec.security.certificates import Certificate, Credentials
-from fedexec.security.masks import Masker
-from fedexec.security.membership.live import Membership
+from fedexec.pki import certificates
+from fedexec.pki.certificates import Certificate, Credentials
+from fedexec.pki.live import Membership
 from fedexec.transport.channels import tls
 from fedexec.transport.channels.addresses import open_channel
+from fedexec.worker.masks import Masker
 from harness.processes import PATIENCE
 from tests.security.other_authority import named, signed, write_member
 

@@ -10,7 +10,7 @@ import tensorflow_federated as tff
 
 from fedexec import ComputationError, PolicyError
 from fedexec.language import syntax
-from fedexec.security import fingerprints
+from fedexec.policy import fingerprints
 from tests.consent.described import stages
 from tests.security import study
 from tests.security.sites import IDS, client_total

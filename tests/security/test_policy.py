@@ -10,8 +10,8 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from fedexec import PolicyError, framework
-from fedexec.security.certificates import Credentials
-from fedexec.security.policy import Budget, Policy
+from fedexec.pki.certificates import Credentials
+from fedexec.policy.rules import Budget, Policy
 from fedexec.transport.channels import tls
 from fedexec.transport.channels.addresses import open_channel
 from harness.stock import stock_context

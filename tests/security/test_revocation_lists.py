@@ -11,11 +11,11 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 
 from fedexec import ArgumentError
-from fedexec.security import authority, certificates
-from fedexec.security.certificates import Credentials, key_to_pem, read_certificate
-from fedexec.security.membership.live import MemberFolder
-from fedexec.security.membership.register import Register
-from fedexec.security.membership.revocations import Revocations
+from fedexec.pki import authority, certificates
+from fedexec.pki.certificates import Credentials, key_to_pem, read_certificate
+from fedexec.pki.live import MemberFolder
+from fedexec.pki.register import Register
+from fedexec.pki.revocations import Revocations
 from tests.security.other_authority import signed, write_member
 from tests.security.test_certificates import certs_command, contents
 

@@ -13,11 +13,11 @@ import tensorflow_federated as tff
 
 import fedexec
 from fedexec import ComputationError, PolicyError, framework
-from fedexec.security.masks import Masker
-from fedexec.security.membership.live import MemberFolder
-from fedexec.stages import secure_sums
-from fedexec.stages.composing_strategy import FederatedComposingStrategy
+from fedexec.executors.strategies import secure_sums
+from fedexec.executors.strategies.composing import FederatedComposingStrategy
+from fedexec.pki.live import MemberFolder
 from fedexec.transport.streaming.client import StreamingStub
+from fedexec.worker.masks import Masker
 from tests.security.sites import secure_total
 
 modular_sum = tff.backends.mapreduce.federated_secure_modular_sum

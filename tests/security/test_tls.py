@@ -10,7 +10,7 @@ import pytest
 
 import fedexec
 from fedexec import ArgumentError, PolicyError, WorkerUnavailableError
-from fedexec.security import certificates
+from fedexec.pki import certificates
 from fedexec.transport.channels import addresses
 from fedexec.transport.channels.addresses import open_channel
 from fedexec.worker.admission import Admission, Caller

@@ -1,7 +1,7 @@
 import pytest
 
 from fedexec.cli.main import main
-from fedexec.security import authority
+from fedexec.pki import authority
 from tests.end_to_end.failures.programs import Gate
 from tests.service.study import write_sites
 from tests.service.watched import WatchedWorker

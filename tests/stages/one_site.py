@@ -11,12 +11,12 @@ from fedexec.data.site import Site
 from fedexec.executors.eager import EagerTFExecutor
 from fedexec.executors.federating import FederatingExecutor
 from fedexec.executors.reference_resolving import ReferenceResolvingExecutor
+from fedexec.executors.strategies.resolving import FederatedResolvingStrategy
 from fedexec.graphs.nodes import all_nodes
 from fedexec.graphs.running import joined, loaded
 from fedexec.graphs.running.loader import GraphLoader
 from fedexec.graphs.safety.files import FileAccess
 from fedexec.language import values
-from fedexec.stages.resolving_strategy import FederatedResolvingStrategy
 from fedexec.worker.read_tracking import ReadTracker
 from tests.graphs.running import assert_identical
 

@@ -15,11 +15,11 @@ from fedexec.concurrency.cancellation import Cancellation, Cancelled
 from fedexec.data.request import DATASET_SERVICE
 from fedexec.errors import facts
 from fedexec.executors.base import LayerValue
+from fedexec.executors.strategies import fused_pass
 from fedexec.graphs.running import joined, loaded
 from fedexec.graphs.safety import reads
 from fedexec.graphs.site_calls import site_call
 from fedexec.graphs.speed import calling_thread, sliced_loops, speedups
-from fedexec.stages import fused_pass
 from tests.graphs.test_random_graphs import SIZE, random_program
 from tests.stacks import at_clients, mapped
 from tests.stages.one_site import IDS, SIZES, OneSite, write_clients

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from fedexec.stages.ordered_fold import OrderedFold
+from fedexec.executors.strategies.ordered_fold import OrderedFold
 
 
 @pytest.mark.parametrize(

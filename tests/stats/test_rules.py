@@ -15,10 +15,10 @@ import fedexec
 from fedexec import ArgumentError, PolicyError
 from fedexec.framework import RemoteExecutor
 from fedexec.graphs.site_calls import site_call
-from fedexec.security.policy import STATISTICS
+from fedexec.policy.rules import STATISTICS
+from fedexec.site_stats.request import STATISTIC_SERVICE, STEPS, Request
+from fedexec.site_stats.steps import step_of
 from fedexec.stats import Cohort
-from fedexec.summaries.request import STATISTIC_SERVICE, STEPS, Request
-from fedexec.summaries.steps import step_of
 from fedexec.transport.channels.addresses import open_channel
 from tests.stats.study import CLIENTS, TRIAL
 

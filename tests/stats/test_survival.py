@@ -9,10 +9,10 @@ import statsmodels.api as sm
 from statsmodels.duration.survfunc import survdiff
 
 from fedexec import ArgumentError, ComputationError, DataError
+from fedexec.site_stats import distinct
+from fedexec.site_stats.request import Request
+from fedexec.site_stats.rows import Rows
 from fedexec.stats.survival import SurvivalCurves
-from fedexec.summaries import distinct
-from fedexec.summaries.request import Request
-from fedexec.summaries.rows import Rows
 from tests.stats.study import TRIAL
 
 

@@ -24,8 +24,8 @@ from fedexec.clusters.ray.worker import MovingEndpoint, RayWorker
 from fedexec.concurrency.threads import Job, start_thread
 from fedexec.display import html_table, release_outputs
 from fedexec.errors import ArgumentError
-from fedexec.security import authority
-from fedexec.security.certificates import COORDINATOR, WORKER, Credentials
+from fedexec.pki import authority
+from fedexec.pki.certificates import COORDINATOR, WORKER, Credentials
 from fedexec.transport.channels.addresses import ClusterAddress
 from fedexec.worker.options import WorkerOptions
 

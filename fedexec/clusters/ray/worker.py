@@ -12,7 +12,7 @@ from typing import Any, Callable
 import grpc
 
 from fedexec.errors import ArgumentError, FedexecError, WorkerUnavailableError, facts
-from fedexec.security.certificates import Credentials
+from fedexec.pki.certificates import Credentials
 from fedexec.transport.channels import addresses, tls
 from fedexec.transport.channels.endpoints import Endpoint
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedexec.consent.description.wording import quoted
-from fedexec.summaries.expressions import FUNCTIONS, Expression
+from fedexec.site_stats.expressions import FUNCTIONS, Expression
 
 _COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 _EPOCH = datetime.date(1970, 1, 1).toordinal()

@@ -13,10 +13,10 @@ from fedexec.consent.description.held import How, Leaf, Walker
 from fedexec.consent.description.leaving import Leaving
 from fedexec.consent.description.reads import reads_of
 from fedexec.consent.description.tensors import Tensors
+from fedexec.executors.strategies import plan
 from fedexec.graphs.safety import check
 from fedexec.language import datasets, syntax
-from fedexec.security.fingerprints import dataset_graphs
-from fedexec.stages import plan
+from fedexec.policy.fingerprints import dataset_graphs
 
 
 def describe(roots: Sequence[plan.Node]) -> dict[str, Any]:

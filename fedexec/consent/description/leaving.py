@@ -16,12 +16,12 @@ from fedexec._tff import tff
 from fedexec.consent.description.held import How, Leaf, TooIntricate, Walker, computed_from, worst
 from fedexec.consent.description.tensors import Tensors
 from fedexec.errors import FedexecError
+from fedexec.executors.strategies import plan, secure_sums
 from fedexec.graphs.safety import check
 from fedexec.language import syntax
+from fedexec.policy.fingerprints import dataset_graphs
 from fedexec.privacy.person_graph import person_graph
 from fedexec.privacy.settings import Privacy
-from fedexec.security.fingerprints import dataset_graphs
-from fedexec.stages import plan, secure_sums
 
 _MIXED = ("mixed",)
 

@@ -14,7 +14,7 @@ from fedexec.errors import ArgumentError
 from fedexec.graphs import site_calls
 from fedexec.graphs.safety import files
 from fedexec.privacy.marking import PRIVATE_SERVICE
-from fedexec.summaries import request as summaries
+from fedexec.site_stats import request as summaries
 
 # For each service that reads columns: its kind of read, and which of its inputs is the client's ID.
 _TABLES = {

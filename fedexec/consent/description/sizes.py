@@ -16,9 +16,9 @@ import numpy as np
 from fedexec._tff import Struct, tff
 from fedexec.consent.description.leaving import Leaving
 from fedexec.consent.description.tensors import Tensors
+from fedexec.executors.strategies import plan
 from fedexec.language import values
-from fedexec.security.policy import refusal
-from fedexec.stages import plan
+from fedexec.policy.rules import refusal
 
 
 class DescribedSizes:

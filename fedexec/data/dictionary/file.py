@@ -5,7 +5,7 @@ from __future__ import annotations
 from fedexec.data.batches import name_key
 from fedexec.data.dictionary.format import Dictionary
 from fedexec.errors import PolicyError
-from fedexec.security.operator_file import OperatorFile
+from fedexec.operator_file import OperatorFile
 
 _CLOSED = "The site's dictionary is wrong, so none of its data can be read until it is fixed."
 

@@ -11,7 +11,7 @@ from typing import Any
 from fedexec.data.batches import name_key
 from fedexec.data.convert.dates import is_whole_date
 from fedexec.data.convert.levels import level_key
-from fedexec.security.operator_file import check_names, once_each, versioned_object
+from fedexec.operator_file import check_names, once_each, versioned_object
 
 VERSION = 1
 _ALWAYS = ("type", "from", "missing", "unit")

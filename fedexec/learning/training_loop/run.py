@@ -24,7 +24,7 @@ from fedexec.learning.training_loop.metric_rows import (
     lost_clients,
     make_row,
 )
-from fedexec.security.policy import is_refusal
+from fedexec.policy.rules import is_refusal
 
 
 class Run:

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 
 import grpc
 
-from fedexec.security.certificates import Certificate
-from fedexec.security.membership.live import MemberFolder, Membership
+from fedexec.pki.certificates import Certificate
+from fedexec.pki.live import MemberFolder, Membership
 from fedexec.transport.channels import addresses, tls
 
 _PROBE_SECONDS = 2.0

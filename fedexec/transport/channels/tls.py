@@ -9,9 +9,9 @@ from typing import Any
 import grpc
 from cryptography.hazmat.primitives.serialization import Encoding
 
-from fedexec.security import certificates
-from fedexec.security.certificates import COORDINATOR, WORKER, Certificate, Credentials
-from fedexec.security.membership.live import MemberFolder, Membership
+from fedexec.pki import certificates
+from fedexec.pki.certificates import COORDINATOR, WORKER, Certificate, Credentials
+from fedexec.pki.live import MemberFolder, Membership
 from fedexec.transport.channels import addresses, sockets
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fedexec.consent import study as states
 from fedexec.consent.study import Study
-from fedexec.security.policy import Policy
+from fedexec.policy.rules import Policy
 from fedexec.transport.streaming.protocol_pb2 import Decision
 
 # A site's decision is one of three to a coordinator. What is not here is pending.

@@ -18,12 +18,12 @@ from fedexec.consent.description.derive import describe
 from fedexec.consent.store import Store, Unreadable
 from fedexec.consent.study import Part, Study
 from fedexec.errors import PolicyError
+from fedexec.executors.strategies import plan
 from fedexec.language import syntax
+from fedexec.policy.audit import Entry
+from fedexec.policy.rules import Policy
 from fedexec.privacy.recognition import private_statistic_in
-from fedexec.security.audit import Entry
-from fedexec.security.policy import Policy
-from fedexec.stages import plan
-from fedexec.summaries.recognition import statistic_in
+from fedexec.site_stats.recognition import statistic_in
 from fedexec.transport.streaming import encoding
 from fedexec.transport.streaming.framing import ProtocolError, Received
 from fedexec.transport.streaming.protocol_pb2 import Decision

@@ -8,10 +8,10 @@ from typing import Any, Callable
 from fedexec._tff import Executor, tff
 from fedexec.concurrency import cancellation
 from fedexec.consent.dry_run import DryExecutor, DryStrategy, blank, dry_stack, slices
+from fedexec.executors.strategies import plan
+from fedexec.executors.strategies.strategy import Stage
 from fedexec.language.values import struct_of
-from fedexec.security.fingerprints import Fingerprints
-from fedexec.stages import plan
-from fedexec.stages.strategy import Stage
+from fedexec.policy.fingerprints import Fingerprints
 from fedexec.transport.streaming import encoding
 from fedexec.transport.streaming.framing import ProtocolError
 from fedexec.transport.streaming.protocol_pb2 import Batch, Operation

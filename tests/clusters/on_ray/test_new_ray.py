@@ -18,7 +18,7 @@ import tensorflow_federated as tff
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import fedexec
-from fedexec.security import authority
+from fedexec.pki import authority
 from fedexec.transport.channels.addresses import open_channel
 from harness.processes import PATIENCE, wait_for
 from tests.clusters.on_ray.leftovers import others

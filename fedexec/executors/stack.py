@@ -1,0 +1,43 @@
+"""The default stack, built anew for each attempt at a call."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+from fedexec._tff import Executor
+from fedexec.executors.eager import EagerTFExecutor
+from fedexec.executors.federating import FederatingExecutor
+from fedexec.executors.reference_resolving import ReferenceResolvingExecutor
+from fedexec.executors.remote import RemoteExecutor
+from fedexec.executors.strategies.composing import FederatedComposingStrategy
+from fedexec.executors.thread_delegating import ThreadDelegatingExecutor
+from fedexec.executors.traits import traits_of
+from fedexec.transport.connection import Connection
+from fedexec.transport.streaming.conversation import Traffic
+from fedexec.transport.streaming.turns import Turn, Turns
+
+
+def build_stack(
+    server: EagerTFExecutor,
+    groups: Mapping[Connection, Sequence[int]],
+    traffic: Mapping[Connection, Traffic],
+) -> Executor:
+    """`groups` has the positions of each worker's clients among the call's arguments."""
+    turns, workers = Turns(), []
+    for place, (worker, group) in enumerate(groups.items()):
+        traffic[worker].turn = Turn(turns, place)
+        remote = RemoteExecutor._on(worker, len(group), traffic[worker])
+        workers.append(
+            ReferenceResolvingExecutor(
+                ThreadDelegatingExecutor(remote) if traits_of(remote).blocks else remote
+            )
+        )
+    strategy = functools.partial(
+        FederatedComposingStrategy,
+        server=server,
+        children=workers,
+        positions=list(groups.values()),
+        on_merged=turns.note_merged,
+    )
+    return ReferenceResolvingExecutor(FederatingExecutor(strategy, server))

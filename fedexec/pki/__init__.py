@@ -1,0 +1,1 @@
+"""Certificates: the authority, its members, and revocation."""

@@ -1,1 +1,0 @@
-"""Who may connect, what may run, and what may leave a site."""

@@ -1,0 +1,71 @@
+"""Finds the distinct values of all clients from a sum, with an invertible Bloom table.
+
+Each client adds each of its values to three slots. A slot that holds only one value shows it, and
+taking that value out of its other slots uncovers more.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from fedexec.site_stats.request import Request
+from fedexec.site_stats.rows import Rows
+from fedexec.site_stats.survival import events_of
+
+HASHES = 3
+# A count, the value's bits as four small numbers that floats add exactly, and their squares' sum.
+FIELDS = 6
+
+
+def listed_values(rows: Rows, request: Request) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each expression's values and their people. With an `event`, only where it happened."""
+    if request.event is not None:
+        rows = rows.keep(events_of(rows, request))
+    for expression in request.values:
+        yield rows.value(expression) + 0.0, rows.people  # Adding makes -0.0 into 0.0.
+
+
+def tables(rows: Rows, request: Request, _: np.ndarray) -> np.ndarray:
+    found = [np.unique(values) for values, _ in listed_values(rows, request)]
+    return np.array([_table(values, np.ones(len(values)), request.length) for values in found])
+
+
+def values_in(table: np.ndarray) -> np.ndarray | None:
+    """The sorted values of a sum of tables, or None if it has too few slots to show them all."""
+    found = [np.empty(0)]
+    for _ in range(1000):
+        slots = table[table[..., 0] > 0]
+        if not len(slots):
+            return np.unique(np.concatenate(found))
+        counts, parts = slots[:, 0], np.floor(slots[:, 1:5] / slots[:, :1])
+        alone = (parts * counts[:, None] == slots[:, 1:5]).all(1)
+        alone &= (parts**2).sum(1) * counts == slots[:, 5]
+        if not alone.any():
+            break
+        shown = np.ascontiguousarray(parts[alone], "<u2").view("<f8").ravel()
+        values, first = np.unique(shown, return_index=True)
+        table = table - _table(values, counts[alone][first], table.shape[1])
+        found.append(values)
+    return None
+
+
+def _table(values: np.ndarray, counts: np.ndarray, slots: int) -> np.ndarray:
+    values = np.ascontiguousarray(values, "<f8")
+    parts = values.view("<u2").reshape(-1, 4).astype(float)
+    fields = np.array([np.ones(len(values)), *parts.T, (parts**2).sum(1)]) * counts
+    table, hashed = np.empty((HASHES, slots, FIELDS)), values.view("<u8")
+    for row in table:
+        hashed = _mixed(hashed)
+        chosen = (hashed % np.uint64(slots)).astype(int)
+        row.T[:] = [np.bincount(chosen, field, slots) for field in fields]
+    return table
+
+
+def _mixed(bits: np.ndarray) -> np.ndarray:
+    """SplitMix64."""
+    bits = bits + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
+    return bits
