@@ -44,7 +44,7 @@ setup(
     description="Runs TensorFlow Federated programs on remote workers that keep their own data",
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
-    python_requires=">=3.9,<3.14",
+    python_requires=">=3.11,<3.14",
     packages=find_packages(include=["fedexec", "fedexec.*"]),
     package_data={"": ["py.typed", "*.txt", "*.proto", "*.pyi"]},
     install_requires=[

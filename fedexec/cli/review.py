@@ -7,8 +7,8 @@ import dataclasses
 import datetime
 import io
 import sys
-from collections.abc import Iterable
-from typing import Any, Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from fedexec.cli.flags import add_flags, read_flags
 from fedexec.cli.tables import format_table

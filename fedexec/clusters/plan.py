@@ -8,15 +8,15 @@ import numbers
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Union
+from typing import Any
 
 from fedexec.errors import ArgumentError
 from fedexec.limits import Limits
 from fedexec.machine import usable_cores
 from fedexec.worker.options import WorkerOptions
 
-_Path = Union[str, os.PathLike]
-Data = Union[_Path, Sequence[_Path], None]
+_Path = str | os.PathLike
+Data = _Path | Sequence[_Path] | None
 _NETWORK_OPTIONS = ("host", "port", "insecure", "join")
 
 

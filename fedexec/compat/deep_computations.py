@@ -8,8 +8,8 @@ parses it again, within protobuf's limit on depth. FedAvg with `ddp_secure_aggre
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any, Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 
 @contextlib.contextmanager

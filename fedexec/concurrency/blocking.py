@@ -6,7 +6,8 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
-from typing import Any, Callable, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from fedexec.concurrency.cancellation import Cancellation
 from fedexec.concurrency.threads import start_thread

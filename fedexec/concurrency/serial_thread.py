@@ -6,7 +6,8 @@ import concurrent.futures
 import queue
 import threading
 import weakref
-from typing import Any, Callable
+from collections.abc import Callable
+from typing import Any
 
 from fedexec.concurrency.threads import start_thread
 

@@ -13,8 +13,8 @@ import functools
 import os
 import queue
 import threading
-from collections.abc import Coroutine, Iterable
-from typing import Any, Callable, TypeVar
+from collections.abc import Callable, Coroutine, Iterable
+from typing import Any, TypeVar
 
 from absl import logging
 

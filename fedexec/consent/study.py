@@ -19,7 +19,7 @@ LONGEST_TITLE, LONGEST_TEXT = 200, 10_000
 
 
 def now() -> datetime.datetime:
-    return datetime.datetime.now(datetime.timezone.utc)
+    return datetime.datetime.now(datetime.UTC)
 
 
 def timestamp() -> str:

@@ -6,8 +6,8 @@ import asyncio
 import contextlib
 import functools
 import inspect
-from collections.abc import Mapping
-from typing import Any, Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from fedexec._tff import Executor, ExecutorValue, Struct, tff
 from fedexec.concurrency.blocking import interruptibly

@@ -6,8 +6,8 @@ import math
 import numbers
 import time
 import warnings
-from collections.abc import Sequence
-from typing import Any, Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from fedexec.concurrency.blocking import interruptibly
 from fedexec.concurrency.threads import finish, run_all

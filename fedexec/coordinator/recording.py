@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterator
-from typing import Any, Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from fedexec._tff import Executor, ExecutorValue, tff
 from fedexec.concurrency.blocking import has_event_loop, in_thread

@@ -6,8 +6,8 @@ import collections
 import dataclasses
 import re
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Callable, NoReturn
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NoReturn
 
 import numpy as np
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from collections.abc import Callable
+from typing import Any
 
 from fedexec._tff import Executor, ExecutorValue, tff
 from fedexec.errors import ArgumentError, ComputationError

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Coroutine
-from typing import Any, Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from fedexec._tff import Executor, ExecutorValue
 from fedexec.concurrency.blocking import in_thread

@@ -6,8 +6,8 @@ of its own, and refuses names that it does not know.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from fedexec._tff import tf
 from fedexec.graphs.nodes import NodeDef

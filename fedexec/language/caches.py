@@ -6,8 +6,7 @@ import contextlib
 import contextvars
 import functools
 import threading
-from collections.abc import Hashable, Iterator
-from typing import Callable
+from collections.abc import Callable, Hashable, Iterator
 
 import cachetools
 

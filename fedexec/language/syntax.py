@@ -7,7 +7,7 @@ import functools
 import hashlib
 import weakref
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Union
+from typing import Any, NamedTuple
 
 from fedexec._tff import ComputationProto as Proto
 from fedexec._tff import array, computation_pb2, tff
@@ -189,7 +189,7 @@ class Literal:
     type: tff.TensorType
 
 
-Expression = Union[Function, Reference, Selection, Struct, Call, Block, Literal]
+Expression = Function | Reference | Selection | Struct | Call | Block | Literal
 
 
 def parse(proto: Proto) -> Expression:

@@ -7,8 +7,8 @@ forms in `datasets`, and a value that differs between clients a list.
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Sequence
-from typing import Any, Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 import copy
 import functools
-from typing import Any, Callable
+from collections.abc import Callable
+from typing import Any
 
 from fedexec._tff import tf, tff
 from fedexec.coordinator.contexts import AsyncExecutionContext, ExecutionContext

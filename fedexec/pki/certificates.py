@@ -33,7 +33,7 @@ _REISSUE = "Get a new one with: fedexec certs sign"
 
 
 def now() -> datetime.datetime:
-    return datetime.datetime.now(datetime.timezone.utc)
+    return datetime.datetime.now(datetime.UTC)
 
 
 class Certificate:

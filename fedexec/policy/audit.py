@@ -53,7 +53,7 @@ class AuditLog:
 
     def write(self, entry: Entry) -> None:
         """Returns once the line is on disk. Raises `PolicyError` if it cannot be."""
-        now = datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="milliseconds")
+        now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
         fields = {"version": VERSION, "time": now, **dataclasses.asdict(entry)}
         fields["seconds"] = round(time.monotonic() - fields.pop("started"), 3)
         fields["type"] = entry.type and entry.type[:_LONGEST_TYPE]

@@ -6,8 +6,8 @@ import contextlib
 import hashlib
 import math
 import secrets
-from collections.abc import Sequence
-from typing import Any, Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from absl import logging

@@ -6,8 +6,8 @@ Every value is a float. A truth is 0 or 1, a category is its level's position, a
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 

@@ -6,7 +6,7 @@ import datetime
 import difflib
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any, Union
+from typing import Any
 
 import pandas as pd
 
@@ -19,7 +19,7 @@ from fedexec.stats.user_warnings import warn
 from fedexec.worker_names import spellings
 
 # "number", "date", "boolean", or a category's levels.
-Kind = Union[str, list]
+Kind = str | list
 _KINDS = {float: "number", int: "number", bool: "boolean", datetime.date: "date"}
 
 

@@ -7,8 +7,7 @@ import dataclasses
 import os
 import threading
 import time
-from collections.abc import Iterator
-from typing import Callable
+from collections.abc import Callable, Iterator
 
 import psutil
 from absl import logging

@@ -7,7 +7,7 @@ import faulthandler
 import os
 import signal
 import sys
-from typing import Callable
+from collections.abc import Callable
 
 from fedexec.concurrency.threads import start_thread
 

@@ -6,8 +6,8 @@ coordinator has cut its program into operations.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Callable
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from fedexec._tff import tff
 from fedexec.concurrency import cancellation

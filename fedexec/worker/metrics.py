@@ -10,8 +10,8 @@ import math
 import socket
 import socketserver
 import threading
-from collections.abc import Iterable
-from typing import Any, Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 from wsgiref import simple_server
 
 import prometheus_client as prometheus

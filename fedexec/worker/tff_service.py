@@ -7,8 +7,8 @@ import functools
 import hashlib
 import secrets
 import time
-from collections.abc import Coroutine
-from typing import Any, Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 import grpc
 

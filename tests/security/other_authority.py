@@ -17,7 +17,7 @@ def named(name):
 def signed(name, issuer=None, ca=False, key=None, path_length=None, critical=()):
     """A certificate and its key. So is `issuer`, and `critical` are further extensions."""
     key = key or ec.generate_private_key(ec.SECP256R1())
-    now, year = datetime.datetime.now(datetime.timezone.utc), datetime.timedelta(days=365)
+    now, year = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=365)
     issuer_name, signer = (issuer[0].subject, issuer[1]) if issuer else (named(name), key)
     builder = x509.CertificateBuilder(
         issuer_name, named(name), key.public_key(), x509.random_serial_number()

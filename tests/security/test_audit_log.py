@@ -30,7 +30,7 @@ def fails_quoting_data(ids):
 def test_successes_failures_and_refusals_are_logged(connect, north, rpc_mode):
     federation = connect(north, rpc_mode=rpc_mode)
     north.rule(aggregates_only=True)
-    before = datetime.datetime.now(datetime.timezone.utc) - datetime.timedelta(seconds=1)
+    before = datetime.datetime.now(datetime.UTC) - datetime.timedelta(seconds=1)
     total(["ada", "cy"])
     received = federation.last_call.bytes_received
     with pytest.raises(PolicyError) as refused:

@@ -6,8 +6,8 @@ A struct is a tuple, a function is one of Python, and anything else is a `Leaf`.
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Iterator
-from typing import Any, Callable, NamedTuple
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from fedexec._tff import tff
 from fedexec.errors import ComputationError

@@ -9,8 +9,8 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
-from typing import Any, Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from fedexec._tff import tff
 from fedexec.consent.description.held import How, Leaf, TooIntricate, Walker, computed_from, worst

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Optional
+from typing import NamedTuple
 
 from fedexec.graphs import nodes
 from fedexec.graphs.safety import check
@@ -24,7 +24,7 @@ _OVER_ELEMENTS = frozenset(
     }
 )
 # A function, or None for the graph itself, and the name of a node or an argument in it.
-_Key = tuple[Optional[str], str]
+_Key = tuple[str | None, str]
 
 
 class Place(NamedTuple):

@@ -82,7 +82,7 @@ def fitting_formats(column: pa.Array) -> frozenset[str] | None:
 
 def is_whole_date(format_: str) -> bool:
     """Whether a format keeps a date. With a year of two digits, 1951 would come back as 2051."""
-    sample = datetime.datetime(1951, 11, 23, tzinfo=datetime.timezone.utc)
+    sample = datetime.datetime(1951, 11, 23, tzinfo=datetime.UTC)
     with contextlib.suppress(ValueError, re.error):
         return datetime.datetime.strptime(sample.strftime(format_), format_).date() == sample.date()
     return False

@@ -6,10 +6,9 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Callable
 
 from fedexec.data.faults import Fault, located
 from fedexec.data.options import DataOptions

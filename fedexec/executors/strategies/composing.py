@@ -6,8 +6,8 @@ import asyncio
 import functools
 import itertools
 import weakref
-from collections.abc import Sequence
-from typing import Any, Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 

@@ -9,8 +9,8 @@ from __future__ import annotations
 import collections
 import contextlib
 import weakref
-from collections.abc import Awaitable, Sequence
-from typing import Any, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
 
 from fedexec._tff import Executor, tff
 from fedexec.errors import FedexecError

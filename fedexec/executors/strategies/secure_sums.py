@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import contextvars
 import functools
-from collections.abc import Sequence
-from typing import Any, Callable, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 

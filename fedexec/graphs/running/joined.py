@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import secrets
 import traceback
-from collections.abc import Sequence
-from typing import Callable, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from fedexec._tff import tf
 from fedexec.concurrency.cancellation import Cancelled

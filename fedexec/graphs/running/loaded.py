@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
-from typing import Callable
+from collections.abc import Callable, Sequence
 
 from fedexec import _tensorflow
 from fedexec._tff import tf

@@ -10,8 +10,8 @@ import contextlib
 import contextvars
 import itertools
 import weakref
-from collections.abc import Iterator, Sequence
-from typing import Any, Callable, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
 
 from fedexec._tff import tf
 from fedexec.concurrency.cancellation import Cancellation

@@ -10,8 +10,7 @@ import collections
 import contextlib
 import secrets
 import threading
-from collections.abc import Iterator
-from typing import Callable
+from collections.abc import Callable, Iterator
 
 from fedexec import _tensorflow
 from fedexec._tff import tf

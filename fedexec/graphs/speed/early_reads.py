@@ -5,8 +5,8 @@ Condition: the request is made on every run, and its inputs are constants or arg
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Callable, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 from fedexec._tff import tf
 from fedexec.graphs import site_calls

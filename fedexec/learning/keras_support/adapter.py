@@ -5,9 +5,9 @@ from __future__ import annotations
 import abc
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import ModuleType
-from typing import Any, Callable
+from typing import Any
 
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError

@@ -12,8 +12,8 @@ import functools
 import itertools
 import sys
 import zlib
-from collections.abc import Iterator
-from typing import Any, Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from fedexec._tff import tf
 from fedexec.graphs.nodes import all_nodes

@@ -6,8 +6,8 @@ import contextlib
 import os
 import secrets
 import warnings
-from collections.abc import Iterable
-from typing import Any, Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from fedexec._tff import tff
 from fedexec.errors import ArgumentError, PolicyError

@@ -6,8 +6,8 @@ import dataclasses
 import functools
 import time
 import warnings
-from collections.abc import Sequence
-from typing import Any, Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from fedexec.coordinator.reports import CallReport
 from fedexec.errors import PolicyError

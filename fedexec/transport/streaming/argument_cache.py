@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterable, Mapping
-from typing import Any, Union
+from typing import Any
 
 import cachetools
 
 from fedexec.graphs.serialized import SerializedDataset
 
 # A dataset's number, or the digest of a read-only array.
-Key = Union[int, bytes]
+Key = int | bytes
 
 # What an entry takes beyond its content, so that tiny ones are bounded too.
 _BYTES_PER_ENTRY = 1024

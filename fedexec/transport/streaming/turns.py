@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import threading
-from typing import Callable
+from collections.abc import Callable
 
 # So many workers may always send at once, and more while their totals together fit in the room.
 AT_ONCE = 4

@@ -7,8 +7,8 @@ import functools
 import json
 import os
 import threading
-from collections.abc import Sequence
-from typing import Any, Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from absl import logging
 

@@ -8,8 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Iterator
-from typing import Callable
+from collections.abc import Callable, Iterator
 
 from fedexec.concurrency import cancellation
 
