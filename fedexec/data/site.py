@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import cachetools
 import numpy as np
 import pandas as pd
 
 from fedexec._tff import tf
+from fedexec.cache import Cache
 from fedexec.data.consistent_read import read_steadily, while_unchanged
 from fedexec.data.convert.datasets import DatasetMaker
 from fedexec.data.convert.examples import Values, to_examples, with_people
@@ -35,13 +35,6 @@ _ENTRY_BYTES = 4096
 _PATH_BYTES = 512
 # What the traced graphs of one request cost.
 _PLAN_BYTES = 2**18
-
-
-@dataclass(frozen=True)
-class _Plan:
-    request: Request
-    maker: DatasetMaker
-    nbytes: int
 
 
 @dataclass(frozen=True)
@@ -79,13 +72,12 @@ class Site:
             cache_bytes -= cache_bytes // 2  # The source keeps the parsed file in the other half.
         # Loading holds up to three copies of a client, which should fit the bound as well.
         self._largest_client = cache_bytes // 3
-        self._answers: cachetools.LRUCache[Hashable, _Answer] = cachetools.LRUCache(
-            cache_bytes, getsizeof=lambda answer: answer.nbytes
-        )
-        self._lock = threading.Lock()
+        self._answers: Cache[_Answer] = Cache(cache_bytes)
         # A stream needs its plan while it runs, so even the smallest bound leaves room for some.
-        self._plans: cachetools.LRUCache[bytes, _Plan] = cachetools.LRUCache(
-            max(cache_bytes // 16, 64 * _PLAN_BYTES), getsizeof=lambda plan: plan.nbytes
+        self._plans: Cache[tuple[Request, DatasetMaker]]
+        self._plans, self._planning = (
+            Cache(max(cache_bytes // 16, 64 * _PLAN_BYTES)),
+            threading.Lock(),
         )
         self.services: SiteServices = {
             DATASET_SERVICE: functools.partial(self._serve, DATASET_SERVICE, self._load_dataset),
@@ -186,28 +178,25 @@ class Site:
         return self._keep(key, load(request, client_id.decode(errors="replace")))
 
     def _recall(self, key: Hashable) -> _Answer | None:
-        with self._lock:
-            answer = self._answers.get(key)
+        answer = self._answers.get(key)
         if answer and answer.is_current and answer.is_current():
             return answer
-        with self._lock:
-            self._answers.pop(key, None)
+        self._answers.pop(key)
         return None
 
     def _keep(self, key: Hashable, answer: _Answer) -> Any:
-        if answer.is_current and answer.nbytes <= self._answers.maxsize:
-            with self._lock:
-                self._answers[key] = answer
+        if answer.is_current:
+            self._answers.put(key, answer, answer.nbytes)
         return answer.value
 
     def _plan(self, request_json: bytes) -> tuple[Request, DatasetMaker]:
-        with self._lock:
+        with self._planning:
             if (plan := self._plans.get(request_json)) is None:
                 request = Request.from_json(request_json)
                 maker = DatasetMaker(request.fields, functools.partial(self._stream, request))
-                nbytes = min(_PLAN_BYTES + 16 * len(request_json), int(self._plans.maxsize))
-                plan = self._plans[request_json] = _Plan(request, maker, nbytes)
-        return plan.request, plan.maker
+                nbytes = min(_PLAN_BYTES + 16 * len(request_json), self._plans.capacity)
+                plan = self._plans.put(request_json, (request, maker), nbytes)
+        return plan
 
     def _load_dataset(self, request_json: bytes, client_id: str) -> _Answer:
         request, maker = self._plan(request_json)

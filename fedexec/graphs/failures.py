@@ -5,20 +5,17 @@ from __future__ import annotations
 import contextlib
 import re
 import secrets
-import threading
 from collections.abc import Iterator, Mapping
 
-import cachetools
-
 from fedexec._tff import tf
+from fedexec.cache import Cache
 from fedexec.errors import ComputationError, FedexecError
 
 _TICKET = re.compile(r"fedexec-error-[0-9a-f]{32}")
 _NODE = re.compile(r"\{\{node ([^}]+)\}\}")
 
 # Bounded, because a graph may swallow an error, and nobody then comes for it.
-_waiting: cachetools.FIFOCache = cachetools.FIFOCache(1024)
-_lock = threading.Lock()
+_waiting: Cache[FedexecError] = Cache(1024)
 
 
 @contextlib.contextmanager
@@ -31,17 +28,15 @@ def carried() -> Iterator[None]:
         yield
     except FedexecError as error:
         ticket = f"fedexec-error-{secrets.token_hex(16)}"
-        with _lock:
-            _waiting[ticket] = error
+        _waiting.put(ticket, error)
         raise tf.errors.InternalError(None, None, ticket) from None
 
 
 def translate(error: tf.errors.OpError, ops_by_node: Mapping[str, str]) -> FedexecError:
     """TensorFlow's own text may quote data, so only the op and the status are the message."""
     for ticket in _TICKET.findall(error.message):
-        with _lock:
-            if (carried_error := _waiting.pop(ticket, None)) is not None:
-                return carried_error
+        if (carried_error := _waiting.pop(ticket)) is not None:
+            return carried_error
     status = type(error).__name__.removesuffix("Error")
     op = _failed_op(error.message, ops_by_node)
     return ComputationError(

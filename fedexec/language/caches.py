@@ -5,11 +5,9 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import threading
 from collections.abc import Callable, Hashable, Iterator
 
-import cachetools
-
+from fedexec.cache import Cache
 from fedexec.graphs.running.loader import GraphLoader
 from fedexec.language import sql_clients, syntax
 from fedexec.limits import Limits
@@ -23,10 +21,7 @@ class Caches:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self._written: cachetools.LRUCache = cachetools.LRUCache(
-            limits.graph_cache_bytes, getsizeof=lambda entry: entry[1]
-        )
-        self._lock = threading.Lock()
+        self._written: Cache[syntax.Lambda] = Cache(limits.graph_cache_bytes)
 
     @functools.cached_property
     def loader(self) -> GraphLoader:
@@ -35,13 +30,9 @@ class Caches:
 
     def written(self, key: Hashable, write: Callable[[], syntax.Lambda]) -> syntax.Lambda:
         """A computation that is made from others. The key must not keep those alive."""
-        with self._lock:
-            if (entry := self._written.get(key)) is not None:
-                return entry[0]
-        function = write()
-        if (size := bytes_held(function)) <= self._written.maxsize:
-            with self._lock:
-                self._written[key] = function, size
+        if (function := self._written.get(key)) is None:
+            function = write()
+            self._written.put(key, function, bytes_held(function))
         return function
 
     @contextlib.contextmanager

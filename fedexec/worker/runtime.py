@@ -5,16 +5,15 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import secrets
-import threading
 import traceback
 from pathlib import Path
 from typing import Any
 
-import cachetools
 from absl import logging
 from google.protobuf.message import DecodeError
 
 from fedexec._tff import tff
+from fedexec.cache import Cache
 from fedexec.concurrency.cancellation import Cancelled
 from fedexec.data.site import Site
 from fedexec.display import printable
@@ -81,10 +80,7 @@ class Runtime:
         loader = GraphLoader(self.limits, services=services, access=access)
         self._eager = EagerTFExecutor._with_loader(loader, device)
         self._mechanism = Mechanism(self.site, loader, device, options.cores) if self.site else None
-        self._computations: cachetools.LRUCache = cachetools.LRUCache(
-            self.limits.graph_cache_bytes, getsizeof=lambda entry: entry[1]
-        )
-        self._lock = threading.Lock()
+        self._computations: Cache[syntax.Function] = Cache(self.limits.graph_cache_bytes)
         self.proposals = Proposals(options, self.computation, self.count_clients)
 
     def _file_access(self) -> FileAccess:
@@ -127,9 +123,8 @@ class Runtime:
         )
 
     def computation(self, digest: bytes, serialized: bytes | None) -> syntax.Function:
-        with self._lock:
-            if (entry := self._computations.get(digest)) is not None:
-                return entry[0]
+        if (known := self._computations.get(digest)) is not None:
+            return known
         if serialized is None:
             raise Missing
         self.limits.check(
@@ -145,10 +140,7 @@ class Runtime:
         if function is None or not isinstance(function.type_signature, tff.FunctionType):
             raise ProtocolError("a computation that is not a function")
         function = lower(function)
-        if (size := caches.bytes_held(function)) <= self._computations.maxsize:
-            with self._lock:
-                self._computations[digest] = (function, size)
-        return function
+        return self._computations.put(digest, function, caches.bytes_held(function))
 
     def report(self, entry: Entry, failure: BaseException) -> Error:
         """Records a failed request, and returns its answer."""

@@ -10,9 +10,8 @@ import types
 from collections.abc import Hashable, Sequence
 from typing import Any
 
-import cachetools
-
 from fedexec._tff import tf
+from fedexec.cache import Cache
 from fedexec.graphs import failures
 from fedexec.graphs.nodes import GraphDef, producer
 from fedexec.graphs.running.as_function import Signature, move_into_function
@@ -50,19 +49,13 @@ class GraphLoader:
         self._limits = limits or Limits()
         self._callbacks = Callbacks(services or {}, access)
         self._confined = access is not None
-        self._loaded: cachetools.LRUCache = cachetools.LRUCache(
-            self._limits.graph_cache_bytes, getsizeof=lambda graph: graph.size
-        )
+        self._loaded: Cache[Any] = Cache(self._limits.graph_cache_bytes)
         # Programs tend to pass the same datasets in every round.
-        self._datasets: cachetools.LRUCache = cachetools.LRUCache(
-            self._limits.dataset_cache_bytes, getsizeof=lambda entry: entry[1]
-        )
-        self._cache_lock = threading.Lock()
+        self._datasets: Cache[tf.Tensor] = Cache(self._limits.dataset_cache_bytes)
         self._load_lock = threading.Lock()
 
     def cached(self, key: Hashable) -> Any:
-        with self._cache_lock:
-            return self._loaded.get(key)
+        return self._loaded.get(key)
 
     def load(self, key: bytes, serialized: bytes, signature: Signature) -> LoadedGraph:
         with self._load_lock:  # Every client of a first round asks at once.
@@ -71,7 +64,7 @@ class GraphLoader:
             straight = _can_be_straight(serialized) and not signature.in_dataset
             loaded = self._load(serialized, signature, straight)
             if not _has_queue(serialized):  # It keeps its state between runs.
-                self._keep(key, loaded)
+                self._loaded.put(key, loaded, loaded.size)
             return loaded
 
     def join(self, parts: Sequence[Part], results: Sequence[Wire]) -> JoinedGraph:
@@ -84,22 +77,16 @@ class GraphLoader:
                         joined = JoinedGraph(parts, results, self._callbacks)
                     except (Declined, LookupError, ValueError):  # A graph may be damaged.
                         joined = _APART
-                    self._keep(key, joined)
+                    self._loaded.put(key, joined, joined.size)
         if joined is _APART:
             raise Declined
         return joined
 
-    def _keep(self, key: Hashable, loaded: Any) -> None:
-        if loaded.size <= self._loaded.maxsize:
-            with self._cache_lock:
-                self._loaded[key] = loaded
-
     def dataset(self, serialized: SerializedDataset) -> tf.Tensor:
         """Builds the dataset that a graph describes, and returns its variant tensor."""
         name = f"fedexec_{serialized.digest[:32]}"
-        with self._cache_lock:
-            if (known := self._datasets.get(name)) is not None:
-                return known[0]
+        if (known := self._datasets.get(name)) is not None:
+            return known
         graph = self._admit(serialized.graph, name)
         tagging.fix_tag(graph)
         for rewrite in passes.DATASET_PASSES if speedups.wanted() else ():
@@ -109,9 +96,8 @@ class GraphLoader:
         except tf.errors.OpError as error:
             raise failures.translate(error, {}) from None
         size = estimated_bytes(graph)
-        if size <= self._datasets.maxsize and is_unchanging(graph):
-            with self._cache_lock:
-                self._datasets[name] = (variant, size)
+        if size <= self._datasets.capacity and is_unchanging(graph):
+            self._datasets.put(name, variant, size)
         return variant
 
     def _admit(self, serialized: bytes, prefix: str) -> GraphDef:

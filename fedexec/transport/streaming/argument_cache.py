@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import cachetools
-
+from fedexec.cache import Cache
 from fedexec.graphs.serialized import SerializedDataset
 
 # A dataset's number, or the digest of a read-only array.
@@ -30,37 +28,26 @@ class ArgumentCache:
     """
 
     def __init__(self, dataset_bytes: int, array_bytes: int) -> None:
-        self._lock = threading.Lock()
-        self._entries = {int: _entries(dataset_bytes), bytes: _entries(array_bytes)}
+        self._kinds: dict[type, Cache] = {int: Cache(dataset_bytes), bytes: Cache(array_bytes)}
 
     def has_room_for_array(self, size: int) -> bool:
-        return size + _BYTES_PER_ENTRY <= self._entries[bytes].maxsize
+        return size + _BYTES_PER_ENTRY <= self._kinds[bytes].capacity
 
     def get(self, key: Key, owner: object = None) -> Any:
-        with self._lock:
-            return self._entries[type(key)].get((owner, key), (None,))[0]
+        return self._kinds[type(key)].get((owner, key))
 
     def note(self, used: Mapping[Key, Any], owner: object = None) -> None:
         """Comes after a whole batch, so that its new values do not displace those it names."""
-        with self._lock:
-            for key, value in used.items():
-                entries = self._entries[type(key)]
-                size = len(value.graph) if isinstance(value, SerializedDataset) else value.nbytes
-                if (size := size + _BYTES_PER_ENTRY) <= entries.maxsize:
-                    entries[owner, key] = (True if owner is None else value, size)
+        for key, value in used.items():
+            size = len(value.graph) if isinstance(value, SerializedDataset) else value.nbytes
+            kept = True if owner is None else value
+            self._kinds[type(key)].put((owner, key), kept, size + _BYTES_PER_ENTRY)
 
     def forget(self, owner: object) -> None:
-        with self._lock:
-            for entries in self._entries.values():
-                for key in [key for key in entries if key[0] is owner]:
-                    del entries[key]
+        for cache in self._kinds.values():
+            cache.drop(lambda key: key[0] is owner)
 
     def expect_less(self, doubted: Iterable[Key]) -> None:
         """For a worker that has lost some: other coordinators have a share of its room."""
-        with self._lock:
-            for kind in set(map(type, doubted)):
-                self._entries[kind] = _entries(self._entries[kind].maxsize // 2)
-
-
-def _entries(capacity: float) -> cachetools.LRUCache:
-    return cachetools.LRUCache(capacity, lambda entry: entry[1])
+        for kind in set(map(type, doubted)):
+            self._kinds[kind] = Cache(self._kinds[kind].capacity // 2)
