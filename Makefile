@@ -45,10 +45,10 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Run after editing protocol.proto, and commit the result. Only the old protoc writes a module that
-# every supported protobuf loads.
-protocol: $(OLD)/.ready
-	$(OLD)/bin/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. fedexec/transport/streaming/protocol.proto
+# Run after editing protocol.proto, and commit the result. setup.py must ask for a protobuf that is
+# at least as new as the module's header says.
+protocol: $(READY)
+	$(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. fedexec/transport/streaming/protocol.proto
 
 $(READY): requirements/current.txt setup.py bundling/build_backend.py $(wildcard bundling/installed/*.p*)
 	test -x $(BIN)/python || { python=$$(sh scripts/find-python 3.13 3.12 3.11) && "$$python" -m venv .venv; }

@@ -56,9 +56,10 @@ setup(
         "patsy>=0.5.6",
         "pillow>=9.4",
         "prometheus-client>=0.20",
-        "protobuf>=4.25",
+        "protobuf>=7.35.1",  # The version of the protoc that wrote protocol_pb2.py.
         "psutil>=5.9",
         "pyarrow>=21",
+        "pydantic>=2.9,<3",
         "scikit-learn>=1.0,<2",
         "scipy>=1.9",
         "tabulate>=0.9",

@@ -1,4 +1,4 @@
-# A site's worker. From the repository's root: docker build -f deploy/Dockerfile -t fedexec:0.2.0 .
+# A site's worker. From the repository's root: docker build -f deploy/Dockerfile -t fedexec:0.3.0 .
 FROM python:3.13-slim-trixie AS build
 WORKDIR /source
 COPY README.md pyproject.toml setup.py requirements/current.txt ./

@@ -2,7 +2,7 @@
 name: fedexec
 
 x-site: &site
-  image: fedexec:0.2.0
+  image: fedexec:0.3.0
   pull_policy: never  # Build it first: see the Dockerfile.
   init: true
   restart: unless-stopped

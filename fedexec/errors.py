@@ -14,7 +14,7 @@ class Facts:
     detail: str = ""
     # Which of an executor's clients failed. Only the coordinator can turn that into an ID.
     position: int | None = None
-    # The rule of a site's policy that refused, for its audit log.
+    # The rule of a site's policy that refused.
     rule: str | None = None
 
 

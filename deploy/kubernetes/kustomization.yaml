@@ -16,4 +16,4 @@ secretGenerator:
 images:
   # Add newName, with the registry that you pushed the image to.
   - name: fedexec
-    newTag: 0.2.0
+    newTag: 0.3.0

@@ -102,7 +102,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _ask(endpoint: Endpoint, timeout: float) -> _Status:
     from fedexec.transport.channels.endpoints import NoChannel
-    from fedexec.transport.streaming.framing import PROTOCOL_VERSION
+    from fedexec.transport.streaming.framing import mismatch
 
     def text(theirs: str) -> str | None:
         return printable(theirs, keep="") or None
@@ -127,11 +127,8 @@ def _ask(endpoint: Endpoint, timeout: float) -> _Status:
         hello.running_calls,
         hello.waiting_calls,
     )
-    if hello.protocol != PROTOCOL_VERSION:
-        problem = (
-            f"It has protocol {hello.protocol}, not {PROTOCOL_VERSION}. Upgrade the older end."
-        )
-        return dataclasses.replace(status, state="incompatible", problem=problem)
+    if problem := mismatch(hello):
+        return dataclasses.replace(status, state="incompatible", problem=f"I{problem[1:]}.")
     return status
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Sequence
 
@@ -34,10 +33,7 @@ def _ask(worker: Connection) -> tuple[float, ...] | None:
     if not isinstance(worker, StreamingConnection):
         return None
     try:
-        conversation = worker.conversation()
-        if not conversation.hello.knows_budgets:
-            return (math.nan,) * 3
-        budget = conversation.request(Message(budget={}), (), Traffic()).message.budget
+        budget = worker.conversation().request(Message(budget={}), (), Traffic()).message.budget
     except WorkerUnavailableError:
         return None
     return budget.epsilon, budget.delta, budget.spent

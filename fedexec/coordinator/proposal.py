@@ -144,8 +144,6 @@ class Proposal:
             return 'rpc_mode="REQUEST_REPLY" cannot carry them'
         try:
             conversation = worker.conversation()
-            if not conversation.hello.HasField("keeps_proposals"):
-                return "its fedexec is too old, so it approves by the fingerprints in its policy"
             if not conversation.hello.keeps_proposals:
                 return "its worker needs --state-dir"
             if self.id:

@@ -15,7 +15,7 @@ from fedexec.coordinator.catalogue import Catalogue
 from fedexec.coordinator.connections import Connections, as_targets
 from fedexec.coordinator.options import Options
 from fedexec.coordinator.recording import Recording, RecordingExecutor
-from fedexec.coordinator.reports import CallReport
+from fedexec.coordinator.reports import CallReport, hand_back
 from fedexec.errors import FedexecError, WorkerUnavailableError
 from fedexec.executors.eager import EagerTFExecutor
 from fedexec.language.caches import Caches
@@ -96,7 +96,8 @@ class RemoteExecutorFactory(tff.framework.ExecutorFactory):
                 ) from None
             raise
         finally:
-            self.last_call = call.report()
+            self.last_call = report = call.report()
+            hand_back(report)
             for cluster in self._clusters:
                 cluster._relay_output()
 

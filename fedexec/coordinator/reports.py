@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from fedexec.display import html_table
 from fedexec.worker_names import ByWorker
@@ -56,3 +58,26 @@ class CallReport:
             for name, r in [*self.workers.items(), ("whole call", self)]
         ]
         return html_table(header, rows)
+
+
+_askers: contextvars.ContextVar[tuple[list[CallReport], ...]]
+_askers = contextvars.ContextVar("fedexec_reports", default=())
+
+
+@contextlib.contextmanager
+def call_reports() -> Iterator[list[CallReport]]:
+    """Yields the reports of the calls that the block itself makes, and of no other thread's.
+
+    TFF's contexts return a call's result and nothing else, so its report comes back this way.
+    """
+    own: list[CallReport] = []
+    token = _askers.set((*_askers.get(), own))
+    try:
+        yield own
+    finally:
+        _askers.reset(token)
+
+
+def hand_back(report: CallReport) -> None:
+    for reports in _askers.get():
+        reports.append(report)

@@ -9,8 +9,7 @@ import pandas as pd
 
 from fedexec.concurrency.threads import run_all
 from fedexec.coordinator.catalogue import MOST_ASKED_AT_ONCE
-from fedexec.errors import PolicyError, WorkerUnavailableError
-from fedexec.policy.rules import is_refusal
+from fedexec.errors import PolicyError, WorkerUnavailableError, facts
 from fedexec.transport.connection import Connection
 from fedexec.transport.streaming.client import StreamingConnection
 from fedexec.transport.streaming.conversation import Traffic
@@ -18,7 +17,7 @@ from fedexec.transport.streaming.protocol_pb2 import Message, SchemaColumn
 
 _SILENT = (
     "These sites share no schema: {}. A site shares one with --dictionary or --share-schema, "
-    'unless its fedexec is too old for those or rpc_mode is "REQUEST_REPLY".'
+    'unless rpc_mode is "REQUEST_REPLY".'
 )
 _BUDGETED = "These sites share no schema: {}. A site with a privacy budget needs --dictionary."
 _UNREACHABLE = "These workers cannot be reached, so their columns are left out: {}."
@@ -53,6 +52,6 @@ def _ask(worker: Connection) -> Sequence[SchemaColumn] | str:
     except WorkerUnavailableError:
         return _UNREACHABLE
     except PolicyError as error:
-        if is_refusal(error, "budget"):
+        if facts(error).rule == "budget":
             return _BUDGETED
         raise

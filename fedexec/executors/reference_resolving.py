@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from fedexec._tff import Executor, ExecutorValue, tff
 from fedexec.errors import ComputationError
@@ -36,7 +36,7 @@ class _Closure:
         return self.function.type_signature
 
 
-_Content = _Tuple | _Closure | ExecutorValue
+_Content: TypeAlias = _Tuple | _Closure | ExecutorValue
 
 
 class ReferenceResolvingExecutor(Executor):

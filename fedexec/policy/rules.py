@@ -104,8 +104,3 @@ def refusal(rule: str, reason: str, fingerprint: str | None = None, more: str = 
     error = PolicyError(f"The site's rule {rule} refuses this: {reason}.{suffix}{more}")
     facts(error).rule = rule
     return error
-
-
-def is_refusal(error: PolicyError, rule: str) -> bool:
-    """For a coordinator, to which only the message travels."""
-    return facts(error).message.startswith(f"The site's rule {rule} refuses this")

@@ -9,8 +9,6 @@ from fedexec.transport.streaming.protocol_pb2 import Error
 
 # Where the plain protocol carries an `Error`, beside gRPC's status.
 METADATA_KEY = "fedexec-error-bin"
-# The kind of an `Error` that answers nothing, but says that a request may end the worker.
-DISTRESS = "Distress"
 
 _KINDS = {kind.__name__: kind for kind in errors.FedexecError.__subclasses__()}
 _COMMON_FAULTS = {
@@ -24,7 +22,11 @@ def to_proto(error: errors.FedexecError, message: str) -> Error:
     kind = next((name for name, kind in _KINDS.items() if isinstance(error, kind)), "")
     client_id = None if error.client_id is None else printable(error.client_id)
     return Error(
-        kind=kind, message=printable(message), client_id=client_id, position=facts(error).position
+        kind=kind,
+        message=printable(message),
+        client_id=client_id,
+        position=facts(error).position,
+        rule=facts(error).rule,
     )
 
 
@@ -33,6 +35,7 @@ def from_proto(proto: Error, worker: str) -> errors.FedexecError:
     kind = _KINDS.get(proto.kind, errors.FedexecError)
     error = kind(printable(proto.message), worker=worker, client_id=client_id)
     facts(error).position = proto.position if proto.HasField("position") else None
+    facts(error).rule = proto.rule or None
     return error
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import grpc
+from absl import logging
 
 from fedexec._tff import tf
 from fedexec._version import __version__
@@ -17,7 +18,6 @@ from fedexec.concurrency.threads import finish, start_thread
 from fedexec.errors import FedexecError, PolicyError
 from fedexec.policy.audit import Entry
 from fedexec.policy.rules import Policy
-from fedexec.transport import wire_errors
 from fedexec.transport.streaming import encoding, framing
 from fedexec.transport.streaming.argument_cache import Missing
 from fedexec.transport.streaming.protocol_pb2 import Batch, Budget, Hello, Message
@@ -140,12 +140,13 @@ class _Coordinator:
             shares_schema=runtime.options.shares_schema,
             keeps_proposals=runtime.options.state_dir is not None,
             array_bytes=runtime.limits.array_cache_bytes,
-            knows_budgets=True,
         )
         self.link.heartbeat_seconds = min(2.0, max(0.05, hello.heartbeat_seconds))
         self.link.chunk_bytes = min(framing.LOCAL_CHUNK_BYTES, max(2**12, hello.chunk_bytes))
         self.link.send(Message(hello=answer))
-        return hello.protocol == framing.PROTOCOL_VERSION
+        if mismatch := framing.mismatch(hello):  # The coordinator tells its user the same.
+            logging.warning("A coordinator was turned away: %s.", mismatch)
+        return mismatch is None
 
     def _dispatch(self, received: framing.Received) -> None:
         message, limits = received.message, self._runtime.limits
@@ -182,8 +183,7 @@ class _Coordinator:
             raise
 
     def _warn(self, request_id: int, trouble: str) -> None:
-        notice = {"kind": wire_errors.DISTRESS, "message": trouble, "position": request_id % 2**32}
-        self.link.send(Message(error=notice), urgent=True)
+        self.link.send(Message(id=request_id, distress=trouble), urgent=True)
 
     def _session(self, batch: Batch) -> Session:
         if batch.executor not in self.sessions:

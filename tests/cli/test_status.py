@@ -116,7 +116,7 @@ def test_certificates_and_policy_apply(start_worker, north, members, tmp_path, s
         (None, "down", "not a fedexec worker"),
         ([], "down", "hung up"),
         ([b"\xff"], "down", "unexpected kind"),
-        ([greeting(protocol=2)], "incompatible", "protocol 2, not 1"),
+        ([greeting(protocol=1)], "incompatible", "with protocol 1, and this is fedexec"),
     ],
 )
 def test_other_servers_are_not_up(impostor, status, frames, state, problem):
@@ -125,7 +125,7 @@ def test_other_servers_are_not_up(impostor, status, frames, state, problem):
 
 
 def test_a_workers_text_cannot_steer_the_terminal(impostor, command):
-    address = impostor([greeting(protocol=1, name="a\x1b[2Jb", version="1\nup")])
+    address = impostor([greeting(protocol=2, name="a\x1b[2Jb", version="1\nup")])
     _, output = command("status", address)
     assert r"a\x1b[2Jb  1\nup" in output and len(output.splitlines()) == 2
 

@@ -138,7 +138,7 @@ def test_the_deployment_page(follow, run_worker, tmp_path, capsys):
     process.wait_for_output("listening on ")
     changes = {
         "127.0.0.1:8470": re.search(r"listening on (\S+)", process.output)[1],
-        "0.2.0": fedexec.__version__,
+        "0.3.0": fedexec.__version__,
         "2.21.0": tf.__version__,
     }
     assert with_changes(shown, changes) in process.output

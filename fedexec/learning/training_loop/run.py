@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fedexec.coordinator.reports import CallReport
-from fedexec.errors import PolicyError
+from fedexec.errors import PolicyError, facts
 from fedexec.learning import call_reports
 from fedexec.learning.training_loop.best_round import Best, check_is_measured
 from fedexec.learning.training_loop.callbacks import Callback, any_says_stop
@@ -24,7 +24,6 @@ from fedexec.learning.training_loop.metric_rows import (
     lost_clients,
     make_row,
 )
-from fedexec.policy.rules import is_refusal
 
 
 class Run:
@@ -80,7 +79,7 @@ class Run:
                 try:
                     evaluation = evaluate(weights)
                 except PolicyError as refusal:
-                    if not is_refusal(refusal, "budget"):
+                    if facts(refusal).rule != "budget":
                         raise
                     unaffordable = refusal  # The round is paid for, and could not be run again.
             report[f"{EVALUATION}dropped"] = _dropped(evaluating)

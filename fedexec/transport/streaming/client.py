@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import re
 import time
 from collections.abc import Iterator
 from typing import Any
 
 import grpc
 
-from fedexec._tff import executor_pb2, tf
+from fedexec._tff import executor_pb2
 from fedexec._version import __version__
 from fedexec.concurrency.inbox import Inbox
 from fedexec.concurrency.threads import Job, finish_without_loop, start_thread
 from fedexec.display import printable
-from fedexec.errors import ComputationError, FedexecError, PolicyError, facts
+from fedexec.errors import FedexecError
 from fedexec.graphs.speed import speedups
 from fedexec.transport import wire_errors
 from fedexec.transport.channels import addresses
@@ -115,37 +114,7 @@ _NOT_STREAMING = (
 def _refusal(first: Message) -> str | None:
     if first.HasField("error"):
         return printable(first.error.message, keep="")
-    if first.hello.protocol != framing.PROTOCOL_VERSION:
-        return (
-            f"it runs fedexec {first.hello.version!r} with protocol {first.hello.protocol}, and "
-            f"this is fedexec {__version__!r} with protocol {framing.PROTOCOL_VERSION}. "
-            "Upgrade the older one"
-        )
-    return None
-
-
-# How the errors begin, in every release, that an op or a service from a later one causes.
-_ABOUT_A_GRAPH = (
-    "The op ",
-    "TensorFlow failed",
-    "The worker could not run",
-    "This fedexec does not",
-)
-
-
-def _if_older(worker: Hello) -> str:
-    def older(theirs: str, ours: str) -> bool:
-        return [*map(int, re.findall(r"\d{1,9}", theirs)[:2])] < [*map(int, ours.split(".")[:2])]
-
-    if not older(worker.tensorflow_version, tf.__version__) and not older(
-        worker.version, __version__
-    ):
-        return ""
-    return printable(
-        f" That worker has fedexec {worker.version} and TensorFlow {worker.tensorflow_version}, "
-        f"and this is fedexec {__version__} with TensorFlow {tf.__version__}. If the graph runs on "
-        "a LocalCluster here, the site needs to upgrade."
-    )
+    return framing.mismatch(first.hello)
 
 
 class StreamingStub(Stub):
@@ -220,12 +189,7 @@ class StreamingStub(Stub):
             message.batch.operations.append(operation)
             if request is not None:
                 encoder.write(request.value, request.type, message.batch.operations[-1].value)
-        try:
-            reply = await self._conversation.exchange(message, encoder.blobs, self._traffic, inbox)
-        except (ComputationError, PolicyError) as error:
-            if facts(error).message.startswith(_ABOUT_A_GRAPH):
-                facts(error).message += _if_older(self._conversation.hello)
-            raise
+        reply = await self._conversation.exchange(message, encoder.blobs, self._traffic, inbox)
         self._conversation.note_sent(encoder.digests)
         self._conversation.sent_arguments.note(encoder.keyed)
         return reply

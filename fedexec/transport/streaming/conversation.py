@@ -94,7 +94,7 @@ class Conversation:
             with cancellation.current().calling(lambda: answer.put(cancellation.Cancelled())):
                 traffic.bytes_sent += self.link.send(message, blobs, parcel=parcel)
                 reply = await self._wait(answer, traffic)
-                if turn and isinstance(reply, Received) and reply.message.held:
+                if turn and isinstance(reply, Received) and reply.message.waiting_bytes:
                     reply = await self._fetch(reply.message, turn, answer, traffic)
         except asyncio.CancelledError:
             self.link.withdraw(message.id)
@@ -121,7 +121,7 @@ class Conversation:
 
     async def _fetch(self, notice: Message, turn: Turn, answer: Inbox, traffic: Traffic) -> Any:
         """The worker has done its part, so until its turn it is neither late nor slow."""
-        turn.turns.when_due(turn.place, notice.held, lambda: answer.put(None))
+        turn.turns.when_due(turn.place, notice.waiting_bytes, lambda: answer.put(None))
         if (reply := await answer.get(None)) is not None:
             return reply
         traffic.unanswered = True
@@ -150,12 +150,12 @@ class Conversation:
         message = received.message
         self.catalogue_version = message.catalogue_version or self.catalogue_version
         with self._lock:
-            if (waiting := self._waiting.get(message.id)) is not None:
+            waiting = self._waiting.get(message.id)
+            if waiting is not None and message.HasField("distress"):
+                waiting[1].distress = printable(message.distress, keep="")
+            elif waiting is not None:
                 waiting[1].unanswered = False
                 waiting[0].put(received)
-            elif message.error.kind == wire_errors.DISTRESS:
-                if (waiting := self._waiting.get(message.error.position)) is not None:
-                    waiting[1].distress = printable(message.error.message, keep="")
             elif not message.id and message.error.kind == "ComputationError":
                 # The worker can no longer read this stream, and says why.
                 for answer, _ in self._waiting.values():

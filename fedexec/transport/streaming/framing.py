@@ -20,15 +20,16 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import DecodeError
 
+from fedexec._version import __version__
 from fedexec.errors import PolicyError
 from fedexec.limits import Limits
 from fedexec.machine import free_memory
 from fedexec.tensor_memory import aligned_bytes, tend_spares
 from fedexec.transport.channels.private_sockets import OF_OWN_CLUSTERS
 from fedexec.transport.streaming import shared_memory
-from fedexec.transport.streaming.protocol_pb2 import Message
+from fedexec.transport.streaming.protocol_pb2 import Hello, Message
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 # How long a worker waits for a silent coordinator, unless its limits say otherwise.
 IDLE_SECONDS = 120
 SERVICE, METHOD = "fedexec.v1.Worker", "Converse"
@@ -42,6 +43,16 @@ _ALWAYS_FITS = 2**24
 # Only a start frame can be longer than a chunk. This one would announce eight million parts.
 _LONGEST_FRAME = 2**26
 _BYTES_PER_PART = 512
+
+
+def mismatch(peer: Hello) -> str | None:
+    """Why the other end cannot be spoken to, if it has another version of the protocol."""
+    if peer.protocol == PROTOCOL_VERSION:
+        return None
+    return (
+        f"it runs fedexec {peer.version[:40]!r} with protocol {peer.protocol}, and this is fedexec "
+        f"{__version__!r} with protocol {PROTOCOL_VERSION}. Install one version at both ends"
+    )
 
 
 class ProtocolError(Exception):
@@ -96,7 +107,7 @@ class Link:
                 return size
             if size > self._hold_over.pop(message.id, size) and message.HasField("result"):
                 self._held[message.id] = parts
-                parts = [memoryview(Message(id=message.id, held=size).SerializeToString())]
+                parts = [memoryview(Message(id=message.id, waiting_bytes=size).SerializeToString())]
         self._enqueue(message.id, parts, parcel)
         return size
 

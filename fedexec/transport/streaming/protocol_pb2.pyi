@@ -1,12 +1,13 @@
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Message(_message.Message):
-    __slots__ = ("id", "hello", "batch", "result", "error", "missing", "catalogue", "cancel", "release", "schema", "budget", "proposal", "decision", "held", "fetch", "reads_shared", "catalogue_version", "hold_over", "shared")
+    __slots__ = ("id", "hello", "batch", "result", "error", "missing", "catalogue", "cancel", "release", "schema", "budget", "proposal", "decision", "waiting_bytes", "fetch", "reads_shared", "distress", "catalogue_version", "hold_over", "shared")
     ID_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -20,9 +21,10 @@ class Message(_message.Message):
     BUDGET_FIELD_NUMBER: _ClassVar[int]
     PROPOSAL_FIELD_NUMBER: _ClassVar[int]
     DECISION_FIELD_NUMBER: _ClassVar[int]
-    HELD_FIELD_NUMBER: _ClassVar[int]
+    WAITING_BYTES_FIELD_NUMBER: _ClassVar[int]
     FETCH_FIELD_NUMBER: _ClassVar[int]
     READS_SHARED_FIELD_NUMBER: _ClassVar[int]
+    DISTRESS_FIELD_NUMBER: _ClassVar[int]
     CATALOGUE_VERSION_FIELD_NUMBER: _ClassVar[int]
     HOLD_OVER_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
@@ -39,13 +41,14 @@ class Message(_message.Message):
     budget: Budget
     proposal: Proposal
     decision: Decision
-    held: int
+    waiting_bytes: int
     fetch: bool
     reads_shared: bool
+    distress: str
     catalogue_version: str
     hold_over: int
     shared: SharedBlobs
-    def __init__(self, id: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., result: _Optional[_Union[Value, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., missing: bool = ..., catalogue: _Optional[_Union[Catalogue, _Mapping]] = ..., cancel: bool = ..., release: _Optional[int] = ..., schema: _Optional[_Union[Schema, _Mapping]] = ..., budget: _Optional[_Union[Budget, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., held: _Optional[int] = ..., fetch: bool = ..., reads_shared: bool = ..., catalogue_version: _Optional[str] = ..., hold_over: _Optional[int] = ..., shared: _Optional[_Union[SharedBlobs, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., result: _Optional[_Union[Value, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., missing: _Optional[bool] = ..., catalogue: _Optional[_Union[Catalogue, _Mapping]] = ..., cancel: _Optional[bool] = ..., release: _Optional[int] = ..., schema: _Optional[_Union[Schema, _Mapping]] = ..., budget: _Optional[_Union[Budget, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., waiting_bytes: _Optional[int] = ..., fetch: _Optional[bool] = ..., reads_shared: _Optional[bool] = ..., distress: _Optional[str] = ..., catalogue_version: _Optional[str] = ..., hold_over: _Optional[int] = ..., shared: _Optional[_Union[SharedBlobs, _Mapping]] = ...) -> None: ...
 
 class SharedBlobs(_message.Message):
     __slots__ = ("process", "file", "name", "receipt", "sizes")
@@ -62,7 +65,7 @@ class SharedBlobs(_message.Message):
     def __init__(self, process: _Optional[int] = ..., file: _Optional[int] = ..., name: _Optional[str] = ..., receipt: _Optional[int] = ..., sizes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Hello(_message.Message):
-    __slots__ = ("protocol", "version", "heartbeat_seconds", "chunk_bytes", "name", "instance", "has_data", "shared", "tensorflow_version", "clients", "running_calls", "waiting_calls", "dataset_bytes", "shares_schema", "keeps_proposals", "array_bytes", "knows_budgets", "probe")
+    __slots__ = ("protocol", "version", "heartbeat_seconds", "chunk_bytes", "name", "instance", "has_data", "shared", "tensorflow_version", "clients", "running_calls", "waiting_calls", "dataset_bytes", "shares_schema", "keeps_proposals", "array_bytes", "probe")
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     HEARTBEAT_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -79,7 +82,6 @@ class Hello(_message.Message):
     SHARES_SCHEMA_FIELD_NUMBER: _ClassVar[int]
     KEEPS_PROPOSALS_FIELD_NUMBER: _ClassVar[int]
     ARRAY_BYTES_FIELD_NUMBER: _ClassVar[int]
-    KNOWS_BUDGETS_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
     protocol: int
     version: str
@@ -97,9 +99,8 @@ class Hello(_message.Message):
     shares_schema: bool
     keeps_proposals: bool
     array_bytes: int
-    knows_budgets: bool
     probe: SharedBlobs
-    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., heartbeat_seconds: _Optional[float] = ..., chunk_bytes: _Optional[int] = ..., name: _Optional[str] = ..., instance: _Optional[str] = ..., has_data: bool = ..., shared: bool = ..., tensorflow_version: _Optional[str] = ..., clients: _Optional[int] = ..., running_calls: _Optional[int] = ..., waiting_calls: _Optional[int] = ..., dataset_bytes: _Optional[int] = ..., shares_schema: bool = ..., keeps_proposals: bool = ..., array_bytes: _Optional[int] = ..., knows_budgets: bool = ..., probe: _Optional[_Union[SharedBlobs, _Mapping]] = ...) -> None: ...
+    def __init__(self, protocol: _Optional[int] = ..., version: _Optional[str] = ..., heartbeat_seconds: _Optional[float] = ..., chunk_bytes: _Optional[int] = ..., name: _Optional[str] = ..., instance: _Optional[str] = ..., has_data: _Optional[bool] = ..., shared: _Optional[bool] = ..., tensorflow_version: _Optional[str] = ..., clients: _Optional[int] = ..., running_calls: _Optional[int] = ..., waiting_calls: _Optional[int] = ..., dataset_bytes: _Optional[int] = ..., shares_schema: _Optional[bool] = ..., keeps_proposals: _Optional[bool] = ..., array_bytes: _Optional[int] = ..., probe: _Optional[_Union[SharedBlobs, _Mapping]] = ...) -> None: ...
 
 class Catalogue(_message.Message):
     __slots__ = ("version", "client_ids", "sizes")
@@ -230,13 +231,15 @@ class Leaf(_message.Message):
     def __init__(self, shape: _Optional[_Iterable[int]] = ..., inline: _Optional[bytes] = ..., blob: _Optional[int] = ..., digest: _Optional[bytes] = ..., dataset: _Optional[int] = ...) -> None: ...
 
 class Error(_message.Message):
-    __slots__ = ("kind", "message", "client_id", "position")
+    __slots__ = ("kind", "message", "client_id", "position", "rule")
     KIND_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     CLIENT_ID_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
+    RULE_FIELD_NUMBER: _ClassVar[int]
     kind: str
     message: str
     client_id: str
     position: int
-    def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ..., client_id: _Optional[str] = ..., position: _Optional[int] = ...) -> None: ...
+    rule: str
+    def __init__(self, kind: _Optional[str] = ..., message: _Optional[str] = ..., client_id: _Optional[str] = ..., position: _Optional[int] = ..., rule: _Optional[str] = ...) -> None: ...

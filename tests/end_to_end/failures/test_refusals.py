@@ -31,11 +31,11 @@ def assert_serves(coordinator):
 
 def test_another_version_is_refused_at_once_with_both_versions(sites):
     with raw_worker({"protocol": 99, "version": "7.1"}) as address:
-        both = f"{address}.*'7.1' with protocol 99.*'{__version__}' with protocol 1.*Upgrade"
+        both = f"{address}.*'7.1' with protocol 99.*'{__version__}' with protocol 2.*one version"
         with pytest.raises(fedexec.WorkerUnavailableError, match=both):
             fedexec.connect([address], timeout=100 * PATIENCE)
     with RawCoordinator(sites[0], protocol=99) as newer:
-        assert (newer.greeting.hello.protocol, newer.greeting.hello.version) == (1, __version__)
+        assert (newer.greeting.hello.protocol, newer.greeting.hello.version) == (2, __version__)
         assert newer.receive() is None
 
 

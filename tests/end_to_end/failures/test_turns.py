@@ -27,7 +27,7 @@ def arrived(monkeypatch):
     deliver, seen = conversation.Conversation.deliver, []
 
     def noted(self, received):
-        if (kind := received.message.WhichOneof("kind")) in ("held", "result"):
+        if (kind := received.message.WhichOneof("kind")) in ("waiting_bytes", "result"):
             seen.append((self.name, kind))
         deliver(self, received)
 
@@ -42,7 +42,7 @@ def test_totals_come_in_their_turn_and_add_up_to_the_same_bits(
     gate.hold("ann")
     outcome = in_background(federation, large_total, gate.path, CLIENTS)
     wait_for(lambda: len(arrived) == 2, "the other two to finish")
-    assert sorted(arrived) == [("south", "held"), ("west", "held")]
+    assert sorted(arrived) == [("south", "waiting_bytes"), ("west", "waiting_bytes")]
     gate.release()
     total = outcome()
     assert arrived[2:] == [(name, "result") for name in ("north", "south", "west")]
@@ -72,7 +72,7 @@ def test_a_worker_that_is_lost_while_it_waits_means_a_rerun(
     federation = connect(*sites)
     gate.hold("ann")
     outcome = in_background(federation, large_total, gate.path, CLIENTS)
-    wait_for(lambda: ("west", "held") in arrived, "west to finish")
+    wait_for(lambda: ("west", "waiting_bytes") in arrived, "west to finish")
     sites[2].restart()
     gate.release()
     assert np.array_equal(outcome(), NOISE[1] + NOISE[4] + NOISE[16])
