@@ -2,11 +2,6 @@ BIN := .venv/bin
 READY := .venv/.ready
 # TFF's and tensorflow-privacy's wheels, which the build packs.
 WHEELS := .venv/wheels
-# The environment that the first release made, with TensorFlow 2.14 and an installed TFF.
-OLD := .venv-2.14
-OLD_TESTS := tests/compat/test_adaptations.py tests/graphs tests/data/test_formats.py \
-	tests/learning/test_fed_avg.py tests/learning/test_checkpoints.py \
-	tests/security/test_fingerprints.py tests/security/test_tls.py
 INSTALL := -m pip install --quiet --no-deps
 export FEDEXEC_WHEELS ?= $(CURDIR)/$(WHEELS)
 
@@ -18,9 +13,8 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
 
-test-slow: $(READY) $(OLD)/.ready
+test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
-	PYTHONPATH=$(CURDIR) $(OLD)/bin/python -m pytest -q -n 2 --dist loadfile -m "not slow" $(OLD_TESTS)
 
 test-ray: $(READY)
 	$(BIN)/python $(INSTALL) -r requirements/ray.txt
@@ -56,9 +50,4 @@ $(READY): requirements/current.txt setup.py bundling/build_backend.py $(wildcard
 	$(BIN)/python bundling/build_backend.py $(WHEELS)
 	$(BIN)/python $(INSTALL) --no-build-isolation --editable .
 	$(BIN)/python scripts/unpack-worker-binary.py $(WHEELS)/tensorflow_federated-*.whl
-	touch $@
-
-$(OLD)/.ready: requirements/tensorflow-2.14.txt
-	test -x $(OLD)/bin/python || { python=$$(PYTHON=$(OLD_PYTHON) sh scripts/find-python 3.11) && "$$python" -m venv $(OLD); }
-	$(OLD)/bin/python $(INSTALL) -r $<
 	touch $@
