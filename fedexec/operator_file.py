@@ -8,9 +8,13 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
+from pydantic import ValidationError
+
 from fedexec.errors import ArgumentError, PolicyError, facts
+from fedexec.validation import Model, explain
 
 T = TypeVar("T")
+M = TypeVar("M", bound=Model)
 
 
 class OperatorFile(Generic[T]):
@@ -43,6 +47,19 @@ class OperatorFile(Generic[T]):
             cause = error.strerror if isinstance(error, OSError) else error
             detail = f"Cannot use the {self._kind} {self._path}: {cause}."
             raise PolicyError(self._closed, _detail=detail) from None
+
+
+def parse_versioned(model: type[M], content: bytes, version: int) -> M:
+    """Reads a JSON object, whose "version" is not among the model's keys.
+
+    Raises `ValueError`, with what to fix.
+    """
+    given = versioned_object(content, version)
+    del given["version"]
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        raise ValueError(explain(error, show=json.dumps)) from None
 
 
 def versioned_object(content: bytes, version: int) -> dict[str, Any]:
