@@ -16,7 +16,7 @@ import pyarrow as pa
 from pyarrow import csv, parquet
 
 from fedexec.data.convert.examples import to_examples
-from fedexec.data.options import DataOptions
+from fedexec.data.data_options import DataOptions
 from fedexec.data.readers import formats
 from fedexec.data.request import Field, Request
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedexec.cli.flags import add_flags, read_flags
 from fedexec.cli.tables import format_table
-from fedexec.data.options import FILE_OPTIONS, DataOptions
+from fedexec.data.data_options import FILE_OPTIONS, DataOptions
 from fedexec.display import printable
 from fedexec.errors import ArgumentError
 

@@ -18,7 +18,7 @@ from fedexec.consent.review import Review
 from fedexec.consent.store import Unreadable
 from fedexec.consent.study import DAMAGED, Study
 from fedexec.consent.study_text import NO_NAME, full_text, minute, one_line, short_title
-from fedexec.data.options import option
+from fedexec.data.data_options import option
 from fedexec.display import printable
 from fedexec.errors import ArgumentError, facts
 from fedexec.privacy.ledger import Ledger

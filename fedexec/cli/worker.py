@@ -6,7 +6,7 @@ import argparse
 from typing import Any
 
 from fedexec.cli.flags import add_flags, read_flags
-from fedexec.worker.options import WorkerOptions
+from fedexec.worker.worker_options import WorkerOptions
 
 
 def register(subparsers: Any) -> None:

@@ -15,8 +15,8 @@ from fedexec.concurrency.threads import start_thread
 from fedexec.errors import FedexecError
 from fedexec.transport.channels.addresses import is_unix
 from fedexec.transport.channels.private_sockets import OF_OWN_CLUSTERS
-from fedexec.worker.options import WorkerOptions
 from fedexec.worker.server import serve
+from fedexec.worker.worker_options import WorkerOptions
 
 
 def main() -> None:

@@ -14,7 +14,7 @@ from pathlib import Path
 from fedexec.clusters.base import start_program
 from fedexec.clusters.forking import ForkedProcess
 from fedexec.errors import ArgumentError, FedexecError, WorkerUnavailableError
-from fedexec.worker.options import WorkerOptions
+from fedexec.worker.worker_options import WorkerOptions
 
 _START_SECONDS = 300
 _READY = b"listening on "

@@ -13,7 +13,7 @@ from typing import Any
 from fedexec.errors import ArgumentError
 from fedexec.limits import Limits
 from fedexec.machine import usable_cores
-from fedexec.worker.options import WorkerOptions
+from fedexec.worker.worker_options import WorkerOptions
 
 _Path = str | os.PathLike
 Data = _Path | Sequence[_Path] | None

@@ -16,7 +16,7 @@ from fedexec.concurrency.cancellation import Cancellation, Cancelled
 from fedexec.concurrency.threads import finish
 from fedexec.coordinator.assignment import Assignment
 from fedexec.coordinator.catalogue import Catalogue
-from fedexec.coordinator.options import Options
+from fedexec.coordinator.connect_options import Options
 from fedexec.coordinator.recording import Recording
 from fedexec.coordinator.reports import CallReport
 from fedexec.coordinator.routing import find_route

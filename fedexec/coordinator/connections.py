@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from fedexec.coordinator.options import Options
+from fedexec.coordinator.connect_options import Options
 from fedexec.errors import ArgumentError, FedexecError, WorkerUnavailableError
 from fedexec.executors.remote import connection_class
 from fedexec.limits import Limits

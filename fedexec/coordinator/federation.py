@@ -15,8 +15,8 @@ import pandas as pd
 from fedexec._tff import tff
 from fedexec.concurrency.threads import start_thread
 from fedexec.coordinator.budgets import ask_budgets
+from fedexec.coordinator.connect_options import Options
 from fedexec.coordinator.contexts import AsyncExecutionContext, ExecutionContext
-from fedexec.coordinator.options import Options
 from fedexec.coordinator.proposal import Proposal
 from fedexec.coordinator.remote_factory import RemoteExecutorFactory
 from fedexec.coordinator.reports import CallReport, WorkerReport

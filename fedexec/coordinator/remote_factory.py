@@ -12,8 +12,8 @@ from fedexec._tff import Executor, tff
 from fedexec.concurrency.cancellation import Cancellation, Cancelled
 from fedexec.coordinator.call import Call
 from fedexec.coordinator.catalogue import Catalogue
+from fedexec.coordinator.connect_options import Options
 from fedexec.coordinator.connections import Connections, as_targets
-from fedexec.coordinator.options import Options
 from fedexec.coordinator.recording import Recording, RecordingExecutor
 from fedexec.coordinator.reports import CallReport, hand_back
 from fedexec.errors import FedexecError, WorkerUnavailableError

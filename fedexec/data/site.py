@@ -18,10 +18,10 @@ from fedexec.data.consistent_read import read_steadily, while_unchanged
 from fedexec.data.convert.datasets import DatasetMaker
 from fedexec.data.convert.examples import Values, to_examples, with_people
 from fedexec.data.convert.frames import KINDS, Columns, read_columns
+from fedexec.data.data_options import DataOptions
 from fedexec.data.dictionary.schema import SiteSchema
 from fedexec.data.dictionary.source import DescribedSource
 from fedexec.data.faults import Fault, located
-from fedexec.data.options import DataOptions
 from fedexec.data.request import DATASET_SERVICE, METADATA_SERVICE, Request
 from fedexec.data.sound_rows import PeopleRows, sound_columns, sound_examples
 from fedexec.data.sources.choose import choose_source, data_path

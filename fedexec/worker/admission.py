@@ -14,7 +14,7 @@ from fedexec.pki.live import MemberFolder
 from fedexec.policy.rules import Policy, PolicyFile, refusal
 from fedexec.transport.channels import addresses
 from fedexec.worker.budget import SiteBudget
-from fedexec.worker.options import WorkerOptions
+from fedexec.worker.worker_options import WorkerOptions
 
 # With two, each could work out the other's part from the total.
 _SECURE_WORKERS = 3

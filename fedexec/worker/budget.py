@@ -6,7 +6,7 @@ import math
 
 from fedexec.policy.rules import Policy, refusal
 from fedexec.privacy.ledger import Ledger
-from fedexec.worker.options import WorkerOptions
+from fedexec.worker.worker_options import WorkerOptions
 
 
 class SiteBudget:

@@ -12,7 +12,7 @@ from absl import logging
 
 from fedexec.pki.live import MemberFolder
 from fedexec.transport.channels import sockets, tunnel
-from fedexec.worker.options import WorkerOptions
+from fedexec.worker.worker_options import WorkerOptions
 
 _DIAL_SECONDS = 10.0
 _LONGEST_PAUSE = 2.0

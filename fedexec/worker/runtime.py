@@ -37,13 +37,13 @@ from fedexec.worker.admission import Admission
 from fedexec.worker.calls import Calls
 from fedexec.worker.devices import prepare_device
 from fedexec.worker.masks import Masker
-from fedexec.worker.options import WorkerOptions
 from fedexec.worker.private_strategy import PrivateStrategy
 from fedexec.worker.proposals.keeping import Proposals
 from fedexec.worker.read_tracking import ReadTracker
 from fedexec.worker.records import Records
 from fedexec.worker.session import Session
 from fedexec.worker.state.folder import ClientState
+from fedexec.worker.worker_options import WorkerOptions
 
 
 class Runtime:

@@ -25,8 +25,8 @@ from fedexec.transport.streaming import framing
 from fedexec.worker import crashes, join
 from fedexec.worker.admission import Admission
 from fedexec.worker.metrics import Metrics
-from fedexec.worker.options import WorkerOptions
 from fedexec.worker.records import Records
+from fedexec.worker.worker_options import WorkerOptions
 
 if TYPE_CHECKING:
     from fedexec.worker.runtime import Runtime

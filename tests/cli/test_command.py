@@ -8,7 +8,7 @@ import pytest
 from fedexec import ArgumentError
 from fedexec.cli.flags import read_flags
 from fedexec.cli.main import build_parser, main
-from fedexec.worker.options import WorkerOptions
+from fedexec.worker.worker_options import WorkerOptions
 
 
 def python(code):

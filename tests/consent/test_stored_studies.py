@@ -17,8 +17,8 @@ from fedexec.consent.review import Review
 from fedexec.consent.store import Store
 from fedexec.consent.study import Decision
 from fedexec.policy.rules import Policy
-from fedexec.worker.options import WorkerOptions
 from fedexec.worker.proposals.keeping import Proposals
+from fedexec.worker.worker_options import WorkerOptions
 from tests.consent.sites import command
 
 KEPT = Path(__file__).with_name("kept") / "state-v1"

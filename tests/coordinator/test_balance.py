@@ -3,7 +3,7 @@
 import pytest
 
 import fedexec
-from fedexec.data.options import DataOptions
+from fedexec.data.data_options import DataOptions
 from fedexec.data.site import Site
 from harness.processes import PATIENCE
 from tests.security.sites import totals, write_data

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import fedexec
 from fedexec.data.computations import example_fields
-from fedexec.data.options import DataOptions
+from fedexec.data.data_options import DataOptions
 from fedexec.data.request import DATASET_SERVICE, Request
 from fedexec.data.site import Site
 from fedexec.errors import facts

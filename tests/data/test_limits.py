@@ -17,7 +17,7 @@ from pyarrow import parquet
 
 from fedexec.concurrency.cancellation import Cancellation, Cancelled
 from fedexec.data.convert import examples
-from fedexec.data.options import DataOptions
+from fedexec.data.data_options import DataOptions
 from fedexec.data.readers import parquet as parquet_reader
 from tests.data.reading import open_site, read, read_file, refused, write
 from tests.data.test_formats import WRITERS, json_lines, write_tfrecord, write_workbook

@@ -14,7 +14,7 @@ from fedexec.pki import certificates
 from fedexec.transport.channels import addresses
 from fedexec.transport.channels.addresses import open_channel
 from fedexec.worker.admission import Admission, Caller
-from fedexec.worker.options import WorkerOptions
+from fedexec.worker.worker_options import WorkerOptions
 from tests.security.other_authority import write_members
 from tests.security.sites import add_up, secure_total, total, write_data
 

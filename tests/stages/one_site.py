@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import tensorflow_federated as tff
 
-from fedexec.data.options import DataOptions
+from fedexec.data.data_options import DataOptions
 from fedexec.data.site import Site
 from fedexec.executors.eager import EagerTFExecutor
 from fedexec.executors.federating import FederatingExecutor

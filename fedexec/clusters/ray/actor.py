@@ -17,7 +17,7 @@ import ray
 
 from fedexec.clusters.local_worker import LocalWorker
 from fedexec.errors import FedexecError
-from fedexec.worker.options import WorkerOptions
+from fedexec.worker.worker_options import WorkerOptions
 
 _POLL_SECONDS = 1.0
 _LISTENING = re.compile(r"^listening on (\S+)\n", re.MULTILINE)

@@ -27,7 +27,7 @@ from fedexec.errors import ArgumentError
 from fedexec.pki import authority
 from fedexec.pki.certificates import COORDINATOR, WORKER, Credentials
 from fedexec.transport.channels.addresses import ClusterAddress
-from fedexec.worker.options import WorkerOptions
+from fedexec.worker.worker_options import WorkerOptions
 
 _STOP_SECONDS = 60
 

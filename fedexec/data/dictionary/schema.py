@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fedexec.data.data_options import DataOptions
 from fedexec.data.dictionary.draft import draft
 from fedexec.data.dictionary.format import Column, Dictionary
 from fedexec.data.dictionary.source import DescribedSource
-from fedexec.data.options import DataOptions
 from fedexec.data.sources.source import Source
 from fedexec.data.tools.survey import Survey
 

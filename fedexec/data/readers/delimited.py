@@ -15,8 +15,8 @@ import pyarrow.compute as pc
 from pyarrow import csv
 
 from fedexec.data.batches import Batch, batch_bytes
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, check_limit, quote, reading
-from fedexec.data.options import DataOptions
 from fedexec.data.readers import grid
 from fedexec.data.readers.dialect import Dialect, sniff
 from fedexec.data.readers.text import TextFile

@@ -9,7 +9,7 @@ import itertools
 import re
 from dataclasses import dataclass
 
-from fedexec.data.options import DataOptions
+from fedexec.data.data_options import DataOptions
 from fedexec.data.readers import grid
 
 # In order of precedence: a file cut by tabs or semicolons often has commas in its cells.

@@ -14,8 +14,8 @@ import pyarrow as pa
 
 from fedexec.concurrency import cancellation
 from fedexec.data.batches import Batch, name_key
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, Unread, describe, quote, reading
-from fedexec.data.options import DataOptions
 from fedexec.data.readers import delimited, grid, workbook_size
 from fedexec.data.request import Field
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from fedexec.concurrency import cancellation
 from fedexec.data.batches import Batch, with_late_columns
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, Unread
-from fedexec.data.options import DataOptions
 from fedexec.data.request import Field
 
 # A reader is a module of this package with a function `read(path, options, fields)`. It is

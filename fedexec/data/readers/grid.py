@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 from fedexec.concurrency import cancellation
 from fedexec.data.batches import Batch, Header, name_key, plain, to_mask
 from fedexec.data.convert.numerals import MISSING, decimal_marks
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, quote
-from fedexec.data.options import DataOptions
 from fedexec.data.request import Field
 from fedexec.errors import ArgumentError
 

@@ -11,8 +11,8 @@ import pyarrow as pa
 
 from fedexec.concurrency import cancellation
 from fedexec.data.batches import BATCH_BYTES, Batch, Header, from_numpy, from_ragged, name_key
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, check_limit, quote, reading
-from fedexec.data.options import DataOptions
 from fedexec.data.readers.pixels import decode
 from fedexec.data.request import Field
 from fedexec.data.sources.entries import as_text, is_stray, require_inside

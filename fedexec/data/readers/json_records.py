@@ -18,8 +18,8 @@ import pyarrow.json
 
 from fedexec.concurrency import cancellation
 from fedexec.data.batches import Batch, from_objects, name_key, rows_per_batch, wanted_keys
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, check_limit, reading
-from fedexec.data.options import DataOptions
 from fedexec.data.readers import json_tables
 from fedexec.data.readers.json_values import Parser, to_record
 from fedexec.data.readers.text import TextFile

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fedexec.data.batches import name_key
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, Unread
-from fedexec.data.options import DataOptions
 
 _USER = "user"
 

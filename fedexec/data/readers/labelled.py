@@ -16,8 +16,8 @@ import pyarrow as pa
 
 from fedexec.concurrency import cancellation
 from fedexec.data.batches import Batch, rows_per_batch
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault
-from fedexec.data.options import DataOptions
 from fedexec.data.request import Field
 
 # The status with which the parser says that its output is a `Fault`.

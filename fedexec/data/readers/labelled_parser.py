@@ -15,8 +15,8 @@ import pyreadstat
 
 from fedexec.data.batches import LABELS, Header
 from fedexec.data.convert.levels import level_key
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, check_limit, describe, reading
-from fedexec.data.options import DataOptions
 from fedexec.data.readers import formats
 from fedexec.data.readers.labelled import REFUSED
 from fedexec.data.readers.labelled_dates import as_shown

@@ -14,8 +14,8 @@ import pyarrow as pa
 from numpy.lib import format as npy
 
 from fedexec.data.batches import Batch, Header, from_numpy, rows_per_batch
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, check_limit, reading
-from fedexec.data.options import DataOptions
 from fedexec.data.request import Field
 from fedexec.limits import Limits
 

@@ -12,8 +12,8 @@ from pyarrow import parquet
 
 from fedexec.concurrency import cancellation
 from fedexec.data.batches import Batch, Header, flattened, plain, rows_per_batch
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, check_limit, reading
-from fedexec.data.options import DataOptions
 from fedexec.data.request import Field
 
 # A buffer for each column, or a row group is read whole. Reading ahead would hold the whole file.

@@ -13,8 +13,8 @@ from pathlib import Path
 import pyarrow as pa
 
 from fedexec.data.batches import Batch, name_key, with_late_columns
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, quote
-from fedexec.data.options import DataOptions
 from fedexec.data.readers import formats
 from fedexec.data.request import Field
 from fedexec.data.sources.entries import as_text, is_stray, require_inside

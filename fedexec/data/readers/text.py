@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 
 from fedexec.concurrency import cancellation
 from fedexec.data.batches import BATCH_BYTES, Batch
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, check_limit, describe
-from fedexec.data.options import DataOptions
 
 _NOT_TEXT = (
     "it is not text in the encoding that was expected. Name its encoding with --encoding; or, if "

@@ -15,8 +15,8 @@ import pyarrow as pa
 from fedexec._tff import tf
 from fedexec.concurrency import cancellation
 from fedexec.data.batches import BATCH_BYTES, Batch, name_key, rows_per_batch, wanted_keys
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, Unread, check_limit, reading
-from fedexec.data.options import DataOptions
 from fedexec.data.readers.tensors import from_tensor, iterate
 from fedexec.data.request import Field
 from fedexec.limits import Limits

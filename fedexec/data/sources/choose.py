@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from fedexec.data.data_options import FILE_OPTIONS, DataOptions
 from fedexec.data.dictionary.file import DictionaryFile
 from fedexec.data.dictionary.source import DescribedSource
 from fedexec.data.faults import located
-from fedexec.data.options import FILE_OPTIONS, DataOptions
 from fedexec.data.readers import formats
 from fedexec.data.readers.grid import given_columns
 from fedexec.data.sources.entries import is_table

@@ -15,8 +15,8 @@ from fedexec.concurrency import cancellation
 from fedexec.data.batches import Batch, Header, merged, to_mask
 from fedexec.data.consistent_read import read_steadily
 from fedexec.data.convert.ids import client_ids
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import located
-from fedexec.data.options import DataOptions
 from fedexec.data.request import Field
 from fedexec.data.snapshots import Snapshot
 from fedexec.data.sources.entries import as_text

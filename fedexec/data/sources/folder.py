@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, located
-from fedexec.data.options import DataOptions
 from fedexec.data.readers import formats
 from fedexec.data.readers.json_records import read_metadata
 from fedexec.data.snapshots import Snapshot

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import located
-from fedexec.data.options import DataOptions
 from fedexec.data.readers import formats
 from fedexec.data.readers.json_records import read_metadata
 from fedexec.data.snapshots import Snapshot

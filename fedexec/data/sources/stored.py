@@ -6,8 +6,8 @@ import functools
 import os
 from pathlib import Path
 
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault
-from fedexec.data.options import DataOptions
 from fedexec.data.readers import formats
 from fedexec.data.readers.images import ImageFolder
 from fedexec.data.readers.parts import PartsFolder

@@ -18,8 +18,8 @@ from fedexec.data.consistent_read import read_steadily
 from fedexec.data.convert import cells, numerals
 from fedexec.data.convert.ids import client_ids
 from fedexec.data.convert.spelling import GARBLED, to_text
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, located, quote
-from fedexec.data.options import DataOptions
 from fedexec.data.readers import formats
 from fedexec.data.readers.parts import PartsFolder
 from fedexec.data.sources.choose import check_file_options

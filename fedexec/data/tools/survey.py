@@ -14,8 +14,8 @@ from fedexec.data.batches import Batch, is_text, name_key, plain
 from fedexec.data.consistent_read import read_steadily
 from fedexec.data.convert import cells, levels, shapes
 from fedexec.data.convert.spelling import GARBLED, not_ascii
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, Unread, located, quote
-from fedexec.data.options import DataOptions
 from fedexec.data.sources.entries import is_table
 from fedexec.data.sources.source import Source, Table
 from fedexec.data.tools.profiles import Profile, profile

@@ -28,9 +28,9 @@ from fedexec.transport.streaming import encoding
 from fedexec.transport.streaming.framing import ProtocolError, Received
 from fedexec.transport.streaming.protocol_pb2 import Decision
 from fedexec.worker.guarded_strategy import objections
-from fedexec.worker.options import WorkerOptions
 from fedexec.worker.proposals.answers import after_refusal, answer
 from fedexec.worker.proposals.plans import plan_call
+from fedexec.worker.worker_options import WorkerOptions
 
 MOST_STAGES = 1000
 MOST_DESCRIPTION_BYTES = 2**22

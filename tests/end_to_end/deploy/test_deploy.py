@@ -17,8 +17,8 @@ import pytest
 import yaml
 
 import fedexec
-from fedexec.worker.options import WorkerOptions
 from fedexec.worker.server import GRACE_SECONDS
+from fedexec.worker.worker_options import WorkerOptions
 from harness.processes import PATIENCE, wait_for
 from tests.service import study
 from tests.service.watched import get, metrics_port

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from fedexec.data.options import FILE_OPTIONS, DataOptions, option
+from fedexec.data.data_options import FILE_OPTIONS, DataOptions, option
 from fedexec.errors import ArgumentError
 from fedexec.machine import usable_cores
 from fedexec.transport.channels import addresses
