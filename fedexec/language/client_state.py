@@ -1,4 +1,4 @@
-"""A value that each client keeps at its site. `fedexec.worker.state.versioned` stores it.
+"""A value that each client keeps at its site. `fedexec.worker.client_state` stores it.
 
 A version is a vector: the run's number, and then a random number for each round. A call that is run
 again draws another, so the server's state names the one attempt at each round that counted.

@@ -35,6 +35,7 @@ from fedexec.transport.streaming.framing import ProtocolError
 from fedexec.transport.streaming.protocol_pb2 import Error
 from fedexec.worker.admission import Admission
 from fedexec.worker.calls import Calls
+from fedexec.worker.client_state import state_services
 from fedexec.worker.devices import prepare_device
 from fedexec.worker.masks import Masker
 from fedexec.worker.private_strategy import PrivateStrategy
@@ -42,7 +43,6 @@ from fedexec.worker.proposals.keeping import Proposals
 from fedexec.worker.read_tracking import ReadTracker
 from fedexec.worker.records import Records
 from fedexec.worker.session import Session
-from fedexec.worker.state.folder import ClientState
 from fedexec.worker.worker_options import WorkerOptions
 
 
@@ -73,7 +73,7 @@ class Runtime:
             self.site = Site(options, name=options.name, cache_bytes=self.limits.data_cache_bytes)
             services.update({**self.site.services, **summaries.services(self.site)})
         if options.state_dir is not None:
-            services.update(ClientState(options.state_dir, options.keep_rounds).services)
+            services.update(state_services(options.state_dir, options.keep_rounds))
         confined = not trusted or options.has_data or options.allow_read
         access = self._file_access() if confined else None
         services.update(sql_clients.services(access, has_policy=options.policy is not None))

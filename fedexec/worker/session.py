@@ -15,7 +15,6 @@ from fedexec.language.values import struct_of
 from fedexec.policy.audit import Entry
 from fedexec.policy.rules import Policy
 from fedexec.worker.guarded_strategy import GuardedStrategy
-from fedexec.worker.state.drafts import committed_together
 
 
 class Session:
@@ -64,8 +63,7 @@ class Session:
                 "The result holds a dataset, and this worker keeps its data at its site. Return an "
                 "aggregate, or have the site start the worker with --allow-dataset-export."
             )
-        with committed_together():
-            return await value.compute(), value.type_signature
+        return await value.compute(), value.type_signature
 
     def dispose(self, names: Iterable[str]) -> None:
         for name in names:

@@ -1,46 +1,136 @@
-"""How a worker stores personal layers: whole rounds or nothing, without locks, and pruned."""
+"""What clients keep at their site: a write counts only if its round does."""
 
 import concurrent.futures
-import contextlib
 import errno
-import fcntl
 import os
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
+import tensorflow_federated as tff
 
 import fedexec
-from fedexec.worker.state.drafts import committed_together
-from fedexec.worker.state.folder import ClientState
+from fedexec.worker.client_state import state_services
 from harness.processes import wait_for
 from tests.learning import study
 
-# Written by `Store(keep_rounds=2)`, after it saved the rounds 2 to 5. Never write it anew.
+# Written by `Store(keep_rounds=2)`, after it saved ten times the round under `LINE`.
+# Never write it anew.
+KEPT = Path(__file__).parent / "state_format_2"
+# Personal layers in format 1, of which the rounds 2 to 5 were saved and two kept. Nor this.
 PRUNED = Path(__file__).parent / "pruned"
+LINE = [1, 0xA1, 0xA2, 0xA3, 0xA4]
+IDS = tff.FederatedType(np.str_, tff.CLIENTS)
+
+
+@pytest.fixture(scope="module")
+def visits():
+    """A round adds to each client's total. Returns how to begin, to run one, and to look."""
+    kept = fedexec.client_state("visits", {"total": tf.int32, "recent": tf.TensorSpec([2])})
+    version_type = tff.FederatedType(kept.version_type, tff.SERVER)
+
+    @tff.tensorflow.computation(np.str_, kept.version_type, np.int32)
+    def add(client_id, version, amount):
+        def step(old):
+            new = {"total": old["total"] + amount, "recent": old["recent"] + 1}
+            return new, new["total"]
+
+        return kept.update(client_id, version, step)
+
+    @tff.federated_computation(version_type, IDS, tff.FederatedType(np.int32, tff.CLIENTS))
+    def next_round(version, client_ids, amounts):
+        version = tff.federated_map(kept.advance, version)
+        totals = tff.federated_map(add, (client_ids, tff.federated_broadcast(version), amounts))
+        return version, tff.federated_sum(totals)
+
+    @tff.federated_computation(version_type, IDS)
+    def look(version, client_ids):
+        read = tff.tensorflow.computation(kept.read, np.str_, kept.version_type)
+        return tff.federated_map(read, (client_ids, tff.federated_broadcast(version)))["total"]
+
+    return kept.initialize, next_round, look
+
+
+def test_only_the_attempt_that_the_server_kept_counts(visits, federation):
+    begin, next_round, look = visits
+    first, total = next_round(begin(), ["ada", "di"], [1, 2])
+    # To di's site, this is a round that it finished and was then dropped from.
+    abandoned, _ = next_round(first, ["ada", "di"], [10, 20])
+    second, _ = next_round(first, ["ada"], [100])
+    third, last_total = next_round(second, ["di", "bo"], [1000, 5])
+
+    assert (total, last_total) == (3, 1007)
+    assert look(third, ["ada", "di", "bo", "cy"]) == [101, 1002, 5, 0]
+    assert look(abandoned, ["ada", "di", "bo"]) == [11, 22, 0]
+    assert look(begin(), ["ada"]) == [0]
+
+
+def test_two_different_writes_under_one_version_are_refused(tmp_path):
+    store = Store(tmp_path)
+    store.save(LINE, 1)
+    store.save(LINE, 1)
+    with pytest.raises(fedexec.DataError, match="Call advance before each update"):
+        store.save(LINE, 2)
+    assert store.load(LINE) == 1
 
 
 class Store:
-    """One client's layer, which is one number: 0 at first."""
+    def __init__(self, folder, name="count", client="ada", **options):
+        self._services, self._name = state_services(str(folder), **options), name
+        self._client = client
 
-    def __init__(self, folder, client="ada", **options):
-        self._services, self._client = ClientState(str(folder), **options).services, client
+    def _call(self, service, version, value):
+        inputs = self._name, self._client, np.array(version, np.int64), [0], value
+        return self._services[service](*map(tf.constant, inputs))[0].numpy()
 
-    def _call(self, service, round_number, value):
-        run, round_number = tf.constant([1, round_number], tf.int64)
-        inputs = run, tf.constant(self._client), round_number, tf.constant([0]), tf.constant(value)
-        return self._services[service](*inputs)[0].numpy()
+    def save(self, version, value):
+        self._call("state.save/2", version, value)
 
-    def save(self, round_number, value):
-        self._call("state.save/1", round_number, value)
+    def load(self, version, default=0):
+        return self._call("state.load/2", version, default)
 
-    def load(self, round_number):
-        return self._call("state.load/1", round_number, 0)
+
+def test_pruning_keeps_the_rounds_that_counted_and_never_hides_a_gap(tmp_path):
+    store = Store(tmp_path / "new", keep_rounds=2)
+    store.save([1, 0xB1], -1)
+    for number in range(1, 5):
+        store.save(LINE[: number + 1], 10 * number)
+    for attempt in (0xC4, 0xD4):
+        store.save([*LINE[:4], attempt], -1)
+    shutil.copytree(KEPT, tmp_path / "kept")
+
+    for each in (store, Store(tmp_path / "kept")):
+        assert [each.load(LINE[:end]) for end in (1, 4, 5)] == [0, 30, 40]
+        with pytest.raises(fedexec.DataError, match="round 2 have been pruned"):
+            each.load(LINE[:3])
+    with pytest.raises(fedexec.DataError, match="round 1 have been pruned"):
+        store.load([1, 0xB1])
 
 
 def names(folder):
     return sorted(path.name for path in folder.rglob("*") if path.is_file())
+
+
+def test_pruned_personal_layers_of_format_1_still_open(tmp_path):
+    store = Store(shutil.copytree(PRUNED, tmp_path / "kept"), name="")
+    assert [store.load([1] + [0] * number) for number in (1, 4, 5, 6)] == [0, 40, 50, 50]
+    with pytest.raises(fedexec.DataError, match="round 3 have been pruned.*--keep-rounds"):
+        store.load([1, 0, 0, 0])
+
+
+def test_a_worker_prunes_by_its_flag(start_worker, study_folder, tmp_path):
+    state_dir = tmp_path / "state"
+    worker = start_worker(
+        "north", "--data", study_folder / "north", "--state-dir", state_dir, "--keep-rounds", 2
+    )
+    with fedexec.connect([worker.address]):
+        process = study.build(study.personal_model, local_layers=["own"])
+        run = fedexec.learning.train(process, ["ada"], rounds=4).state.run
+    assert names(state_dir) == [f"1.{run[1]:x}.pruned", f"3.{run[3]:x}.npz", f"4.{run[4]:x}.npz"]
+    with pytest.raises(fedexec.ArgumentError, match="--keep-rounds .* at least 2"):
+        fedexec.LocalCluster(study_folder / "north", state_dir=state_dir, keep_rounds=1)
 
 
 @pytest.mark.slow
@@ -81,79 +171,49 @@ def test_no_client_of_a_lost_worker_keeps_the_round(start_worker, study_folder, 
         assert evaluation(weights, ["di"]) != evaluation(weights._replace(round=0), ["di"])
 
 
-def test_a_request_that_fails_saves_nothing(tmp_path):
-    store = Store(tmp_path)
-    store.save(1, 10)
-    with contextlib.suppress(ZeroDivisionError), committed_together():
-        store.save(2, 20)
-        raise ZeroDivisionError
-    assert (store.load(2), names(tmp_path)) == (10, ["1.npz"])
-
-
-def test_a_replica_that_freezes_while_saving_stops_nobody_and_spoils_nothing(tmp_path):
-    frozen, other = Store(tmp_path), Store(tmp_path)
-    frozen.save(1, 10)
-
-    def take_over():
-        with committed_together():
-            other.save(2, 20)
-
-    (folder,) = tmp_path.glob("*/*")
-    # The lock is what a replica of the first release would hold.
-    with open(folder / ".lock", "wb") as lock, committed_together():
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        frozen.save(2, 20)
-        take_over()
-        assert other.load(2) == 20
-        with committed_together():
-            other.save(3, 30)
-    assert [other.load(number) for number in (1, 2, 3)] == [10, 20, 30]
-
-
-def test_old_rounds_are_pruned_and_asking_for_one_is_an_error(tmp_path):
-    store = Store(tmp_path / "new", keep_rounds=2)
-    for number in range(2, 6):
-        store.save(number, 10 * number)
-    shutil.copytree(PRUNED, tmp_path / "kept")
-
-    assert names(tmp_path / "new") == ["2.pruned", "4.npz", "5.npz"]
-    for each in (store, Store(tmp_path / "kept")):
-        assert [each.load(number) for number in (1, 4, 5, 6)] == [0, 40, 50, 50]
-        with pytest.raises(fedexec.DataError, match="round 3 have been pruned.*--keep-rounds"):
-            each.load(3)
-
-
-def test_a_worker_prunes_by_its_flag(start_worker, study_folder, tmp_path):
-    state_dir = tmp_path / "state"
-    worker = start_worker(
-        "north", "--data", study_folder / "north", "--state-dir", state_dir, "--keep-rounds", 2
-    )
-    with fedexec.connect([worker.address]):
-        process = study.build(study.personal_model, local_layers=["own"])
-        run = fedexec.learning.train(process, ["ada"], rounds=4).state.run
-    assert names(state_dir) == [f"1.{run[1]:x}.pruned", f"3.{run[3]:x}.npz", f"4.{run[4]:x}.npz"]
-    with pytest.raises(fedexec.ArgumentError, match="--keep-rounds .* at least 2"):
-        fedexec.LocalCluster(study_folder / "north", state_dir=state_dir, keep_rounds=1)
-
-
 def test_a_full_disk_fails_the_save_and_keeps_the_layers(tmp_path, monkeypatch):
     def no_space(descriptor):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    store = Store(tmp_path)
-    store.save(1, 10)
+    store = Store(tmp_path, name="")
+    store.save(LINE, 10)
     monkeypatch.setattr(os, "fsync", no_space)
     with pytest.raises(fedexec.DataError, match="under --state-dir: No space left"):
-        store.save(1, 11)
-    assert (store.load(1), names(tmp_path)) == (10, ["1.npz"])
+        store.save(LINE, 11)
+    assert (store.load(LINE), names(tmp_path)) == (10, ["4.a4.npz"])
 
 
 def test_no_id_acts_as_a_path(tmp_path):
-    Store(tmp_path / "state", client="../../out").save(1, 10)
+    Store(tmp_path / "state", client="../../out").save(LINE, 10)
     (path,) = tmp_path.rglob("*.npz")
-    assert path.parent.parent == tmp_path / "state" / "1"
+    assert path.parents[2] == tmp_path / "state" / "1"
 
 
 def test_a_state_dir_that_cannot_be_written_is_refused_at_the_start():
     with pytest.raises(fedexec.ArgumentError, match="--state-dir must be a folder"):
-        ClientState(__file__)
+        state_services(__file__)
+
+
+def test_a_site_refuses_a_path_as_a_name_and_a_value_of_another_type(tmp_path):
+    with pytest.raises(fedexec.ArgumentError, match="malformed"):
+        Store(tmp_path, name="../out").save(LINE, 1)
+    Store(tmp_path).save(LINE, 1)
+    with pytest.raises(fedexec.DataError, match="not the ones asked for. Use the spec"):
+        Store(tmp_path).load(LINE, default=0.5)
+
+
+@pytest.mark.parametrize(
+    ("name", "spec", "step", "message"),
+    [
+        ("A/b", tf.int32, None, "lower-case letter"),
+        ("a", tf.string, None, "numbers or booleans"),
+        ("a", tf.TensorSpec([None]), None, "fixed shapes"),
+        ("a", tf.int32, lambda old: old, r"\(new_value, result\)"),
+        ("a", tf.int32, lambda old: (old, ()), "tensors as its result"),
+        ("a", tf.int32, lambda old: (tf.zeros([2], tf.int32), old), "must have the type int32"),
+    ],
+)
+def test_mistakes_are_explained(name, spec, step, message):
+    with pytest.raises(fedexec.ArgumentError, match=message):
+        kept = fedexec.client_state(name, spec)
+        tff.tensorflow.computation(lambda c, v: kept.update(c, v, step), np.str_, kept.version_type)

@@ -1,34 +1,63 @@
-"""Stores `fedexec.client_state` under a worker's `--state-dir`, in format 2:
+"""What clients keep at their site between rounds, under a worker's `--state-dir`, in format 2:
 
     RUN/SHA-256 OF THE CLIENT'S ID/NAME/ROUND.ATTEMPT.npz
 
-Every attempt at a round has a file of its own, and a request's version says which ones counted. So
-a write needs no commit and no lock. Personal layers have no name, and their `ROUND.npz` of format 1
-is attempt 0. An empty `ROUND.ATTEMPT.pruned` stands for a file that has been pruned.
+A file has the entries `format` and `weight_N`. Every attempt at a round has a file of its own, and
+a request's version says which ones counted. So a write needs no commit, and no lock, which a
+replica that froze would hold for ever. Personal layers have no name, and their `ROUND.npz` of
+format 1 is attempt 0. An empty `ROUND.ATTEMPT.pruned` stands for a file that has been pruned.
 """
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import io
 import os
 import re
 import secrets
-from collections.abc import Sequence
+import tempfile
+import zipfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.format import read_array
 
 from fedexec import atomic_files
 from fedexec._tff import tf
 from fedexec.errors import ArgumentError, DataError
 from fedexec.graphs.site_calls import SiteServices
 from fedexec.language.client_state import NAME
-from fedexec.worker.state import npz
+
+_Arrays = Mapping[str, np.ndarray]
 
 _FORMAT = 2
 _FILE_NAME = re.compile(r"([0-9]+)(?:\.([0-9a-f]+))?\.(npz|pruned|partial)")
+
+
+def state_services(directory: str, keep_rounds: int | None = None) -> SiteServices:
+    """Serves the site calls of `local_layers` and `client_state`. Safe to use from several threads.
+
+    With `keep_rounds`, only that many of each client's latest rounds are kept.
+
+    Raises:
+        ArgumentError: If the folder cannot be made or written to.
+    """
+    path = Path(directory).absolute()
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path).close()
+    except OSError as error:
+        raise ArgumentError(
+            f"--state-dir must be a folder that the worker can write to, but {directory} is "
+            f"not: {error.strerror}."
+        ) from error
+    return {
+        "state.load/2": lambda *inputs: _Request(path, inputs).load(),
+        "state.save/2": lambda *inputs: _Request(path, inputs).save(keep_rounds),
+    }
 
 
 class _File(NamedTuple):
@@ -36,13 +65,6 @@ class _File(NamedTuple):
     kind: str
     counts: bool
     path: Path
-
-
-def services(directory: Path, keep_rounds: int | None) -> SiteServices:
-    return {
-        "state.load/2": lambda *inputs: _Request(directory, inputs).load(),
-        "state.save/2": lambda *inputs: _Request(directory, inputs).save(keep_rounds),
-    }
 
 
 class _Request:
@@ -80,7 +102,7 @@ class _Request:
                 client_id=self._client_id,
             )
         stored = self._read(counted[-1].path)
-        if npz.layout(stored) != npz.layout(self._arrays()):
+        if _layout(stored) != _layout(self._arrays()):
             used = "spec" if self._name else "model_fn and local_layers"
             raise DataError(
                 f"The {self._what} that this run saved are not the ones asked for. Use the {used} "
@@ -96,9 +118,9 @@ class _Request:
         draft = self._folder / f"{self._round}.{secrets.token_hex(8)}.partial"
         arrays = self._arrays()
         try:
-            npz.write(draft, arrays, _FORMAT)
+            _write(draft, arrays)
             # A client may be listed twice in a round of personal layers, and then one result stays.
-            if self._name and path.exists() and not npz.same(self._read(path), arrays):
+            if self._name and path.exists() and not _same(self._read(path), arrays):
                 raise DataError(
                     f"Two different {self._what} were written under one version. Call advance "
                     "before each update, and list each client once in a round.",
@@ -145,8 +167,47 @@ class _Request:
             files.append(_File(number, kind, counts, self._folder / match[0]))
         return sorted(files)
 
-    def _arrays(self) -> npz.Arrays:
+    def _arrays(self) -> _Arrays:
         return {key: np.asarray(tensor) for key, tensor in zip(self._keys, self._tensors)}
 
-    def _read(self, path: Path) -> npz.Arrays:
-        return npz.read(self._directory, path, self._what, self._client_id)
+    def _read(self, path: Path) -> _Arrays:
+        place = f"The {self._what} in {path.relative_to(self._directory)}, under --state-dir,"
+        try:
+            with zipfile.ZipFile(path) as archive:
+                # np.load can stop short of an entry's end, where its checksum is compared.
+                stored = {
+                    entry.removesuffix(".npy"): read_array(io.BytesIO(archive.read(entry)))
+                    for entry in archive.namelist()
+                }
+            version = int(stored.pop("format"))
+        except atomic_files.ZIP_DAMAGE as error:
+            raise DataError(
+                f"{place} are damaged. Restore that file, or delete it to go on from the client's "
+                "previous round.",
+                client_id=self._client_id,
+                _detail=str(error),
+            ) from error
+        if version not in (1, _FORMAT):
+            raise DataError(
+                f"{place} have format {version}, and this worker reads formats 1 and 2. Upgrade "
+                "fedexec at the site.",
+                client_id=self._client_id,
+            )
+        return stored
+
+
+def _write(path: Path, arrays: _Arrays) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomic_files.writing(path) as file:
+        entries: dict[str, Any] = {"format": _FORMAT, **arrays}
+        np.savez(file, **entries)
+
+
+def _layout(arrays: _Arrays) -> dict[str, object]:
+    return {name: (array.dtype, array.shape) for name, array in arrays.items()}
+
+
+def _same(one: _Arrays, other: _Arrays) -> bool:
+    return _layout(one) == _layout(other) and all(
+        one[name].tobytes() == other[name].tobytes() for name in one
+    )
