@@ -32,6 +32,7 @@ py_library(
     data = [
         "CONTRIBUTING.md",
         "README.md",
+        "benchmarks/README.md",
         "pyproject.toml",
     ] + glob(
         [

@@ -39,9 +39,9 @@ def test_the_manual_prints_what_it_shows(tmp_path, monkeypatch, capsys):
     assert names["metrics"]["num_examples"] > 600
 
 
-def test_the_security_page_prints_what_it_shows(tmp_path, monkeypatch, capsys):
+def test_the_rules_page_prints_what_it_shows(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    names, shown_on_page = {}, [pair for pair in samples("security.md") if pair[1]]
+    names, shown_on_page = {}, [pair for pair in samples("rules.md") if pair[1]]
     assert len(shown_on_page) == 2
     for code, output in shown_on_page:
         exec(code, names)

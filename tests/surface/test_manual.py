@@ -73,8 +73,8 @@ def follow(capsys):
 
 @pytest.fixture
 def start_as_written(run_worker, tmp_path):
-    """Makes the certificates of the security page, and starts a page's worker on loopback."""
-    for command in commands("docs/security.md", "certs"):
+    """Makes the certificates as the manual does, and starts a page's worker on loopback."""
+    for command in commands("docs/certificates.md", "certs"):
         assert main([word.replace("clinic-a.example", "127.0.0.1") for word in command]) == 0
 
     def start(page, site, *flags, changes=()):
@@ -167,14 +167,14 @@ def test_every_message_on_the_errors_page_is_in_the_source():
     assert [row for row, pattern in patterns.items() if not re.search(pattern, source)] == []
 
 
-def test_the_security_page(start_as_written, tmp_path):
+def test_a_site_dials_out_with_every_rule(start_as_written, tmp_path):
     address = f"127.0.0.1:{portpicker.pick_unused_port()}"
     policy = tmp_path / "policy.json"
-    policy.write_text(blocks("docs/security.md", "json")[0])
+    policy.write_text(blocks("docs/rules.md", "json")[0])
     changes = {"lab.example:8470": address}
-    start_as_written("docs/security.md", "clinic-a", "--policy", policy, changes=changes)
+    start_as_written("docs/certificates.md", "clinic-a", "--policy", policy, changes=changes)
     names = {"fedexec": fedexec}
-    (listening,) = (code for code in blocks("docs/security.md", "python") if "listen(" in code)
+    (listening,) = (code for code in blocks("docs/certificates.md", "python") if "listen(" in code)
     exec(listening.replace("0.0.0.0:8470", address), names)
     add_up = tff.federated_computation(tff.federated_sum, tff.FederatedType(np.int32, tff.CLIENTS))
     with names["federation"] as federation:
@@ -183,12 +183,21 @@ def test_the_security_page(start_as_written, tmp_path):
             add_up([1, 2])
 
 
+def prose(page):
+    """A page without its blocks of code, where a comment would pass for a heading."""
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+
+
+def anchors(page):
+    titles = re.findall(r"^#+ (.*)", prose(page).lower(), re.M)
+    return {re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles}
+
+
 def test_every_link_leads_somewhere():
-    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), ROOT / "benchmarks/README.md"]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
             target = page.parent / path if path else page
-            assert target.exists(), f"{page.name} links to {path}"
-            if anchor:
-                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.M)
-                anchors = [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
-                assert anchor in anchors, f"{page.name} links to {path}#{anchor}"
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.relative_to(ROOT)}: {path}#{anchor}")
+    assert broken == []
