@@ -7,35 +7,19 @@ HERE = Path(__file__).parent
 VERSION = re.search(r'__version__ = "(.+)"', (HERE / "fedexec/_version.py").read_text())[1]
 
 # The build packs TFF and tensorflow-privacy (see bundling/), so what they import is listed here.
-# The lower bounds leave an environment that has TensorFlow 2.14 as it is.
 TFF_REQUIREMENTS = [
-    "absl-py>=1.0",
+    "absl-py>=1.2",
     "attrs>=23.1",
     "cachetools>=5.3",
-    "dm-tree>=0.1.8",
-    "dp-accounting>=0.4.3,<0.7",  # 0.7 pins a typing-extensions that fails on Python 3.13.
-    "googleapis-common-protos>=1.61",
+    "dm-tree>=0.1.9",
+    "dp-accounting>=0.6,<0.7",  # 0.7 pins a typing-extensions that fails on Python 3.13.
+    "googleapis-common-protos>=1.73.1",
     "packaging>=22",
     "portpicker>=1.6",
-    # From 0.8.1 it requires tf-keras, which as a requirement of ours would replace TensorFlow 2.14.
-    "tensorflow-model-optimization>=0.7.5,!=0.8.0",
-    "tensorflow-probability>=0.22",
+    "tensorflow-model-optimization>=0.8.1",
+    "tensorflow-probability>=0.25",
     "tqdm>=4.64",
-    'typing-extensions>=4.12; python_version >= "3.12"',
-]
-TENSORFLOW = [
-    "tensorflow>=2.14,!=2.15.*,!=2.16.*,!=2.17.*,!=2.18.*,!=2.19.*,!=2.20.*,<2.22",
-    # Older Pythons stay with the packages that TFF was released for.
-    *(
-        f'{requirement}; python_version < "3.11"'
-        for requirement in (
-            "numpy<2",
-            "pyarrow<22",  # Newer ones need NumPy 2.
-            "tensorflow==2.14.*",
-            "tensorflow-model-optimization==0.7.5",
-            "tensorflow-probability==0.22.*",
-        )
-    ),
+    "typing-extensions>=4.12",
 ]
 
 setup(
@@ -51,27 +35,27 @@ setup(
         "cryptography>=45",
         "grpcio>=1.62,<2",
         "grpcio-health-checking>=1.62",
-        "numpy>=1.25",
-        "pandas>=1.5",
-        "patsy>=0.5.6",
-        "pillow>=9.4",
+        "numpy>=2",
+        "pandas>=2.2.2",
+        "patsy>=1.0.1",
+        "pillow>=10",
         "prometheus-client>=0.20",
         "protobuf>=7.35.1",  # The version of the protoc that wrote protocol_pb2.py.
         "psutil>=5.9",
         "pyarrow>=21",
         "pydantic>=2.9,<3",
-        "scikit-learn>=1.0,<2",
-        "scipy>=1.9",
+        "scikit-learn>=1.5,<2",
+        "scipy>=1.13",
         "tabulate>=0.9",
-        *TENSORFLOW,
+        "tensorflow==2.21.*",
+        "tf-keras==2.21.*",  # Keras 2. TensorFlow itself brings Keras 3.
         *TFF_REQUIREMENTS,
     ],
     extras_require={
         "excel": ["python-calamine>=0.3"],
-        "notebook": ["ipykernel>=6", "matplotlib>=3.6"],
+        "notebook": ["ipykernel>=6", "matplotlib>=3.9"],
         "ray": ["ray>=2.51"],
         "readstat": ["pyreadstat>=1.2.7"],
-        "tff": [],  # TFF is always there. The name stays for the commands that give it.
     },
     entry_points={"console_scripts": ["fedexec = fedexec.cli.main:main"]},
 )

@@ -14,26 +14,21 @@ from typing import Any
 
 from fedexec._tff import tf
 
-try:
-    from tensorflow.core.framework.attr_value_pb2 import AttrValue
-    from tensorflow.core.framework.dataset_options_pb2 import Options as DatasetOptions
-    from tensorflow.core.framework.function_pb2 import FunctionDef
-    from tensorflow.core.framework.graph_pb2 import GraphDef
-    from tensorflow.core.framework.node_def_pb2 import NodeDef
-    from tensorflow.python.data.ops.dataset_ops import _VariantDataset as VariantDataset
-    from tensorflow.python.eager.cancellation import CancellationManager
-    from tensorflow.python.eager.context import context, remove_function
-    from tensorflow.python.eager.execute import execute_with_cancellation
-    from tensorflow.python.framework import constant_op
-    from tensorflow.python.framework.op_def_registry import get as op_definition
-    from tensorflow.python.ops.resource_variable_ops import ResourceVariable
-    from tensorflow.python.ops.script_ops import EagerFunc, _py_funcs
-except ImportError as error:
-    raise ModuleNotFoundError(
-        f"fedexec cannot work with TensorFlow {tf.__version__}: {error}. Run: "
-        "pip install 'tensorflow==2.21.*'",
-        name="tensorflow",
-    ) from error
+# isort: split
+# After that import, which names a wrong version of TensorFlow.
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
+from tensorflow.core.framework.dataset_options_pb2 import Options as DatasetOptions
+from tensorflow.core.framework.function_pb2 import FunctionDef
+from tensorflow.core.framework.graph_pb2 import GraphDef
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.python.data.ops.dataset_ops import _VariantDataset as VariantDataset
+from tensorflow.python.eager.cancellation import CancellationManager
+from tensorflow.python.eager.context import context, remove_function
+from tensorflow.python.eager.execute import execute_with_cancellation
+from tensorflow.python.framework import constant_op
+from tensorflow.python.framework.op_def_registry import get as op_definition
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+from tensorflow.python.ops.script_ops import EagerFunc, _py_funcs
 
 __all__ = [
     "AttrValue",

@@ -1,7 +1,6 @@
 """Leads to fedexec's copy of TFF, in a Python that was running when fedexec was installed.
 
-Such a Python, as a notebook's is after `%pip install`, has not read `fedexec.pth`. An installed TFF
-is a package, and so comes before this module.
+Such a Python, as a notebook's is after `%pip install`, has not read `fedexec.pth`.
 """
 
 import importlib

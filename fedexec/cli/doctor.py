@@ -21,7 +21,7 @@ from typing import Any
 from fedexec._version import __version__
 from fedexec.machine import usable_cores
 
-_PYTHONS = ((3, 9), (3, 10), (3, 11), (3, 12), (3, 13))
+_PYTHONS = ((3, 11), (3, 12), (3, 13))
 _SHOWN = ("tensorflow", "keras", "tf-keras", "grpcio", "protobuf", "numpy")
 _TRIAL_SECONDS = 300
 # In a process of its own, since a broken TensorFlow crashes more often than it raises.
@@ -72,7 +72,7 @@ def _show(finding: _Finding) -> bool:
 
 
 def _python() -> _Finding:
-    fix = "fedexec needs Python 3.9 to 3.13. Install it under one of those."
+    fix = "fedexec needs Python 3.11 to 3.13. Install it under one of those."
     text = f"{platform.python_version()}, {sys.executable}"
     return _Finding("Python", text, None if sys.version_info[:2] in _PYTHONS else fix)
 
@@ -96,8 +96,6 @@ def _packages() -> Iterator[_Finding]:
     shown = [f"fedexec {__version__}"]
     for wanted in declared:
         needed = wanted.marker is None or wanted.marker.evaluate({"extra": ""})
-        if not needed and "extra" not in str(wanted.marker):  # It is for another Python.
-            continue
         try:
             found = importlib.metadata.version(wanted.name)
         except importlib.metadata.PackageNotFoundError:

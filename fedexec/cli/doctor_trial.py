@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 
 import fedexec
-from fedexec.compat.importing import BUNDLE
 
 _RATE = 0.1
 
@@ -26,11 +25,8 @@ def _import() -> str:
     started = time.monotonic()
     from fedexec._tff import tf, tff
 
-    whose = "fedexec's copy" if BUNDLE in Path(tff.__file__).parts else "installed"
-    return (
-        f"TensorFlow {tf.__version__} and TFF {tff.__version__} ({whose}) load in "
-        f"{time.monotonic() - started:.0f} s"
-    )
+    seconds = time.monotonic() - started
+    return f"TensorFlow {tf.__version__} and TFF {tff.__version__} load in {seconds:.0f} s"
 
 
 def _devices() -> str:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NoReturn
 
 from fedexec.errors import WorkerUnavailableError
@@ -16,9 +15,8 @@ from fedexec.errors import WorkerUnavailableError
 @contextlib.contextmanager
 def allow_missing_binary(executor_factory: Any) -> Iterator[None]:
     yield
-    if not (Path(executor_factory.__file__).parents[4] / "data/worker_binary").is_file():
-        factory = executor_factory.python_executor_stacks.ResourceManagingExecutorFactory
-        executor_factory.local_cpp_executor_factory = lambda **options: factory(_refuse)
+    factory = executor_factory.python_executor_stacks.ResourceManagingExecutorFactory
+    executor_factory.local_cpp_executor_factory = lambda **options: factory(_refuse)
 
 
 def _refuse(cardinalities: object) -> NoReturn:

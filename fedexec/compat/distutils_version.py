@@ -12,7 +12,6 @@ from fedexec.compat.stand_ins import standing_in
 
 @contextlib.contextmanager
 def provide(module: Any) -> Iterator[None]:
-    import tensorflow  # noqa: F401  First, since version 2.14 wants the real one.
     from packaging.version import Version
 
     distutils: Any = ModuleType("distutils")

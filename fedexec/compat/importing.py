@@ -1,4 +1,4 @@
-"""Finds TFF, and adapts its modules as they are imported.
+"""Finds fedexec's copy of TFF, and adapts its modules as they are imported.
 
 `import fedexec` installs the finder. For a program that imports TFF first, `fedexec.pth` does.
 """
@@ -21,7 +21,6 @@ from fedexec.compat import (
     module_calls,
     optional_parts,
     privacy,
-    protocol_checks,
     scalars,
     start_up_log,
 )
@@ -29,18 +28,18 @@ from fedexec.compat import (
 # Surrounds the running of one module's code.
 Adaptation = Callable[[ModuleType], AbstractContextManager]
 
-VERSIONS = {"tensorflow_federated": "0.87.0", "tensorflow_privacy": "0.9.0"}
+_BUNDLED = ("tensorflow_federated", "tensorflow_privacy")
 # Where the build puts its copies of those two, within a folder of `sys.path`.
-BUNDLE = "fedexec_bundled"
+_BUNDLE = "fedexec_bundled"
 
 _TFF = "tensorflow_federated.python"
 _IMPL = f"{_TFF}.core.impl"
 _ADAPTATIONS: dict[str, Sequence[Adaptation]] = {
     "tensorflow": [start_up_log.obey_log_level],
     "tensorflow_federated": [
+        start_up_log.require_version,
         keras_2.warn_if_too_late,
-        optional_parts.import_on_first_use,
-        protocol_checks.accept_wrapped_containers,
+        optional_parts.without_jax_and_vizier,
     ],
     f"{_TFF}.aggregators.primitives": [module_calls.mark_assertion_as_used],
     f"{_TFF}.common_libs.py_typecheck": [keras_2.explain_type_errors],
@@ -48,7 +47,7 @@ _ADAPTATIONS: dict[str, Sequence[Adaptation]] = {
     f"{_TFF}.simulation.models.mnist": [module_calls.draw_seeds_between_integers],
     f"{_IMPL}.compiler.building_blocks": [deep_computations.copy_without_parsing],
     # A worker imports this one later than the rest of TFF, if at all.
-    f"{_TFF}.learning.programs": [optional_parts.import_on_first_use],
+    f"{_TFF}.learning.programs": [optional_parts.without_jax_and_vizier],
     f"{_IMPL}.executor_stacks.executor_factory": [default_context.allow_missing_binary],
     f"{_IMPL}.types.dtype_utils": [scalars.cast_without_warning_filters],
     "tensorflow_privacy": [privacy.import_on_first_use],
@@ -63,50 +62,24 @@ def install() -> None:
         keras_2.select()
 
 
-def find_package(name: str) -> ModuleSpec | None:
-    """An installed copy of TFF or tensorflow-privacy if there is one, and otherwise ours."""
-    bundles = [str(Path(folder, BUNDLE)) for folder in sys.path]
-    for folder in (*sys.path, *bundles):
-        spec = PathFinder.find_spec(name, [folder])
-        # Neither the module that only leads here, nor a folder that an uninstall left behind.
-        if spec is not None and spec.origin and spec.submodule_search_locations:
-            return spec
-    return None
-
-
-def is_adaptable(package: ModuleSpec) -> bool:
-    """Other versions are left as they are, for the programs that want them."""
-    version = Path(str(package.origin)).with_name("version.py")
-    return version.is_file() and f"'{VERSIONS[package.name]}'" in version.read_text("utf-8")
-
-
 def require_tff() -> None:
-    name = "tensorflow_federated"
-    package = find_package(name)
-    if package is None:
+    if find_spec("tensorflow_federated", None) is None:
         raise ModuleNotFoundError(
             "fedexec's copy of TensorFlow Federated is missing. It is added when fedexec is "
             "installed: in fedexec's source folder, run: pip install .",
-            name=name,
-        )
-    if not is_adaptable(package):
-        raise ModuleNotFoundError(
-            f"fedexec needs TensorFlow Federated {VERSIONS[name]}, but {package.origin} is another "
-            "version. For fedexec's own copy to be used, run: pip uninstall tensorflow-federated",
-            name=name,
+            name="tensorflow_federated",
         )
 
 
 def find_spec(name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
     if name not in _ADAPTATIONS:
         return None
-    spec = find_package(name) if name in VERSIONS else PathFinder.find_spec(name, path)
-    if spec is None or spec.origin is None:
+    if name in _BUNDLED:
+        path = [str(Path(folder, _BUNDLE)) for folder in sys.path]
+    spec = PathFinder.find_spec(name, path)
+    if spec is None or spec.origin is None:  # Or it is a folder that an uninstall left behind.
         return None
-    top = name.partition(".")[0]
-    package: Any = spec if name == top else sys.modules[top].__spec__
-    if top not in VERSIONS or is_adaptable(package):
-        spec.loader = _AdaptingLoader(spec.loader, _ADAPTATIONS[name])  # type: ignore[assignment]
+    spec.loader = _AdaptingLoader(spec.loader, _ADAPTATIONS[name])  # type: ignore[assignment]
     return spec
 
 

@@ -40,7 +40,7 @@ def warn_if_too_late(tff: ModuleType) -> Iterator[None]:
         warnings.warn(
             "tf.keras is already Keras 3, and TFF's own builders take only Keras 2. If you need "
             "them, start Python again and import fedexec before you use tf.keras, or set "
-            f"{_VARIABLE}=1. That needs the package tf-keras. fedexec.learning takes both.",
+            f"{_VARIABLE}=1. fedexec.learning takes both.",
             stacklevel=1,
         )
     yield

@@ -7,40 +7,43 @@ import importlib
 import sys
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any
+from typing import Any, NoReturn
 
 from fedexec.compat.stand_ins import standing_in
 
-# For each module: the function that TFF takes from it, and what to say if it cannot be had.
-_PARTS = {
-    "tensorflow_federated.python.core.environments.jax_frontend.jax_computation": (
-        "jax_computation",
-        "tff.jax.computation needs JAX 0.4.14, and so Python 3.11 or older and TensorFlow 2.14. "
-        "There, run: pip install jax==0.4.14 jaxlib==0.4.13. fedexec's workers do not run JAX.",
-    ),
-    "tensorflow_federated.python.learning.programs.vizier_program_logic": (
-        "train_model_with_vizier",
-        "train_model_with_vizier needs Vizier. Run: pip install google-vizier",
-    ),
-}
+_JAX = "tensorflow_federated.python.core.environments.jax_frontend.jax_computation"
+_VIZIER = "tensorflow_federated.python.learning.programs.vizier_program_logic"
 
 
 @contextlib.contextmanager
-def import_on_first_use(module: ModuleType) -> Iterator[None]:
+def without_jax_and_vizier(module: ModuleType) -> Iterator[None]:
+    """TFF imports them for one function each."""
     # TensorFlow looks for `jax` too, so the stand-ins are for TFF's modules and not for that.
-    stand_ins = {name: _stand_in(name, *_PARTS[name]) for name in _PARTS if name not in sys.modules}
-    with standing_in(stand_ins):
+    stand_ins = {
+        _JAX: _module(_JAX, jax_computation=_refuse_jax),
+        _VIZIER: _module(_VIZIER, train_model_with_vizier=_train_model_with_vizier),
+    }
+    with standing_in({name: each for name, each in stand_ins.items() if name not in sys.modules}):
         yield
 
 
-def _stand_in(name: str, function: str, advice: str) -> ModuleType:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        try:
-            real = importlib.import_module(name)
-        except ImportError as error:
-            raise ModuleNotFoundError(advice, name=error.name) from error
-        return getattr(real, function)(*args, **kwargs)
+def _refuse_jax(*args: Any, **kwargs: Any) -> NoReturn:
+    raise ModuleNotFoundError(
+        "tff.jax.computation needs a JAX too old for TensorFlow 2.21, and fedexec's workers do not "
+        "run JAX. Write it with tff.tensorflow.computation."
+    )
 
+
+def _train_model_with_vizier(*args: Any, **kwargs: Any) -> Any:
+    try:
+        real = importlib.import_module(_VIZIER)
+    except ImportError as error:
+        advice = "train_model_with_vizier needs Vizier. Run: pip install google-vizier"
+        raise ModuleNotFoundError(advice, name=error.name) from error
+    return real.train_model_with_vizier(*args, **kwargs)
+
+
+def _module(name: str, **contents: Any) -> ModuleType:
     module = ModuleType(name)
-    setattr(module, function, call)
+    vars(module).update(contents)
     return module

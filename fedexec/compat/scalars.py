@@ -1,6 +1,6 @@
 """Keeps TFF's test of Python numbers from changing which warnings are errors.
 
-On NumPy 2 it swaps the filters of the whole process for each number. Two threads that do so at
+It swaps the filters of the whole process for each number. Two threads that do so at
 once can leave every `RuntimeWarning` an error for good.
 """
 
@@ -24,5 +24,4 @@ def cast_without_warning_filters(dtype_utils: Any) -> Iterator[None]:
         return True
 
     yield
-    if not np.__version__.startswith("1."):
-        dtype_utils.can_cast = can_cast
+    dtype_utils.can_cast = can_cast

@@ -11,6 +11,21 @@ from types import ModuleType
 
 _HIDDEN_SEVERITIES = {"1": b"I", "2": b"IW", "3": b"IWE"}
 _STDERR = 2
+_VERSION = "2.21"
+
+
+@contextlib.contextmanager
+def require_version(tff: ModuleType) -> Iterator[None]:
+    """Another fails later and obscurely, since TFF and fedexec use its private names."""
+    import tensorflow as tf
+
+    if not tf.__version__.startswith(f"{_VERSION}."):
+        raise ModuleNotFoundError(
+            f"fedexec needs TensorFlow {_VERSION}, but this is {tf.__version__}. Run: "
+            f"pip install 'tensorflow=={_VERSION}.*' 'tf-keras=={_VERSION}.*'",
+            name="tensorflow",
+        )
+    yield
 
 
 @contextlib.contextmanager

@@ -46,17 +46,20 @@ def test_this_installation_is_sound(command):
 
 
 def test_each_wrong_package_comes_with_its_command(examine, monkeypatch):
-    real = importlib.metadata.version
+    declared = ["numpy>=2", "psutil>=5.9", "tensorflow==2.21.*", 'ray>=2; extra == "ray"']
+    installed = {"numpy": "2.4.6", "tensorflow": "2.14.1"}
 
     def version(name):
-        if name in ("psutil", "python-calamine"):  # The second is optional.
+        if name not in installed:
             raise importlib.metadata.PackageNotFoundError(name)
-        return "1.2.0" if name == "numpy" else real(name)
+        return installed[name]
 
+    monkeypatch.setattr(importlib.metadata, "requires", lambda name: declared)
     monkeypatch.setattr(importlib.metadata, "version", version)
-    numpy, psutil = examine()
-    assert "numpy is at 1.2.0" in numpy and numpy.endswith("pip install 'numpy>=1.25'")
-    assert psutil.endswith("pip install 'psutil>=5.9'")
+    psutil, tensorflow = examine()
+    assert "psutil is not installed" in psutil and psutil.endswith("pip install 'psutil>=5.9'")
+    assert "tensorflow is at 2.14.1" in tensorflow
+    assert tensorflow.endswith("pip install 'tensorflow==2.21.*'")
 
 
 def test_a_wrong_python_platform_and_a_full_disk_are_all_reported(examine, monkeypatch):
@@ -67,7 +70,7 @@ def test_a_wrong_python_platform_and_a_full_disk_are_all_reported(examine, monke
     monkeypatch.setattr(platform, "system", lambda: "Windows")
     monkeypatch.setattr(tempfile, "TemporaryFile", full)
     python, machine, disk = examine()
-    assert "needs Python 3.9 to 3.13" in python
+    assert "needs Python 3.11 to 3.13" in python
     assert "Windows" in machine and "use WSL" in machine
     assert "No space left" in disk and "TMPDIR" in disk
 
@@ -78,6 +81,7 @@ def test_a_wrong_python_platform_and_a_full_disk_are_all_reported(examine, monke
         ("raise ImportError('libm is absent')", "ImportError: libm is absent / Install fedexec"),
         ("os.kill(os.getpid(), 4)", "illegal instruction / TensorFlow needs a processor with AVX"),
         ("os.kill(os.getpid(), 9)", "was killed / That is usually for lack of memory"),
+        ("__version__ = '2.14.1'", "needs TensorFlow 2.21, but this is 2.14.1. Run: pip install"),
         ("os.abort()", "crashed: Aborted / Install fedexec"),
     ],
 )

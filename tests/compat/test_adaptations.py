@@ -1,9 +1,7 @@
 """Each adaptation of TFF, in this process."""
 
-import collections
 import importlib.util
 import os
-import subprocess
 import sys
 import warnings
 
@@ -14,11 +12,11 @@ import tensorflow_federated as tff
 import tensorflow_privacy
 
 from fedexec import WorkerUnavailableError
+from fedexec._tensorflow import op_definition
 from fedexec.compat import importing, start_up_log
-from harness.stock import BINARY
+from fedexec.graphs.safety.check import ALLOWED_OPS
 
 
-@pytest.mark.skipif("data" in BINARY.parts, reason="This TFF is installed, and has its runtime.")
 def test_a_call_before_connect_says_to_connect():
     context = tff.backends.native.create_sync_local_cpp_execution_context()
     with tff.framework.get_context_stack().install(context):  # noqa: SIM117
@@ -26,17 +24,11 @@ def test_a_call_before_connect_says_to_connect():
             tff.tensorflow.computation(lambda: 1)()
 
 
-@pytest.mark.skipif(bool(importlib.util.find_spec("jax")), reason="JAX is installed.")
-def test_the_parts_that_were_left_out_say_what_to_install():
-    with pytest.raises(ModuleNotFoundError, match="pip install jax==0.4.14"):
+def test_the_parts_that_were_left_out_say_what_to_do():
+    with pytest.raises(ModuleNotFoundError, match="JAX.*tff.tensorflow.computation"):
         tff.jax.computation(lambda: 1)
     with pytest.raises(ModuleNotFoundError, match="pip install google-vizier"):
         tff.learning.programs.train_model_with_vizier()
-
-
-@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="JAX is not installed.")
-def test_an_installed_jax_is_used():
-    assert str(tff.jax.computation(lambda x: x + 1, np.int32).type_signature) == "(int32 -> int32)"
 
 
 @pytest.mark.parametrize(
@@ -65,10 +57,8 @@ def test_numbers_get_their_types_without_touching_the_warning_filters(monkeypatc
     assert (found, fits) == ([np.int32, np.int64], [True, False])
 
 
-def test_a_wrapped_dict_can_be_traced():
-    module = tf.Module()
-    module.state = collections.OrderedDict(a=1.0)
-    assert tf.function(lambda state: state["a"] + 1)(module.state) == 2
+def test_this_tensorflow_has_every_allowed_op():
+    assert [op for op in ALLOWED_OPS if op_definition(op) is None] == []
 
 
 def test_the_log_level_hides_only_tensorflows_notes(capfd, monkeypatch):
@@ -80,16 +70,12 @@ def test_the_log_level_hides_only_tensorflows_notes(capfd, monkeypatch):
     assert capfd.readouterr().err == "E0000 00:00 bad\nmine\n"
 
 
-def test_an_installed_tff_comes_first_and_another_version_is_named(tmp_path, monkeypatch):
-    package = tmp_path / "tensorflow_federated"
-    package.mkdir()
-    (package / "__init__.py").write_text("print('theirs')")
-    (package / "version.py").write_text("__version__ = '0.88.0'")
-    monkeypatch.setattr(sys, "path", [str(tmp_path), *sys.path])
-    with pytest.raises(ModuleNotFoundError, match="0.87.0, but .* is another version"):
-        importing.require_tff()
-    code = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import tensorflow_federated"
-    assert subprocess.check_output([sys.executable, "-c", code], timeout=60) == b"theirs\n"
+def test_an_installed_tff_is_passed_over(tmp_path, monkeypatch):
+    (tmp_path / "tensorflow_federated").mkdir()
+    (tmp_path / "tensorflow_federated/__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "tensorflow_federated")
+    assert importlib.util.find_spec("tensorflow_federated").origin == tff.__file__
 
 
 def test_without_any_tff_the_first_use_says_what_to_run(monkeypatch):

@@ -88,7 +88,6 @@ def test_a_quantised_secure_sum_logs_no_error(caplog, monkeypatch):
     assert "never used" not in caplog.text
 
 
-@pytest.mark.skipif(keras.__version__.startswith("2"), reason="There is no Keras 3.")
 def test_keras_3_is_named_where_tff_wants_keras_2():
     model_3, model_2 = (k.Sequential([k.Input([1]), k.layers.Dense(1)]) for k in (keras, tf.keras))
     models = tff.learning.models

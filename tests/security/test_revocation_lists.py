@@ -58,7 +58,6 @@ def test_all_of_a_names_certificates_are_revoked_but_no_later_one():
     assert revoked(*members) == members
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
 def test_openssl_reads_the_list():
     names = [f"clinic-{number}" for number in range(8)]  # Enough for the long form of a length.
     for name in names:

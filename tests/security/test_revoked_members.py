@@ -2,7 +2,6 @@
 
 import datetime
 import shutil
-import sys
 
 import portpicker
 import pytest
@@ -163,7 +162,6 @@ def test_the_channel_takes_only_the_certificate_that_was_checked(study, monkeypa
         assert total(["ada"]) == 3
 
 
-@pytest.mark.skipif(sys.version_info < (3, 10), reason="Python 3.9 shows no server's intermediates")
 def test_another_authority_revokes_its_intermediate(start_worker, tmp_path):
     root = signed("root", ca=True)
     middle = signed("middle", root, ca=True)

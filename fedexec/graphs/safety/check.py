@@ -10,7 +10,6 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from fedexec._tensorflow import op_definition
-from fedexec._tff import tf
 from fedexec.errors import ComputationError, PolicyError
 from fedexec.graphs import site_calls
 from fedexec.graphs.nodes import (
@@ -103,10 +102,6 @@ def _check_op(node: NodeDef) -> None:
             f"The op {node.op[:100]!r} (node {node.name[:100]!r}) is not allowed. A graph may "
             "compute and read the site's data, but not write files, open connections or stop the "
             "process."
-        )
-    if op_definition(node.op) is None:
-        raise ComputationError(
-            f"The op {node.op} is newer than TensorFlow {tf.__version__}, which is to run it."
         )
     if any(value.WhichOneof("value") == "placeholder" for value in node.attr.values()):
         raise PolicyError(f"The node {node.name[:100]!r} leaves an attribute to be filled in.")
