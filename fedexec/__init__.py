@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     import fedexec.learning as learning
     import fedexec.stats as stats
     from fedexec.clusters.local import LocalCluster
-    from fedexec.clusters.ray.cluster import RayCluster
+    from fedexec.clusters.ray_cluster import RayCluster
     from fedexec.coordinator.federation import (
         Federation,
         connect,
@@ -63,7 +63,7 @@ _HOMES = {
     "Federation": "coordinator.federation",
     "LocalCluster": "clusters.local",
     "Privacy": "privacy.settings",
-    "RayCluster": "clusters.ray.cluster",
+    "RayCluster": "clusters.ray_cluster",
     "client_dataset": "data.computations",
     "client_metadata": "data.computations",
     "client_state": "language.client_state",

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedexec.errors import ArgumentError
-from fedexec.pki import authority, names, requests
+from fedexec.pki import authority, requests
+from fedexec.pki.authority import Record, Register, key_digest
 from fedexec.pki.certificates import (
     AUTHORITY_FILE,
     CERTIFICATE_FILE,
@@ -16,7 +17,6 @@ from fedexec.pki.certificates import (
     WORKER,
     Certificate,
 )
-from fedexec.pki.register import Record, Register, key_digest
 from fedexec.pki.revocations import LIST_FILE
 
 _NAME = "what policies and audit logs call the member"
@@ -84,9 +84,9 @@ def run_sign(arguments: argparse.Namespace) -> int:
     hosts = request.hosts if arguments.host is None else arguments.host
     try:
         if arguments.name is None:
-            names.check(name)
+            requests.check_name(name)
         for host in hosts if arguments.host is None else ():
-            if names.host(host) and "*" in host:
+            if requests.parse_host(host) and "*" in host:
                 raise ArgumentError(f"Its host {host!r} would cover other members' too.")
     except ArgumentError as error:
         raise ArgumentError(

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedexec.cli import format_table
 from fedexec.cli.flags import add_flags, read_flags
-from fedexec.cli.tables import format_table
 from fedexec.data.data_options import FILE_OPTIONS, DataOptions
 from fedexec.display import printable
 from fedexec.errors import ArgumentError

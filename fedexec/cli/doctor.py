@@ -14,10 +14,12 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import fedexec
 from fedexec._version import __version__
 from fedexec.machine import usable_cores
 
@@ -27,7 +29,7 @@ _TRIAL_SECONDS = 300
 # In a process of its own, since a broken TensorFlow crashes more often than it raises.
 _TRIAL = (
     "import sys; del sys.path[0]; sys.path.append(sys.argv[1]); "
-    "from fedexec.cli.doctor_trial import main; main()"
+    "from fedexec.cli.doctor import try_out; try_out()"
 )
 _TRIAL_STEPS = {
     "import": "Install fedexec again, into a new virtual environment.",
@@ -35,6 +37,7 @@ _TRIAL_STEPS = {
     "speed-ups": "Install fedexec again, into a new virtual environment.",
     "round": "A worker needs a Unix socket in the temporary folder, and 1 GB of free memory.",
 }
+_LEARNING_RATE = 0.1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -159,3 +162,73 @@ def _cause(status: int, log: bytes) -> tuple[str, str | None]:
     if status < 0:
         return f"crashed: {signal.strsignal(-status)}", None
     return log.decode(errors="replace").strip().rpartition("\n")[2], None
+
+
+def try_out() -> None:
+    """The part that loads TensorFlow. It prints a line of JSON for each step."""
+    steps = {"import": _import, "devices": _devices, "speed-ups": _speedups, "round": _round}
+    try:
+        for name, step in steps.items():
+            print(json.dumps({name: step()}), flush=True)
+    except Exception as error:
+        print(json.dumps({"error": " ".join(f"{type(error).__name__}: {error}".split())}))
+
+
+def _import() -> str:
+    started = time.monotonic()
+    from fedexec._tff import tf, tff
+
+    seconds = time.monotonic() - started
+    return f"TensorFlow {tf.__version__} and TFF {tff.__version__} load in {seconds:.0f} s"
+
+
+def _devices() -> str:
+    from fedexec._tff import tf
+    from fedexec.worker.devices import list_devices, prepare_device
+
+    prepare_device(None)  # Or this process would take the GPU's memory from the worker.
+    names = list_devices()
+    for name in names:
+        with tf.device(name):
+            if int(tf.reduce_sum(tf.matmul(tf.ones([2, 2]), tf.ones([2, 2])))) != 8:
+                raise ArithmeticError(f"{name} multiplies wrongly")
+    return ", ".join(names)
+
+
+def _speedups() -> str:
+    import fedexec.worker.runtime  # noqa: F401  Each is declared where it is used.
+    from fedexec.graphs.speed import speedups
+
+    off = [f"{name} is off: {reason}" for name, reason in speedups.probe_all().items()]
+    return "; ".join(off) or "all are on"
+
+
+def _round() -> str:
+    """With one batch for each client, FedAvg is one step of gradient descent on all the data."""
+    import keras
+    import numpy as np
+
+    from fedexec._tff import tf, tff
+
+    x, y = np.split(np.random.default_rng(0).random((12, 4), np.float32), [3], axis=1)
+    expected = _LEARNING_RATE * 2 * x.T @ y / len(x)
+
+    def make_model() -> keras.Model:
+        layer = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+        return keras.Sequential([keras.layers.Input([3]), layer])
+
+    with tempfile.TemporaryDirectory(prefix="fedexec-doctor-") as folder:
+        np.savez(Path(folder, "a.npz"), x=x[:4], y=y[:4])
+        np.savez(Path(folder, "b.npz"), x=x[4:], y=y[4:])
+        with fedexec.LocalCluster(folder) as cluster, fedexec.connect(cluster.addresses):
+            process = fedexec.learning.build_fed_avg(
+                make_model,
+                data=fedexec.client_dataset({"x": tf.TensorSpec([3]), "y": tf.TensorSpec([1])}),
+                loss=keras.losses.MeanSquaredError(),
+                client_optimizer=tff.learning.optimizers.build_sgdm(_LEARNING_RATE),
+            )
+            state, _ = process.next(process.initialize(), ["a", "b"])
+            (weights,) = process.get_model_weights(state).trainable
+    if not np.allclose(weights, expected, rtol=1e-2):  # A GPU may multiply with ten bits.
+        raise ArithmeticError(f"the weights are {weights.ravel()}, not {expected.ravel()}")
+    return "FedAvg on a local worker gives the weights that NumPy does"

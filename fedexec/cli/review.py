@@ -10,8 +10,8 @@ import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from fedexec.cli import format_table
 from fedexec.cli.flags import add_flags, read_flags
-from fedexec.cli.tables import format_table
 from fedexec.consent import policy_warnings
 from fedexec.consent.audit_summary import AuditSummary
 from fedexec.consent.review import Review

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from fedexec._version import __version__
-from fedexec.cli.tables import format_table
+from fedexec.cli import format_table
 from fedexec.concurrency.threads import run_all
 from fedexec.display import printable
 from fedexec.errors import ArgumentError, WorkerUnavailableError
@@ -74,7 +74,7 @@ def register(subparsers: Any) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from fedexec.pki.live import MemberFolder
+    from fedexec.pki.folders import MemberFolder
     from fedexec.transport.channels.endpoints import Dialled
 
     if not 0 < arguments.timeout < 1e6:

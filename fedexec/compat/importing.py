@@ -13,17 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fedexec.compat import (
-    deep_computations,
-    default_context,
-    distutils_version,
-    keras_2,
-    module_calls,
-    optional_parts,
-    privacy,
-    scalars,
-    start_up_log,
-)
+from fedexec.compat import patches, stand_ins, tensorflow_setup
 
 # Surrounds the running of one module's code.
 Adaptation = Callable[[ModuleType], AbstractContextManager]
@@ -35,31 +25,31 @@ _BUNDLE = "fedexec_bundled"
 _TFF = "tensorflow_federated.python"
 _IMPL = f"{_TFF}.core.impl"
 _ADAPTATIONS: dict[str, Sequence[Adaptation]] = {
-    "tensorflow": [start_up_log.obey_log_level],
+    "tensorflow": [tensorflow_setup.obey_log_level],
     "tensorflow_federated": [
-        start_up_log.require_version,
-        keras_2.warn_if_too_late,
-        optional_parts.without_jax_and_vizier,
+        tensorflow_setup.require_version,
+        tensorflow_setup.warn_of_keras_3,
+        stand_ins.without_jax_and_vizier,
     ],
-    f"{_TFF}.aggregators.primitives": [module_calls.mark_assertion_as_used],
-    f"{_TFF}.common_libs.py_typecheck": [keras_2.explain_type_errors],
-    f"{_TFF}.simulation.baselines.emnist.emnist_models": [module_calls.draw_seeds_between_integers],
-    f"{_TFF}.simulation.models.mnist": [module_calls.draw_seeds_between_integers],
-    f"{_IMPL}.compiler.building_blocks": [deep_computations.copy_without_parsing],
+    f"{_TFF}.aggregators.primitives": [patches.mark_assertion_as_used],
+    f"{_TFF}.common_libs.py_typecheck": [tensorflow_setup.explain_type_errors],
+    f"{_TFF}.simulation.baselines.emnist.emnist_models": [patches.draw_seeds_between_integers],
+    f"{_TFF}.simulation.models.mnist": [patches.draw_seeds_between_integers],
+    f"{_IMPL}.compiler.building_blocks": [patches.copy_without_parsing],
     # A worker imports this one later than the rest of TFF, if at all.
-    f"{_TFF}.learning.programs": [optional_parts.without_jax_and_vizier],
-    f"{_IMPL}.executor_stacks.executor_factory": [default_context.allow_missing_binary],
-    f"{_IMPL}.types.dtype_utils": [scalars.cast_without_warning_filters],
-    "tensorflow_privacy": [privacy.import_on_first_use],
-    "tensorflow_privacy.privacy.dp_query.tree_range_query": [distutils_version.provide],
-    "tensorflow_model_optimization": [distutils_version.provide],
+    f"{_TFF}.learning.programs": [stand_ins.without_jax_and_vizier],
+    f"{_IMPL}.executor_stacks.executor_factory": [patches.allow_missing_binary],
+    f"{_IMPL}.types.dtype_utils": [patches.cast_without_warning_filters],
+    "tensorflow_privacy": [stand_ins.import_privacy_on_first_use],
+    "tensorflow_privacy.privacy.dp_query.tree_range_query": [stand_ins.provide_distutils],
+    "tensorflow_model_optimization": [stand_ins.provide_distutils],
 }
 
 
 def install() -> None:
     if _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
-        keras_2.select()
+        tensorflow_setup.select_keras_2()
 
 
 def require_tff() -> None:

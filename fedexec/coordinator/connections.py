@@ -15,7 +15,7 @@ from fedexec.errors import ArgumentError, FedexecError, WorkerUnavailableError
 from fedexec.executors.remote import connection_class
 from fedexec.limits import Limits
 from fedexec.pki.certificates import COORDINATOR
-from fedexec.pki.live import MemberFolder
+from fedexec.pki.folders import MemberFolder
 from fedexec.transport.channels import addresses
 from fedexec.transport.channels.endpoints import Endpoint, endpoint_of
 from fedexec.transport.channels.listener import Listener

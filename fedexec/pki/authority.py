@@ -1,34 +1,40 @@
-"""A federation's certificate authority: it signs its members' keys, and revokes them."""
+"""A federation's certificate authority: it signs its members' keys, records and revokes them."""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import datetime
+import hashlib
+import json
 import secrets
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from fedexec.errors import ArgumentError
-from fedexec.pki import certificates, files, names, signing
-from fedexec.pki.certificates import AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE, Certificate
-from fedexec.pki.files import AUTHORITY_KEY_FILE
-from fedexec.pki.register import REGISTER_FILE, Record, Register, key_digest
+from fedexec.pki import certificates, folders, requests
+from fedexec.pki.certificates import AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE, WORKER, Certificate
+from fedexec.pki.folders import AUTHORITY_KEY_FILE
 from fedexec.pki.requests import REQUEST_FILE, Request
 from fedexec.pki.revocations import LIST_FILE, Revocations, UnusableList, may_revoke
 
 AUTHORITY_DAYS, MEMBER_DAYS = 3650, 730
+REGISTER_FILE = "issued.json"
+_REGISTER_VERSION = 1
 
 
 def create(folder: Path) -> None:
     key = ec.generate_private_key(ec.SECP256R1())
     # Distinct names let an error say which authority was expected.
-    root = signing.root(f"fedexec authority {secrets.token_hex(4)}", key, AUTHORITY_DAYS)
-    written = {AUTHORITY_KEY_FILE: certificates.key_to_pem(key), AUTHORITY_FILE: root.pem}
-    files.write_new(folder, {**written, REGISTER_FILE: Register(complete=True).encode()})
+    root = _sign_root(f"fedexec authority {secrets.token_hex(4)}", key, AUTHORITY_DAYS)
+    written = {AUTHORITY_KEY_FILE: folders.key_to_pem(key), AUTHORITY_FILE: root.pem}
+    folders.write_new(folder, {**written, REGISTER_FILE: Register(complete=True).encode()})
 
 
 def issue(
@@ -38,9 +44,9 @@ def issue(
     key = ec.generate_private_key(ec.SECP256R1())
     _check_apart(authority, out)
     with _opened(authority) as signer:
-        files.check_new(out, CERTIFICATE_FILE, AUTHORITY_FILE)
+        folders.check_new(out, CERTIFICATE_FILE, AUTHORITY_FILE)
         certificate = signer.certify(key.public_key(), name, role, hosts, days)
-        files.write_new(out, {KEY_FILE: certificates.key_to_pem(key), **signer.pack(certificate)})
+        folders.write_new(out, {KEY_FILE: folders.key_to_pem(key), **signer.pack(certificate)})
         signer.record(certificate)
 
 
@@ -65,14 +71,14 @@ def sign(
             )
         earlier = [each for each in register.records if not register.is_revoked(each)]
         certificate = signer.certify(key, name, role, hosts, days)
-        files.replace(out, signer.pack(certificate))
+        folders.write_public(out, signer.pack(certificate))
         signer.record(certificate)
     return certificate, earlier
 
 
 def revoke(authority: Path, name: str) -> list[Record]:
     """Revokes all the certificates that a name has had so far, and returns those on record."""
-    names.check(name)
+    requests.check_name(name)
     with _opened(authority) as signer:
         root, register, listed = signer.root.leaf, signer.register, signer.listed
         own = [record for record in register.records if record.name == name]
@@ -92,7 +98,7 @@ def revoke(authority: Path, name: str) -> list[Record]:
             listed.serials.setdefault((root.subject, record.serial), now)
         listed.names, listed.number = register.revoked, max(listed.number + 1, int(now.timestamp()))
         pem = listed.sign(root, signer.key)
-        files.replace(authority, {LIST_FILE: pem, REGISTER_FILE: register.encode()})
+        folders.write_public(authority, {LIST_FILE: pem, REGISTER_FILE: register.encode()})
     return own
 
 
@@ -100,8 +106,8 @@ class _Signer:
     """An authority's folder, as read under its lock."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.root = folder, certificates.read_certificate(folder / AUTHORITY_FILE)
-        self.key = certificates.read_key(folder / AUTHORITY_KEY_FILE, self.root)
+        self.folder, self.root = folder, folders.read_certificate(folder / AUTHORITY_FILE)
+        self.key = folders.read_key(folder / AUTHORITY_KEY_FILE, self.root)
         if fault := self.root.date_fault():
             raise ArgumentError(f"The authority {fault}. Make a new one with: fedexec certs init")
         self.register, self.listed, self._list = Register.read(folder), Revocations(), {}
@@ -124,7 +130,7 @@ class _Signer:
         time = certificates.now()
         if name in self.register.revoked:  # Or the revocation could cover the new one too.
             time = max(time, self.register.revoked[name] + datetime.timedelta(seconds=1))
-        return signing.member(key, name, role, hosts, time, days, self.root, self.key)
+        return _sign_member(key, name, role, hosts, time, days, self.root, self.key)
 
     def pack(self, certificate: Certificate) -> dict[str, bytes]:
         return {AUTHORITY_FILE: self.root.pem, CERTIFICATE_FILE: certificate.pem, **self._list}
@@ -132,7 +138,7 @@ class _Signer:
     def record(self, certificate: Certificate) -> None:
         self.register.records.append(Record.of(certificate))
         try:
-            files.replace(self.folder, {REGISTER_FILE: self.register.encode()})
+            folders.write_public(self.folder, {REGISTER_FILE: self.register.encode()})
         except ArgumentError as error:  # An authority may be kept on a read-only disk.
             warnings.warn(
                 f"{error} So this certificate is not on record, and to revoke it you would have "
@@ -146,7 +152,7 @@ class _Signer:
 def _opened(authority: Path) -> Iterator[_Signer]:
     if not (authority / AUTHORITY_KEY_FILE).exists():
         raise ArgumentError(f"{authority} holds no authority. Make one with: fedexec certs init")
-    with files.locked(authority):
+    with folders.locked(authority):
         yield _Signer(authority)
 
 
@@ -160,12 +166,155 @@ def _check_apart(authority: Path, out: Path) -> None:
 def _check_owner(out: Path, key: Any, root: Certificate) -> None:
     """A certificate may go to its own key's folder, and replace an earlier one there."""
     if (out / CERTIFICATE_FILE).exists():
-        fits = certificates.read_certificate(out / CERTIFICATE_FILE).leaf.public_key() == key
+        fits = folders.read_certificate(out / CERTIFICATE_FILE).leaf.public_key() == key
     elif (out / REQUEST_FILE).exists():
         fits = Request.read(out / REQUEST_FILE).key == key
     else:
         fits = True
     if (out / AUTHORITY_FILE).exists():
-        fits = fits and certificates.read_certificate(out / AUTHORITY_FILE).pem == root.pem
+        fits = fits and folders.read_certificate(out / AUTHORITY_FILE).pem == root.pem
     if not fits:
         raise ArgumentError(f"{out} belongs to another key or authority. Choose a new folder.")
+
+
+def key_digest(key: Any) -> str:
+    """What `openssl pkey -pubout -outform der | sha256sum` gives."""
+    form = serialization.Encoding.DER, serialization.PublicFormat.SubjectPublicKeyInfo
+    return hashlib.sha256(key.public_bytes(*form)).hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    name: str
+    role: str
+    hosts: list[str]
+    key: str
+    serial: int
+    signed_at: datetime.datetime
+
+    @classmethod
+    def of(cls, certificate: Certificate) -> Record:
+        leaf = certificate.leaf
+        member = certificate.name, certificate.role or "", certificate.hosts
+        return cls(
+            *member, key_digest(leaf.public_key()), leaf.serial_number, certificate.signed_at
+        )
+
+
+@dataclasses.dataclass
+class Register:
+    """The contents of `issued.json`.
+
+    Attributes:
+        complete: Whether it goes back to the authority's start. The first release kept none.
+        revoked: For each name, the time up to which its certificates are revoked.
+    """
+
+    complete: bool
+    records: list[Record] = dataclasses.field(default_factory=list)
+    revoked: dict[str, datetime.datetime] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def read(cls, authority: Path) -> Register:
+        path, time = authority / REGISTER_FILE, datetime.datetime.fromisoformat
+        try:
+            fields = json.loads(path.read_bytes())
+            if fields["version"] != _REGISTER_VERSION:
+                raise ArgumentError(f"{path} was written by a later fedexec. Upgrade this one.")
+            records = [
+                Record(
+                    **{**row, "serial": int(row["serial"], 16), "signed_at": time(row["signed_at"])}
+                )
+                for row in fields["certificates"]
+            ]
+            revoked = {name: time(text) for name, text in fields["revoked"].items()}
+            return cls(fields["complete"], records, revoked)
+        except FileNotFoundError:
+            return cls(complete=False)
+        except ArgumentError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):
+            raise ArgumentError(
+                f"{path} is damaged or unreadable. Restore it from a backup."
+            ) from None
+
+    def encode(self) -> bytes:
+        rows = [{**vars(record), "serial": f"{record.serial:x}"} for record in self.records]
+        fields = {"complete": self.complete, "certificates": rows, "revoked": self.revoked}
+        text = json.dumps(
+            {"version": _REGISTER_VERSION, **fields}, indent=1, default=datetime.datetime.isoformat
+        )
+        return f"{text}\n".encode()
+
+    def is_revoked(self, record: Record) -> bool:
+        return record.name in self.revoked and record.signed_at <= self.revoked[record.name]
+
+
+def _sign_root(name: str, key: Any, days: int) -> Certificate:
+    subject = requests.subject_of(name)
+    builder = (
+        _builder(subject, subject, key.public_key(), certificates.now(), days)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(_key_usage(signs_certificates=True), critical=True)
+    )
+    return _signed(builder, key)
+
+
+def _sign_member(
+    key: Any,
+    name: str,
+    role: str,
+    hosts: Sequence[str],
+    time: datetime.datetime,
+    days: int,
+    issuer: Certificate,
+    issuer_key: Any,
+) -> Certificate:
+    """A worker's name is also one of its hosts: a coordinator knows it by that when it dials in."""
+    requests.check_name(name)
+    others = [*map(requests.parse_host, dict.fromkeys([*hosts, name] if role == WORKER else hosts))]
+    others.append(x509.UniformResourceIdentifier(certificates.ROLE_PREFIX + role))
+    builder = (
+        _builder(requests.subject_of(name), issuer.leaf.subject, key, time, days)
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        .add_extension(_key_usage(signs_certificates=False), critical=True)
+        .add_extension(x509.ExtendedKeyUsage([certificates.TLS_USES[role]]), critical=False)
+        .add_extension(x509.SubjectAlternativeName(others), critical=False)
+        .add_extension(
+            x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer_key.public_key()), False
+        )
+    )
+    return _signed(builder, issuer_key)
+
+
+def _builder(
+    subject: x509.Name, issuer: x509.Name, key: Any, time: datetime.datetime, days: int
+) -> x509.CertificateBuilder:
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .issuer_name(issuer)
+        .public_key(key)
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(time - certificates.BACKDATING)
+        .not_valid_after(time + datetime.timedelta(days=days))
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
+    )
+
+
+def _key_usage(signs_certificates: bool) -> x509.KeyUsage:
+    return x509.KeyUsage(
+        digital_signature=True,
+        key_cert_sign=signs_certificates,
+        crl_sign=signs_certificates,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        encipher_only=False,
+        decipher_only=False,
+    )
+
+
+def _signed(builder: x509.CertificateBuilder, key: Any) -> Certificate:
+    return Certificate(builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM))

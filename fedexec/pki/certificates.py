@@ -1,4 +1,4 @@
-"""Reads a member's folder of certificates, and says what is wrong with a certificate.
+"""A certificate and its chain, and what is wrong with them.
 
 TLS decides whom to let in. The checks here explain its refusals, which gRPC does not. They stand in
 for it with the peers of a secure sum, and with a worker whose certificate a channel is pinned to.
@@ -7,20 +7,16 @@ for it with the peers of a secure sum, and with a worker whose certificate a cha
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import datetime
-import functools
 import ipaddress
-import os
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
-
-from fedexec.errors import ArgumentError
-from fedexec.pki import chains, key_kinds
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+from cryptography.x509 import verification
 
 AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.pem", "cert.pem", "key.pem"
 WORKER, COORDINATOR = "worker", "coordinator"
@@ -28,8 +24,7 @@ WORKER, COORDINATOR = "worker", "coordinator"
 ROLE_PREFIX = "urn:fedexec:v1:"
 # How long before it is signed a certificate of ours begins, since sites' clocks differ.
 BACKDATING = datetime.timedelta(days=1)
-_WARN_AHEAD = datetime.timedelta(days=30)
-_REISSUE = "Get a new one with: fedexec certs sign"
+REISSUE = "Get a new one with: fedexec certs sign"
 
 
 def now() -> datetime.datetime:
@@ -43,7 +38,7 @@ class Certificate:
         try:
             self.chain = x509.load_pem_x509_certificates(pem)
             self.leaf = self.chain[0]
-            names = chains.extension(self.leaf, x509.SubjectAlternativeName)
+            names = extension(self.leaf, x509.SubjectAlternativeName)
             common = self.leaf.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
         except (x509.InvalidVersion, x509.DuplicateExtension, TypeError, KeyError) as error:
             raise ValueError(error) from None
@@ -75,38 +70,38 @@ class Certificate:
 
     def issuers(self, authority: Certificate) -> list[x509.Certificate]:
         """Those that lead from it to the authority, which is the last."""
-        return (chains.path_to(self.chain, authority.chain) or [])[1:]
+        return (_path_to(self.chain, authority.chain) or [])[1:]
 
     def date_fault(self) -> str | None:
         return next(filter(None, map(_date_fault, self.chain)), None)
 
     def fault(self, authority: Certificate, role: str) -> str | None:
         """What keeps it from serving in a role, as the rest of a sentence about it."""
-        path = chains.path_to(self.chain, authority.chain)
+        path = _path_to(self.chain, authority.chain)
         if path is None:
             return (
                 f"is foreign: it was not issued by the authority in {AUTHORITY_FILE} "
                 f"({authority.name!r}). Issue all of a federation's certificates from one authority"
             )
         if fault := self.date_fault():
-            return f"{fault}. {_REISSUE}"
+            return f"{fault}. {REISSUE}"
         if fault := _date_fault(path[-1]):
             return f"comes from an authority that {fault}. Make a new one: fedexec certs init"
         if self.role not in (None, role):
-            return f"has the role {self.role!r}, not {role!r}. {_REISSUE} --role {role}"
+            return f"has the role {self.role!r}, not {role!r}. {REISSUE} --role {role}"
         for each in [self.leaf, *path[1:-1]]:
-            uses = chains.extension(each, x509.ExtendedKeyUsage)
+            uses = extension(each, x509.ExtendedKeyUsage)
             if uses is not None and TLS_USES[role] not in uses:
                 side = "server" if role == WORKER else "client"
                 return f"is not for a TLS {side}, which a {role} is, whichever end dials"
         for index, each in enumerate(path):
-            if not key_kinds.suits_tls(each, issues=index > 0):
+            if not _suits_tls(each, issues=index > 0):
                 return (
                     f"{'has an issuer with' if index else 'has'} a key of the kind "
-                    f"{key_kinds.describe(each)}, which gRPC's TLS cannot use. Issue it again "
+                    f"{_kind_of_key(each)}, which gRPC's TLS cannot use. Issue it again "
                     "with a key of P-256, P-384 or RSA"
                 )
-        if breach := chains.breach(path, now()):
+        if breach := _breach(path, now()):
             return f"breaks the rules of its chain ({breach}). Ask its authority for another"
         return None
 
@@ -126,72 +121,125 @@ def _date_fault(certificate: x509.Certificate) -> str | None:
     return None
 
 
-def read_certificate(path: Path) -> Certificate:
-    pem = _read(path)
+def _suits_tls(certificate: x509.Certificate, *, issues: bool) -> bool:
+    """gRPC checks a certificate's signature by more kinds of key than a handshake's."""
     try:
-        return Certificate(pem)
-    except ValueError:
-        raise ArgumentError(f"{path} is not a certificate in PEM form. Copy it again.") from None
+        key = certificate.public_key()
+    except (ValueError, UnsupportedAlgorithm):
+        return False
+    if isinstance(key, ec.EllipticCurvePublicKey):
+        return key.curve.name in ("secp256r1", "secp384r1", *(["secp521r1"] if issues else []))
+    if isinstance(key, rsa.RSAPublicKey):
+        return certificate.public_key_algorithm_oid == x509.PublicKeyAlgorithmOID.RSAES_PKCS1_v1_5
+    return issues and isinstance(key, ed25519.Ed25519PublicKey)
 
 
-def read_key(path: Path, certificate: Certificate) -> Any:
-    pem = _read(path)
-    try:
-        key = serialization.load_pem_private_key(pem, password=None)
-    except (ValueError, TypeError, UnsupportedAlgorithm):
-        raise ArgumentError(
-            f"{path} is not a private key in PEM form without a password. Copy it again."
-        ) from None
-    if key.public_key() != certificate.leaf.public_key():
-        raise ArgumentError(f"{path} is not the key of the certificate beside it. Copy both again.")
-    return key
+def _kind_of_key(certificate: x509.Certificate) -> str:
+    with contextlib.suppress(ValueError, UnsupportedAlgorithm):
+        key = certificate.public_key()
+        if isinstance(key, ec.EllipticCurvePublicKey):
+            return key.curve.name.replace("secp521r1", "P-521")
+        return type(key).__name__.removesuffix("PublicKey").replace("RSA", "RSA-PSS")
+    return "unknown"
 
 
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        state = "is missing" if isinstance(error, FileNotFoundError) else "cannot be read"
-        raise ArgumentError(
-            f"{path} {state} ({error.strerror}). A member's folder holds {AUTHORITY_FILE}, "
-            f"{CERTIFICATE_FILE} and {KEY_FILE}: `fedexec certs request` writes the key, and "
-            "`fedexec certs sign` the others."
-        ) from None
-
-
-@dataclasses.dataclass(frozen=True)
-class Credentials:
-    """What a worker or a coordinator proves itself with, and whom it trusts."""
-
-    folder: Path
-    authority: Certificate
-    certificate: Certificate
-    key: Any = dataclasses.field(repr=False)
-
-    @classmethod
-    def load(cls, folder: str | os.PathLike, role: str) -> Credentials:
-        """Raises `ArgumentError` unless the folder can serve in this role."""
-        path = Path(folder).expanduser()
-        certificate = read_certificate(path / CERTIFICATE_FILE)
-        authority = read_certificate(path / AUTHORITY_FILE)
-        key = read_key(path / KEY_FILE, certificate)
-        if fault := certificate.fault(authority, role):
-            raise ArgumentError(f"The certificate in {path} {fault}.")
-        return cls(path, authority, certificate, key)
-
-    @functools.cached_property
-    def key_pem(self) -> bytes:
-        return key_to_pem(self.key)
-
-    def expiry_warning(self) -> str | None:
-        latest_root = max(root.not_valid_after_utc for root in self.authority.chain)
-        end = min(latest_root, *(each.not_valid_after_utc for each in self.certificate.chain))
-        if end - now() > _WARN_AHEAD:
+def _path_to(
+    chain: Sequence[x509.Certificate], roots: Sequence[x509.Certificate]
+) -> list[x509.Certificate] | None:
+    """The certificates from the first to a root, each signed by the next."""
+    for index, certificate in enumerate(chain):
+        if index and not _issued(certificate, chain[index - 1]):
             return None
-        return f"The certificate in {self.folder} expires on {end:%Y-%m-%d}. {_REISSUE}."
+        for root in roots:
+            if _issued(root, certificate):
+                return [*chain[: index + 1], root]
+    return None
 
 
-def key_to_pem(key: Any) -> bytes:
-    return key.private_bytes(
-        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
-    )
+def extension(certificate: x509.Certificate, kind: Any) -> Any:
+    try:
+        return certificate.extensions.get_extension_for_class(kind).value
+    except x509.ExtensionNotFound:
+        return None
+
+
+def _issued(issuer: x509.Certificate, certificate: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(issuer)
+    except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm):
+        return False
+    constraints = extension(issuer, x509.BasicConstraints)
+    return constraints is not None and constraints.ca
+
+
+def _breach(path: Sequence[x509.Certificate], time: datetime.datetime) -> str | None:
+    """What is wrong with a path from a member to its authority, each signed by the next.
+
+    The verifier knows only the forms of the public web. Private authorities use others that TLS
+    takes: version 1, Ed25519, `.example.org` as a constraint. So before a path is refused, the
+    verifier is shown what it says in the web's form.
+    """
+    try:
+        return _refusal(path, time) and _refusal(_restated(path), time)
+    except (ValueError, x509.DuplicateExtension, x509.UnsupportedGeneralNameType) as error:
+        return str(error)
+
+
+def _refusal(path: Sequence[x509.Certificate], time: datetime.datetime) -> str | None:
+    either = verification.Criticality.AGNOSTIC
+    anything = verification.ExtensionPolicy.permit_all()
+    issuers = anything.require_present(x509.BasicConstraints, either, None)
+    issuers = issuers.may_be_present(x509.KeyUsage, either, _require_signing)
+    builder = verification.PolicyBuilder().store(verification.Store([path[-1]])).time(time)
+    builder = builder.extension_policies(ca_policy=issuers, ee_policy=anything)
+    try:
+        builder.build_client_verifier().verify(path[0], list(path[1:-1]))
+    except verification.VerificationError as error:
+        return str(error).partition(" (encountered")[0].rpartition("exhausted: ")[2]
+    return None
+
+
+def _require_signing(_: Any, __: x509.Certificate, usage: x509.KeyUsage | None) -> None:
+    if usage is not None and not usage.key_cert_sign:
+        raise ValueError("an issuer's key is not for signing certificates")
+
+
+def _restated(path: Sequence[x509.Certificate]) -> list[x509.Certificate]:
+    """The same names, dates and constraints, under keys that are thrown away."""
+    keys = [ec.generate_private_key(ec.SECP256R1()) for _ in path]
+    copies = []
+    for index, (each, key, signer) in enumerate(zip(path, keys, [*keys[1:], keys[-1]])):
+        builder = x509.CertificateBuilder(each.issuer, each.subject, key.public_key(), 1 + index)
+        builder = builder.not_valid_before(each.not_valid_before_utc)
+        builder = builder.not_valid_after(each.not_valid_after_utc)
+        for part in each.extensions:
+            value = part.value
+            if isinstance(value, x509.NameConstraints):
+                value = _restated_constraints(value, [below.subject for below in path[:index]])
+            if value is not None and not isinstance(value, x509.CertificatePolicies):
+                builder = builder.add_extension(value, part.critical)
+        copies.append(builder.sign(signer, hashes.SHA256()))
+    return copies
+
+
+def _restated_constraints(
+    constraints: x509.NameConstraints, subjects: Sequence[x509.Name]
+) -> x509.NameConstraints | None:
+    """Those on subjects, which the verifier has no form for, are settled here."""
+    restated = []
+    for names, wanted in (
+        (constraints.permitted_subtrees or [], True),
+        (constraints.excluded_subtrees or [], False),
+    ):
+        starts = [name.value.rdns for name in names if isinstance(name, x509.DirectoryName)]
+        for subject in subjects if starts else ():
+            if any(subject.rdns[: len(start)] == start for start in starts) != wanted:
+                raise ValueError("a subject lies outside its issuer's name constraints")
+        restated.append(
+            [
+                x509.DNSName(name.value.lstrip(".")) if isinstance(name, x509.DNSName) else name
+                for name in names
+                if not isinstance(name, x509.DirectoryName)
+            ]
+        )
+    return x509.NameConstraints(restated[0] or None, restated[1] or None) if any(restated) else None

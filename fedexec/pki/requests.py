@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import ipaddress
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,8 +15,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from fedexec.errors import ArgumentError
-from fedexec.pki import files, names
-from fedexec.pki.certificates import KEY_FILE, key_to_pem
+from fedexec.pki import folders
+from fedexec.pki.certificates import KEY_FILE
+from fedexec.pki.folders import key_to_pem
 
 REQUEST_FILE = "request.pem"
 _LARGEST_BYTES = 2**16
@@ -28,18 +31,20 @@ _UNREADABLE = (
     x509.DuplicateExtension,
     x509.UnsupportedGeneralNameType,
 )
+_HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
+_LONGEST_NAME = 64
 
 
 def write(name: str, hosts: Sequence[str], out: Path) -> None:
     """Makes a key, and a request for it."""
-    names.check(name)
+    check_name(name)
     key = ec.generate_private_key(ec.SECP256R1())
-    builder = x509.CertificateSigningRequestBuilder().subject_name(names.subject(name))
+    builder = x509.CertificateSigningRequestBuilder().subject_name(subject_of(name))
     if hosts:
-        asked = x509.SubjectAlternativeName([*map(names.host, dict.fromkeys(hosts))])
+        asked = x509.SubjectAlternativeName([*map(parse_host, dict.fromkeys(hosts))])
         builder = builder.add_extension(asked, critical=False)
     pem = builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
-    files.write_new(out, {KEY_FILE: key_to_pem(key), REQUEST_FILE: pem})
+    folders.write_new(out, {KEY_FILE: key_to_pem(key), REQUEST_FILE: pem})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,3 +118,25 @@ def _is_strong(key: Any) -> bool:
         "secp256r1",
         "secp384r1",
     )
+
+
+def check_name(name: str) -> None:
+    if not _HOST_NAME.fullmatch(name) or len(name) > _LONGEST_NAME:
+        raise ArgumentError(
+            f"A name has up to {_LONGEST_NAME} letters, digits, dots and dashes, unlike {name!r}."
+        )
+
+
+def subject_of(name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
+
+
+def parse_host(text: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(text.strip("[]")))
+    except ValueError:
+        if not _HOST_NAME.fullmatch(text.removeprefix("*.")):
+            raise ArgumentError(
+                f"--host takes a host's name or IP address without a port, not {text!r}."
+            ) from None
+        return x509.DNSName(text)

@@ -17,7 +17,7 @@ from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 
-from fedexec.pki import certificates, chains
+from fedexec.pki import certificates
 from fedexec.pki.certificates import Certificate
 
 LIST_FILE = "crl.pem"
@@ -82,7 +82,7 @@ class Revocations:
             .add_extension(x509.CRLNumber(self.number), critical=False)
             .add_extension(x509.UnrecognizedExtension(_NAMES, _encode(self.names)), critical=False)
         )
-        if identifier := chains.extension(root, x509.SubjectKeyIdentifier):
+        if identifier := certificates.extension(root, x509.SubjectKeyIdentifier):
             issuer = x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(identifier)
             builder = builder.add_extension(issuer, critical=False)
         for (_, serial), time in self.serials.items():
@@ -115,7 +115,7 @@ class Revocations:
 
 
 def may_revoke(issuer: x509.Certificate) -> bool:
-    usage = chains.extension(issuer, x509.KeyUsage)
+    usage = certificates.extension(issuer, x509.KeyUsage)
     return usage is None or usage.crl_sign
 
 

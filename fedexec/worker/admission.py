@@ -10,7 +10,7 @@ import grpc
 
 from fedexec.errors import ArgumentError, PolicyError, facts
 from fedexec.pki.certificates import COORDINATOR, WORKER, Certificate
-from fedexec.pki.live import MemberFolder
+from fedexec.pki.folders import MemberFolder
 from fedexec.policy.rules import Policy, PolicyFile, refusal
 from fedexec.transport.channels import addresses
 from fedexec.worker.budget import SiteBudget

@@ -10,7 +10,7 @@ import time
 
 from absl import logging
 
-from fedexec.pki.live import MemberFolder
+from fedexec.pki.folders import MemberFolder
 from fedexec.transport.channels import sockets, tunnel
 from fedexec.worker.worker_options import WorkerOptions
 

@@ -23,7 +23,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from fedexec.errors import PolicyError
 from fedexec.executors.strategies import secure_sums
 from fedexec.pki.certificates import WORKER, Certificate
-from fedexec.pki.live import MemberFolder, Membership
+from fedexec.pki.folders import MemberFolder, Membership
 
 VERSION = 1
 _LABEL = b"fedexec secure sum 1"

@@ -5,8 +5,8 @@ import importlib.util
 import pytest
 
 import fedexec
-from fedexec.clusters.ray import cluster
-from fedexec.clusters.ray.session import RaySession
+from fedexec.clusters import ray_cluster
+from fedexec.clusters.ray_cluster import RaySession
 
 
 class Started(Exception):
@@ -30,7 +30,7 @@ def request_of(monkeypatch):
         return started.value.args
 
     monkeypatch.setattr(RaySession, "choose", lambda: RaySession("auto"))
-    monkeypatch.setattr(cluster, "_DriverProcess", Driver)
+    monkeypatch.setattr(ray_cluster, "_DriverProcess", Driver)
     return ask
 
 

@@ -13,7 +13,7 @@ import tensorflow_privacy
 
 from fedexec import WorkerUnavailableError
 from fedexec._tensorflow import op_definition
-from fedexec.compat import importing, start_up_log
+from fedexec.compat import importing, tensorflow_setup
 from fedexec.graphs.safety.check import ALLOWED_OPS
 
 
@@ -63,7 +63,7 @@ def test_this_tensorflow_has_every_allowed_op():
 
 def test_the_log_level_hides_only_tensorflows_notes(capfd, monkeypatch):
     monkeypatch.setenv("TF_CPP_MIN_LOG_LEVEL", "1")
-    with start_up_log.obey_log_level(tf):
+    with tensorflow_setup.obey_log_level(tf):
         os.write(
             2, b"WARNING: All log messages before\nI0000 00:00 oneDNN\nE0000 00:00 bad\nmine\n"
         )

@@ -7,7 +7,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
-from fedexec.pki.certificates import key_to_pem
+from fedexec.pki.folders import key_to_pem
 
 
 def named(name):

@@ -8,7 +8,8 @@ import pytest
 
 from fedexec import ArgumentError
 from fedexec.cli.main import main
-from fedexec.pki.certificates import Certificate, Credentials
+from fedexec.pki.certificates import Certificate
+from fedexec.pki.folders import Credentials
 
 
 def certs_command(*arguments):

@@ -13,8 +13,8 @@ from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
 from fedexec import ArgumentError, PolicyError
 from fedexec.pki import certificates
-from fedexec.pki.certificates import Certificate, Credentials
-from fedexec.pki.live import Membership
+from fedexec.pki.certificates import Certificate
+from fedexec.pki.folders import Credentials, Membership, read_certificate
 from fedexec.transport.channels import tls
 from fedexec.transport.channels.addresses import open_channel
 from fedexec.worker.masks import Masker
@@ -149,9 +149,7 @@ def test_a_coordinator_names_the_key_that_a_worker_cannot_use(tmp_path):
 
 
 def test_the_first_versions_certificates_pass_the_verifier(monkeypatch):
-    authority, member = (
-        certificates.read_certificate(KEPT / f"chain-v1-{name}.pem") for name in ("ca", "cert")
-    )
+    authority, member = (read_certificate(KEPT / f"chain-v1-{name}.pem") for name in ("ca", "cert"))
     day = member.leaf.not_valid_before_utc + datetime.timedelta(days=2)
     monkeypatch.setattr(certificates, "now", lambda: day)
     assert member.fault(authority, "worker") is None

@@ -10,7 +10,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from fedexec import PolicyError, framework
-from fedexec.pki.certificates import Credentials
+from fedexec.pki.folders import Credentials
 from fedexec.policy.rules import Budget, Policy
 from fedexec.transport.channels import tls
 from fedexec.transport.channels.addresses import open_channel

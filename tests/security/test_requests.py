@@ -10,7 +10,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
-from fedexec.pki.certificates import Credentials, read_certificate
+from fedexec.pki.folders import Credentials, read_certificate
 from tests.security.other_authority import named
 from tests.security.test_certificates import certs_command, contents
 

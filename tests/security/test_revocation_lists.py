@@ -12,9 +12,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 
 from fedexec import ArgumentError
 from fedexec.pki import authority, certificates
-from fedexec.pki.certificates import Credentials, key_to_pem, read_certificate
-from fedexec.pki.live import MemberFolder
-from fedexec.pki.register import Register
+from fedexec.pki.authority import Register
+from fedexec.pki.folders import Credentials, MemberFolder, key_to_pem, read_certificate
 from fedexec.pki.revocations import Revocations
 from tests.security.other_authority import signed, write_member
 from tests.security.test_certificates import certs_command, contents

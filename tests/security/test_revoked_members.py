@@ -12,7 +12,8 @@ import fedexec
 from fedexec import PolicyError, WorkerUnavailableError
 from fedexec.cli.main import main
 from fedexec.pki import authority
-from fedexec.pki.certificates import now, read_certificate
+from fedexec.pki.certificates import now
+from fedexec.pki.folders import read_certificate
 from fedexec.transport.channels import tls
 from harness.processes import PATIENCE, wait_for
 from tests.security.other_authority import signed, write_member

@@ -15,7 +15,7 @@ import fedexec
 from fedexec import ComputationError, PolicyError, framework
 from fedexec.executors.strategies import secure_sums
 from fedexec.executors.strategies.composing import FederatedComposingStrategy
-from fedexec.pki.live import MemberFolder
+from fedexec.pki.folders import MemberFolder
 from fedexec.transport.streaming.client import StreamingStub
 from fedexec.worker.masks import Masker
 from tests.security.sites import secure_total

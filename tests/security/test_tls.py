@@ -11,6 +11,7 @@ import pytest
 import fedexec
 from fedexec import ArgumentError, PolicyError, WorkerUnavailableError
 from fedexec.pki import certificates
+from fedexec.pki.folders import read_certificate
 from fedexec.transport.channels import addresses
 from fedexec.transport.channels.addresses import open_channel
 from fedexec.worker.admission import Admission, Caller
@@ -99,7 +100,7 @@ def test_both_ends_warn_of_expiry(connect, start_worker, issue):
 
 def test_a_connection_does_not_outlive_its_certificate(issue, certs, monkeypatch):
     gate = Admission(WorkerOptions(certs=str(issue("a", "worker"))))
-    caller = Caller("", certificates.read_certificate(certs / "cert.pem"))
+    caller = Caller("", read_certificate(certs / "cert.pem"))
     gate.admit(caller)
     later = certificates.now() + datetime.timedelta(days=1000)
     monkeypatch.setattr(certificates, "now", lambda: later)

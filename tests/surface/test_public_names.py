@@ -10,7 +10,7 @@ import pytest
 
 import fedexec
 from fedexec.cli.main import build_parser
-from fedexec.clusters.local_worker import LocalWorker
+from fedexec.clusters.local import LocalWorker
 from fedexec.coordinator.proposal import Proposal
 from fedexec.coordinator.reports import CallReport, WorkerReport
 from fedexec.language.client_state import ClientState

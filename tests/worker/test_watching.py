@@ -12,7 +12,7 @@ import tensorflow as tf
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import fedexec
-from fedexec.pki.certificates import Credentials
+from fedexec.pki.folders import Credentials
 from fedexec.transport.channels import tls
 from fedexec.transport.channels.addresses import open_channel
 from harness.processes import PATIENCE, wait_for

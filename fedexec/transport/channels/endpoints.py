@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import grpc
 
 from fedexec.pki.certificates import Certificate
-from fedexec.pki.live import MemberFolder, Membership
+from fedexec.pki.folders import MemberFolder, Membership
 from fedexec.transport.channels import addresses, tls
 
 _PROBE_SECONDS = 2.0

@@ -16,7 +16,7 @@ from fedexec.concurrency.threads import start_thread
 from fedexec.display import printable
 from fedexec.errors import ArgumentError
 from fedexec.pki.certificates import Certificate
-from fedexec.pki.live import MemberFolder
+from fedexec.pki.folders import MemberFolder
 from fedexec.transport.channels import addresses, tls, tunnel
 from fedexec.transport.channels.endpoints import Certified, NoChannel
 from fedexec.transport.channels.private_sockets import PrivateSocket, is_from_us

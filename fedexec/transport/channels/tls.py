@@ -10,8 +10,8 @@ import grpc
 from cryptography.hazmat.primitives.serialization import Encoding
 
 from fedexec.pki import certificates
-from fedexec.pki.certificates import COORDINATOR, WORKER, Certificate, Credentials
-from fedexec.pki.live import MemberFolder, Membership
+from fedexec.pki.certificates import COORDINATOR, WORKER, Certificate
+from fedexec.pki.folders import Credentials, MemberFolder, Membership
 from fedexec.transport.channels import addresses, sockets
 
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 import fedexec
-from fedexec.clusters.ray import worker as ray_worker
+from fedexec.clusters import ray_worker
 from harness.processes import PATIENCE, wait_for
 from tests.clusters.on_ray.leftovers import others
 from tests.service import study

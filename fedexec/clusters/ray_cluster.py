@@ -1,16 +1,21 @@
-"""Workers as Ray actors."""
+"""`RayCluster`: chooses a Ray, and has a driver process start the workers on it as actors."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
+import importlib.util
 import json
 import math
 import numbers
 import os
+import secrets
 import shutil
+import site
+import socket
 import subprocess
+import sys
 import tempfile
 import weakref
 from collections.abc import Mapping
@@ -19,17 +24,19 @@ from typing import Any
 
 from fedexec.clusters.base import Cluster, command_for, folder_for_sockets
 from fedexec.clusters.plan import Data, plan_workers
-from fedexec.clusters.ray.session import RaySession
-from fedexec.clusters.ray.worker import MovingEndpoint, RayWorker
+from fedexec.clusters.ray_worker import MovingEndpoint, RayWorker
 from fedexec.concurrency.threads import Job, start_thread
 from fedexec.display import html_table, release_outputs
-from fedexec.errors import ArgumentError
+from fedexec.errors import ArgumentError, WorkerUnavailableError
 from fedexec.pki import authority
-from fedexec.pki.certificates import COORDINATOR, WORKER, Credentials
+from fedexec.pki.certificates import COORDINATOR, WORKER
+from fedexec.pki.folders import Credentials
+from fedexec.transport.channels import addresses
 from fedexec.transport.channels.addresses import ClusterAddress
 from fedexec.worker.worker_options import WorkerOptions
 
 _STOP_SECONDS = 60
+_DIAL_SECONDS = 10
 
 
 class RayCluster(Cluster):
@@ -138,7 +145,7 @@ class _DriverProcess:
         self._folder = folder = folder_for_sockets(depth=72)  # Ray's own.
         with (folder / "driver.log").open("wb") as log:
             self._process = subprocess.Popen(
-                [*command_for("fedexec.clusters.ray.driver"), str(self._owner), str(folder)],
+                [*command_for("fedexec.clusters.ray_driver"), str(self._owner), str(folder)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -211,3 +218,62 @@ class _DriverProcess:
         self._process.wait()
         log = (self._folder / "driver.log").read_text(errors="replace")
         return f"Ray has stopped, or did not start. Its last words:\n{log[-2000:].strip()}"
+
+
+@dataclasses.dataclass(frozen=True)
+class RaySession:
+    """The Ray that a cluster runs on. With no `address` it is new, and kept to this machine."""
+
+    address: str | None
+    runtime_env: dict[str, Any] | None = None
+
+    @classmethod
+    def choose(cls) -> RaySession:
+        if importlib.util.find_spec("ray") is None:
+            raise ModuleNotFoundError(
+                "RayCluster needs Ray. Run:\n\n    pip install 'ray>=2.51'", name="ray"
+            )
+        ray: Any = sys.modules.get("ray")
+        if ray is not None and ray.is_initialized():
+            if ray.util.client.ray.is_connected():
+                raise ArgumentError(
+                    "RayCluster cannot use a ray:// client. Run the program on a node of the Ray "
+                    "cluster, or as a Ray job."
+                )
+            context = ray.get_runtime_context()
+            return cls(context.gcs_address, dict(context.runtime_env))
+        address = os.environ.get("RAY_ADDRESS") or "local"
+        if addresses.is_host_and_port(address):
+            try:  # Ray would keep trying for many minutes.
+                socket.create_connection(addresses.split(address), _DIAL_SECONDS).close()
+            except OSError as error:
+                raise WorkerUnavailableError(
+                    f"No Ray answers at RAY_ADDRESS={address} ({error}). Start it, or unset the "
+                    "variable to have a new Ray on this machine."
+                ) from None
+        return cls(None if address == "local" else address)
+
+    def driver_variables(self, folder: Path) -> dict[str, str]:
+        """Also makes a new Ray's home in `folder`."""
+        if self.address is not None:
+            return {}
+        # Without this file Ray asks cloud metadata servers who hosts it, even with statistics off.
+        (folder / "ray_bootstrap_config.yaml").touch()
+        return {
+            "HOME": str(folder),
+            "PYTHONUSERBASE": site.getuserbase(),
+            "RAY_USAGE_STATS_ENABLED": "0",
+            # Despite its name, this is what keeps Ray on loopback on any system.
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            # Whoever can talk to a Ray can run code in it, other users of this machine included.
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        }
+
+    def surroundings(self) -> dict[str, Any]:
+        """What lets workers find loaders and relative paths as this process would."""
+        return {
+            "variables": {"HOME": os.path.expanduser("~")} if self.address is None else {},
+            "path": [os.path.abspath(entry) for entry in sys.path],
+            "working_folder": os.getcwd(),
+        }

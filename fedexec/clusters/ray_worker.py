@@ -13,7 +13,7 @@ from typing import Any
 import grpc
 
 from fedexec.errors import ArgumentError, FedexecError, WorkerUnavailableError, facts
-from fedexec.pki.certificates import Credentials
+from fedexec.pki.folders import Credentials
 from fedexec.transport.channels import addresses, tls
 from fedexec.transport.channels.endpoints import Endpoint
 

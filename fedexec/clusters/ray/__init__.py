@@ -1,1 +1,0 @@
-"""Workers as Ray actors."""
