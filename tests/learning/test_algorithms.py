@@ -92,7 +92,7 @@ def test_fed_prox_matches_tffs_own_but_for_its_sign(monkeypatch):
     )
     theirs = run(stock).weights.trainable
     assert_close([flat(theirs)], [fed_prox(-0.7)])
-    monkeypatch.setattr("fedexec.learning.options.non_negative", lambda value, name: value)
+    monkeypatch.setattr("fedexec.learning.option_checks.non_negative", lambda value, name: value)
     assert_close(run(study.build(proximal_strength=-0.7, **SETTINGS)).weights.trainable, theirs)
 
 

@@ -15,7 +15,7 @@ import tensorflow_federated as tff
 import fedexec
 from fedexec import atomic_files
 from fedexec.learning import train
-from fedexec.learning.training_loop import checkpoint_folder, checkpoint_format
+from fedexec.learning.loop import checkpoint_folder, checkpoint_format
 from tests.learning import study
 
 pytestmark = pytest.mark.usefixtures("federation")

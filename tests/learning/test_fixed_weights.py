@@ -86,7 +86,7 @@ def test_a_frozen_embedding_is_not_read_by_the_op_that_copies_it(keras):
 
 
 def test_a_model_too_large_for_a_graph_is_refused(keras, monkeypatch):
-    monkeypatch.setattr("fedexec.learning.process.MAX_MODEL_BYTES", BACKBONE.nbytes)
+    monkeypatch.setattr("fedexec.learning.algorithms.process.MAX_MODEL_BYTES", BACKBONE.nbytes)
     size = BACKBONE.nbytes + sum(weight.nbytes for weight in study.LINEAR)
     with pytest.raises(fedexec.ArgumentError, match=f"take {size:,} bytes.*smaller model"):
         study.build(lambda: make_model(keras))

@@ -7,7 +7,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
-from fedexec.learning import batches
+from fedexec.learning.keras import batches
 from tests.learning import study
 
 

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from fedexec.learning.training_loop.identity import digest_of
+from fedexec.learning.loop.identity import digest_of
 from tests.learning import study
 
 pytestmark = [

@@ -1,0 +1,1 @@
+"""The builders, and the round that they share."""

@@ -1,0 +1,227 @@
+"""Evaluation at the sites."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from fedexec._tff import tf, tff
+from fedexec.coordinator.contexts import AsyncExecutionContext, ExecutionContext
+from fedexec.coordinator.remote_factory import RemoteExecutorFactory
+from fedexec.errors import ArgumentError, ComputationError
+from fedexec.learning import call_reports, option_checks, result_warnings
+from fedexec.learning.algorithms import private
+from fedexec.learning.algorithms.aggregation import Rows
+from fedexec.learning.algorithms.clients import SETTINGS_SPEC, ClientFormat
+from fedexec.learning.algorithms.personal_layers import PersonalLayers, PersonalWeights, join_run
+from fedexec.learning.algorithms.private import PersonMetrics
+from fedexec.learning.keras import batches, randomness
+from fedexec.learning.keras.models import ModelFn, build_model, weights_type
+from fedexec.learning.keras.objective import MetricsFn, Objective
+from fedexec.learning.keras.tracing import PortableFunction, with_short_tracebacks
+from fedexec.privacy.marking import for_each_person
+from fedexec.privacy.settings import Privacy
+
+
+@with_short_tracebacks
+def build_evaluation(
+    model_fn: ModelFn,
+    *,
+    data: Any,
+    loss: Any,
+    metrics_fn: MetricsFn | None = None,
+    metadata_spec: Any = None,
+    preprocess: batches.Preprocess | None = None,
+    batch_size: int = 256,
+    per_client: bool = False,
+    local_layers: Iterable[str] = (),
+    per_site: bool = False,
+    loss_weights: Any = None,
+    privacy: Privacy | None = None,
+) -> tff.Computation:
+    """Returns a computation from weights and clients to `loss`, `num_examples` and the metrics.
+
+    The metrics' variables are added up before their results are taken, so an AUC is that of all
+    the clients' examples together. The options are those of `build_fed_avg`, and:
+
+    Args:
+        per_client: Adds `clients`: each one's metrics, in argument order, with its `client_id`
+            if clients are IDs.
+        local_layers: As in training. A client uses its latest layers up to the weights' round,
+            and `model_fn`'s if it has none.
+        per_site: Adds `sites`: from each worker's name to the metrics of its clients together.
+            Only aggregates leave the sites.
+        privacy: Each site adds noise, and people weigh the same. `clip_norm` is the most that a
+            person's mean loss counts for. `num_people` and `capped_people` replace `num_examples`.
+
+    Raises:
+        ArgumentError: If an option is wrong, or the model does not fit the examples.
+    """
+    batch_size = option_checks.whole_number(batch_size, "batch_size")
+    option_checks.optional_function(preprocess, "preprocess", ("examples", "metadata"), "examples")
+    clients = ClientFormat(data, metadata_spec)
+    if privacy is not None:
+        private.check_private_options(
+            privacy,
+            clients,
+            local_layers=local_layers,
+            metadata_spec=metadata_spec is not None,
+            per_client=per_client,
+        )
+    if per_site and not clients.has_ids:
+        raise ArgumentError(
+            "per_site needs clients that belong to sites, so data must be a computation from an "
+            "ID to examples, such as fedexec.client_dataset(spec)."
+        )
+    model = build_model(model_fn)
+    personal = PersonalLayers(model, local_layers, clients)
+    objective = Objective(model, loss, metrics_fn, loss_weights=loss_weights)
+    measure = _trace_measuring(objective, clients, preprocess)
+    report = objective.reporter(nan_if_wrong=per_client or per_site)
+    if privacy is not None:
+        people = PersonMetrics(objective, report, privacy, share=1, cap=privacy.clip_norm)
+        report = people.report
+    model_type = weights_type(model)
+    if personal.positions:
+        version = (tf.int64, tf.int64, tf.TensorSpec([None], tf.int64))
+        fields = PersonalWeights(model_type.trainable, model_type.non_trainable, *version)
+        model_type = tff.types.tensorflow_to_type(fields)
+
+    @tff.tensorflow.computation(model_type, tf.int64, clients.type)
+    def at_client(weights: Any, size: tf.Tensor, value: Any) -> Any:
+        client = clients.open(value)
+        flat = [*weights.trainable, *weights.non_trainable]
+        if personal.positions:
+            run = join_run(weights.run, weights.attempts)
+            flat = personal.load(flat, client, run, weights.round)
+        pairs = zip(tf.nest.flatten(model.variables()), flat)
+        start = [pair for pair in pairs if not objective.is_scratch(pair[0])]
+        if measure.uses(randomness.seed_variable()):
+            seed = randomness.client_seed("0", tf.constant(0), client.id_text)
+            start.append((randomness.seed_variable(), seed))
+        sums = measure(client.examples, client.metadata, size, start=start)
+        if privacy is not None:
+            return for_each_person(people.of_person(*sums), privacy)
+        if not per_client:
+            return sums, ()
+        identity = {} if client.id is None else {"client_id": client.id}
+        return sums, collections.OrderedDict(identity, **report(*sums))
+
+    def report_with_sites(totals: Any, num_examples: Any) -> Any:
+        rows = (totals, num_examples)
+        pooled = report(*tf.nest.map_structure(lambda each: tf.reduce_sum(each, axis=0), rows))
+        if "sites" in pooled:
+            raise ArgumentError("The name 'sites' is already taken. Give that metric another.")
+        return collections.OrderedDict(pooled, sites=map_sites(report, rows, like=pooled))
+
+    @tff.federated_computation(
+        tff.FederatedType(model_type, tff.SERVER), tff.FederatedType(clients.type, tff.CLIENTS)
+    )
+    def evaluate(weights: Any, client_data: Any) -> Any:
+        size = tff.federated_value(np.int64(batch_size), tff.CLIENTS)
+        sent = (tff.federated_broadcast(weights), size, client_data)
+        mapped = tff.federated_map(at_client, sent)
+        sums, own = mapped if privacy is None else (mapped, ())
+        sums = sum_at_each_site(sums) if per_site else tff.federated_sum(sums)
+        at_server = tff.tensorflow.computation(
+            report_with_sites if per_site else report, *sums.type_signature.member
+        )
+        pooled = tff.federated_map(at_server, sums)
+        if not per_client:
+            return pooled
+        names = tff.structure.name_list(pooled.type_signature.member)
+        return collections.OrderedDict(((name, pooled[name]) for name in names), clients=own)
+
+    watched = NamedBySite if per_site else result_warnings.Watched
+    if privacy is None:
+        return watched(evaluate, result_warnings.in_evaluation)
+    private.check_private_graphs(evaluate)
+    return watched(evaluate, lambda _, metrics: people.trouble(metrics))
+
+
+def _trace_measuring(
+    objective: Objective, clients: ClientFormat, preprocess: batches.Preprocess | None
+) -> PortableFunction:
+    def step(count: tf.Tensor, batch: batches.Batch) -> tf.Tensor:
+        objective.measure(batch, training=False)
+        return count + batch.size
+
+    def measure(examples: tf.data.Dataset, metadata: Any, batch_size: tf.Tensor) -> Any:
+        examples = batches.prepare(examples, metadata, preprocess)
+        size = clients.setting(metadata, "batch_size", batch_size)
+        count = batches.fold(batches.batched(examples, size), tf.constant(0, tf.int64), step)
+        return objective.totals(count), count
+
+    with randomness.seeded_layers():
+        return PortableFunction(
+            measure, clients.examples_spec, clients.metadata_spec, SETTINGS_SPEC.batch_size
+        )
+
+
+def sum_at_each_site(value: Any) -> Any:
+    """Like `tff.federated_sum`, with a row for each worker along a new first axis.
+
+    A worker only ever accumulates, and only the coordinator merges.
+    """
+    member = value.type_signature.member
+    rows = Rows(member)
+
+    @tff.tensorflow.computation(rows.type, member)
+    def accumulate(total: Any, own: Any) -> Any:
+        return tf.nest.map_structure(tf.add, total, own)
+
+    report = tff.federated_computation(lambda totals: totals, rows.type)
+    return tff.federated_aggregate(value, rows.zeros(1), accumulate, rows.join, report)
+
+
+def map_sites(function: Callable[..., Any], totals: Any, like: Any) -> Any:
+    """Applies a function, whose results are `like` those, to each row. For use in a graph."""
+    specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, like)
+    return tf.map_fn(lambda row: function(*row), totals, fn_output_signature=specs)
+
+
+class NamedBySite(result_warnings.Watched):
+    """An evaluation whose result has the rows under `sites` turned into a mapping by worker."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        stack, factory = tff.framework.get_context_stack(), call_reports.current_factory()
+        if not isinstance(factory, RemoteExecutorFactory):
+            raise ArgumentError(
+                "An evaluation with per_site=True needs the workers' names, so it runs only when "
+                "it is called directly on a federation, as from fedexec.connect."
+            )
+        # A copy has a last_call of its own, which no call from elsewhere can replace.
+        own: Any = copy.copy(factory)
+        is_async = isinstance(stack.current, tff.framework.AsyncContext)
+        with stack.install((AsyncExecutionContext if is_async else ExecutionContext)(own)):
+            result = super().__call__(*args, **kwargs)
+
+        def named(metrics: Any) -> Any:
+            factory.last_call = own.last_call
+            call_reports.note(own.last_call)
+            names = [name for name, worker in own.last_call.workers.items() if worker.clients]
+            return collections.OrderedDict(metrics, sites=_by_name(metrics["sites"], names))
+
+        async def later() -> Any:
+            return named(await result)
+
+        return later() if is_async else named(result)
+
+
+def _by_name(rows: Any, names: list[str]) -> dict[str, Any]:
+    """Workers are merged in the order in which a call's report lists them."""
+    if names and len(rows["loss"]) != len(names):
+        raise ComputationError("The workers did not each answer with one total.")
+    return {
+        name: tf.nest.map_structure(functools.partial(_row, index), rows)
+        for index, name in enumerate(names)
+    }
+
+
+def _row(index: int, column: Any) -> Any:
+    return column[index]

@@ -1,0 +1,208 @@
+"""Puts the halves of a round together as a TFF learning process."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import numpy as np
+
+from fedexec._tff import tf, tff
+from fedexec.errors import ArgumentError
+from fedexec.language import read_only
+from fedexec.language.client_state import next_version
+from fedexec.learning import result_warnings
+from fedexec.learning.algorithms.personal_layers import (
+    PersonalWeights,
+    join_run,
+    new_run,
+    next_attempt,
+    split_run,
+)
+from fedexec.learning.algorithms.rounds import FedAvgState, Round, ScaffoldState
+from fedexec.learning.keras.adapters import KerasAdapter
+from fedexec.learning.keras.tracing import LARGE_BYTES
+from fedexec.learning.loop.identity import SeededProcess
+
+_Output = tff.learning.templates.LearningProcessOutput
+# The initial weights are constants of a graph, and protocol buffers end at 2 GiB.
+MAX_MODEL_BYTES = 2_000_000_000
+
+
+def build_process(model: KerasAdapter, round_: Round) -> SeededProcess:
+    fixed, seed = FixedWeights(model, round_.rule.positions), int(round_.settings.seed)
+    initialize = _build_initialize(model, round_)
+    state_type = initialize.type_signature.result.member
+    next_round = _build_next(state_type, round_, fixed)
+    get_weights, set_weights = _build_accessors(state_type, round_, fixed)
+    find = round_.find_trouble
+    if not fixed.positions:
+        watched = result_warnings.Watched(next_round, find)
+        return SeededProcess(seed, initialize, watched, get_weights, set_weights)
+    return SeededProcess(
+        seed,
+        result_warnings.Watched(initialize, finish=fixed.sealed),
+        result_warnings.Watched(
+            next_round, find, lambda out: out._replace(state=fixed.sealed(out.state))
+        ),
+        get_weights,
+        result_warnings.Watched(set_weights, finish=fixed.sealed),
+    )
+
+
+def _build_initialize(model: KerasAdapter, round_: Round) -> tff.Computation:
+    size = sum(v.shape.num_elements() * v.dtype.size for v in tf.nest.flatten(model.variables()))
+    if size > MAX_MODEL_BYTES:
+        raise ArgumentError(
+            f"The model's weights take {size:,} bytes, but a process can start from "
+            f"{MAX_MODEL_BYTES:,} at most. Use a smaller model, or keep frozen layers in float16."
+        )
+    values = tf.nest.map_structure(lambda variable: variable.numpy(), model.variables())
+
+    @tff.tensorflow.computation
+    def start() -> Any:
+        return (
+            tf.nest.map_structure(tf.constant, values),
+            tf.constant(0, tf.int64),
+            new_run() if round_.personal.positions else (),
+            round_.rule.initial_optimizer_state(),
+        )
+
+    @tff.federated_computation
+    def initialize() -> Any:
+        weights, finished, run, optimizer = tff.federated_eval(start, tff.SERVER)
+        state = FedAvgState(weights, finished, run, optimizer, round_.aggregation.initialize())
+        if (controls := round_.controls) is None:
+            return tff.federated_zip(state)
+        initial = tff.tensorflow.computation(lambda: controls.initial())
+        return tff.federated_zip(ScaffoldState(*state, tff.federated_eval(initial, tff.SERVER)))
+
+    return initialize
+
+
+def _build_next(state_type: tff.Type, round_: Round, fixed: FixedWeights) -> tff.Computation:
+    def with_weights(state: Any, weights: Any) -> Any:
+        return state_type.python_container(weights, *list(state)[1:])
+
+    def begin(state: Any) -> Any:
+        """Draws the versions under which this attempt's clients write."""
+        if round_.personal.positions:
+            state = state._replace(run=next_attempt(state.run, state.round))
+        if round_.controls is None:
+            return state
+        control = state.control._replace(version=next_version(state.control.version))
+        return state._replace(control=control)
+
+    @tff.federated_computation(
+        tff.FederatedType(state_type, tff.SERVER),
+        tff.FederatedType(round_.clients.type, tff.CLIENTS),
+    )
+    def next_round(state: Any, client_data: Any) -> Any:
+        weights = state.global_model_weights
+        if fixed.positions:
+            state = _rearranged(lambda s: with_weights(s, fixed.left_out(s[0])), state)
+        if round_.personal.positions or round_.controls is not None:
+            state = _mapped(begin, state)
+        sent = (weights, state.round, state.run, tff.federated_value(round_.settings, tff.SERVER))
+        control = () if round_.controls is None else (state.control,)
+        reports = _mapped(round_.at_client, tff.federated_broadcast(sent + control), client_data)
+        changes: tuple[Any, ...] = ()
+        if round_.controls is not None:
+            changes, reports = (tff.federated_sum(reports[0]),), reports[1]
+        aggregated = tff.federated_zip(round_.aggregation.aggregate(state.aggregator, reports))
+        at_server = round_.at_server if round_.controls is None else round_.at_scaffold_server
+        output = _mapped(at_server, state, aggregated, *changes)
+        state = output.state
+        if fixed.positions:
+            state = _rearranged(
+                lambda s, w: with_weights(s, fixed.put_back(s[0], w)), state, weights
+            )
+        return _Output(state, output.metrics)
+
+    return next_round
+
+
+def _mapped(function: Callable[..., Any], *values: Any, kind: Any = None) -> Any:
+    types = [value.type_signature.member for value in values]
+    computation = (kind or tff.tensorflow.computation)(function, *types)
+    return tff.federated_map(computation, values if len(values) > 1 else values[0])
+
+
+# A function that only selects and builds structs runs no graph, and so copies nothing.
+_rearranged = functools.partial(_mapped, kind=tff.federated_computation)
+
+
+def _build_accessors(
+    state_type: tff.Type, round_: Round, fixed: FixedWeights
+) -> tuple[tff.Computation, tff.Computation]:
+    personal = bool(round_.personal.positions)
+    computation = (
+        tff.federated_computation if fixed.positions or personal else tff.tensorflow.computation
+    )
+
+    @computation(state_type)
+    def get_model_weights(state: Any) -> Any:
+        weights = state.global_model_weights
+        if personal:
+            run, attempts = tff.tensorflow.computation(split_run)(state.run)
+            return PersonalWeights(
+                weights.trainable, weights.non_trainable, run, state.round, attempts
+            )
+        return weights
+
+    @computation(state_type, get_model_weights.type_signature.result)
+    def set_model_weights(state: Any, weights: Any) -> Any:
+        state = state_type.python_container(*state)
+        if personal:
+            run = tff.tensorflow.computation(join_run)(weights.run, weights.attempts)
+            state = state._replace(run=run, round=weights.round)
+        shared = tff.learning.models.ModelWeights(weights.trainable, weights.non_trainable)
+        return state._replace(global_model_weights=shared)
+
+    return get_model_weights, set_model_weights
+
+
+class FixedWeights:
+    """Large weights that no round changes: frozen layers, and personal layers' initial values.
+
+    They are read-only, so that they travel once, and go round the server's graphs, which would
+    copy. Positions are those in a flat list of weights, the trainable ones first.
+    """
+
+    def __init__(self, model: KerasAdapter, changing: Collection[int]) -> None:
+        self._structure = tf.nest.map_structure(lambda _: 0, model.variables())
+        sizes = {
+            position: math.prod(variable.shape) * variable.dtype.size
+            for position, variable in enumerate(tf.nest.flatten(model.variables()))
+            if position not in changing
+        }
+        self.positions = {position for position, size in sizes.items() if size > LARGE_BYTES}
+        # A backbone's small tensors add up. They go through the graphs, but need not travel again.
+        self._read_only = [p for p, size in sizes.items() if self.positions and size >= 128]
+
+    def left_out(self, weights: Any) -> Any:
+        """For an unplaced `tff.Value`: the weights, with an empty tuple for each that is fixed."""
+        flat = _flat(weights)
+        return self._pack([() if i in self.positions else w for i, w in enumerate(flat)])
+
+    def put_back(self, weights: Any, source: Any) -> Any:
+        """Undoes `left_out`, with the fixed weights of `source`."""
+        pairs = enumerate(zip(_flat(weights), _flat(source)))
+        return self._pack([old if i in self.positions else new for i, (new, old) in pairs])
+
+    def sealed(self, state: Any) -> Any:
+        """For a call's result: the state, with the fixed weights read-only."""
+        flat = _flat(state.global_model_weights)
+        for i in self._read_only:
+            if not read_only.is_read_only(flat[i]):
+                flat[i] = read_only.sealed(np.asarray(flat[i]))
+        return state._replace(global_model_weights=self._pack(flat))
+
+    def _pack(self, flat: list[Any]) -> tff.learning.models.ModelWeights:
+        return tf.nest.pack_sequence_as(self._structure, flat)
+
+
+def _flat(weights: Any) -> list[Any]:
+    return [*weights.trainable, *weights.non_trainable]

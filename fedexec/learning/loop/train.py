@@ -1,0 +1,324 @@
+"""The training loop, for any learning process."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import os
+import random
+import secrets
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from fedexec._tff import tf, tff
+from fedexec.coordinator.reports import CallReport
+from fedexec.errors import ArgumentError, PolicyError, facts
+from fedexec.learning import call_reports, option_checks
+from fedexec.learning.loop import best_round, identity
+from fedexec.learning.loop.best_round import Best, check_is_measured
+from fedexec.learning.loop.callbacks import Callback, any_says_stop, checked_callbacks
+from fedexec.learning.loop.checkpoint_folder import CheckpointFolder
+from fedexec.learning.loop.checkpoint_format import Checkpoint
+from fedexec.learning.loop.history import EVALUATION, REPORT, History, Row, lost_clients, make_row
+from fedexec.learning.loop.progress import announce, progress
+
+
+def train(
+    process: tff.learning.templates.LearningProcess,
+    clients: Iterable[Any] | Callable[[int], Iterable[Any]],
+    *,
+    rounds: int,
+    clients_per_round: int | None = None,
+    state: Any = None,
+    evaluate: Callable[[Any], Any] | None = None,
+    evaluate_every: int = 1,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    seed: int | None = None,
+    monitor: str | None = None,
+    mode: str = "auto",
+    patience: int | None = None,
+    callbacks: Iterable[Callback] = (),
+) -> History:
+    """Runs rounds of a process in the default context, showing progress, and returns a `History`.
+
+    Args:
+        process: The result of `build_fed_avg`, or of one of TFF's own builders.
+        clients: What `process.next` takes for the clients, or a function from the number of the
+            round, counted from 1, to that.
+        rounds: The total, including those that a checkpoint already holds.
+        clients_per_round: How many of the clients to draw, without replacement, for each round.
+        state: The state to begin from, if there is no checkpoint. By default, the initial one.
+        evaluate: A function from the model's weights to metrics.
+        evaluate_every: Evaluates in the rounds that are multiples of this.
+        checkpoint_dir: A folder in which each round is saved. If it holds a run, that run goes on
+            as though it had never stopped.
+        seed: Fixes the drawing of clients. By default it is a secret, kept in the checkpoints.
+        monitor: The column of the history, such as "eval/loss", that picks the best round. A value
+            that lacks dropped clients is passed over.
+        mode: Whether the "min" or the "max" is best. "auto" tells from the name, or refuses.
+        patience: Stops once `monitor` has been measured this many times without a new best.
+        callbacks: Each is called as `callback(round, metrics, weights)` after every round, and may
+            return `True` to stop. A resumed run repeats the round's call that stopped it.
+
+    Raises:
+        ArgumentError: If an option is wrong, or `checkpoint_dir` is in use or holds a run with
+            another seed, here or in `build_fed_avg`, or another type of state.
+        FedexecError: If a round fails, or a checkpoint cannot be written or none can be read.
+        PolicyError: If a site refuses, as when its privacy budget is spent. The finished rounds
+            are its attribute `history`.
+        KeyboardInterrupt: On Ctrl-C, with the finished rounds as its attribute `history`.
+    """
+    if not isinstance(process, tff.learning.templates.LearningProcess):
+        raise ArgumentError(
+            "process must be a tff.learning.templates.LearningProcess, such as build_fed_avg "
+            f"returns, but is a {type(process).__name__}."
+        )
+    rounds = option_checks.whole_number(rounds, "rounds", least=0)
+    evaluate_every = option_checks.whole_number(evaluate_every, "evaluate_every")
+    _check_evaluate(evaluate)
+    if seed is not None:
+        seed = option_checks.whole_number(seed, "seed", least=None)
+    if clients_per_round is not None:
+        clients_per_round = option_checks.whole_number(clients_per_round, "clients_per_round")
+    wanted = best_round.from_options(monitor, mode, patience, evaluates=evaluate is not None)
+    callbacks = checked_callbacks(callbacks)
+    fixed = None if callable(clients) else as_list(clients, clients_per_round)
+    draw = sampler(clients if fixed is None else fixed, clients_per_round)
+
+    with contextlib.ExitStack() as stack:
+        folder, saved, study = None, None, {}
+        if checkpoint_dir is not None:
+            state_type = process.next.type_signature.parameter[0].member
+            folder = stack.enter_context(CheckpointFolder(checkpoint_dir, state_type))
+            saved, study = folder.load(), identity.describe(process, fixed, clients_per_round)
+        if saved is not None:
+            _check_resumable(saved, seed, rounds)
+            saved.study = identity.continued(saved.study, study)
+            run = Run(process, saved, folder, callbacks)
+            run.resume(wanted)
+        else:
+            state = process.initialize() if state is None else state
+            seed = secrets.randbits(128) if seed is None else seed
+            run = Run(process, Checkpoint(state, seed, [], study, best=wanted), folder, callbacks)
+            run.save()
+
+        try:
+            with progress(done=run.rounds, total=rounds) as advance:
+                while run.rounds < rounds and not run.reason_to_stop(patience):
+                    number = run.rounds + 1
+                    evaluation = None if number % evaluate_every else evaluate
+                    advance(run.next_round(draw(run.latest.seed, number), evaluation))
+                    if wanted is not None:
+                        best_round.check_is_measured(wanted.monitor, run.latest.rows)
+        except KeyboardInterrupt as interrupt:
+            interrupt.history = run.history()  # type: ignore[attr-defined]
+            announce(
+                f"Interrupted after round {run.rounds}. The exception's `history` has the run so "
+                "far: in a notebook, that is sys.last_value.history."
+            )
+            raise
+        except PolicyError as refusal:
+            refusal.history = run.history()  # type: ignore[attr-defined]
+            raise
+    if run.rounds < rounds:
+        announce(f"Stopped after round {run.rounds}: {run.reason_to_stop(patience)}.")
+    return run.history()
+
+
+def _check_evaluate(evaluate: Any) -> None:
+    body = "evaluation(weights, clients)"
+    option_checks.optional_function(evaluate, "evaluate", ("weights",), body)
+    if isinstance(evaluate, tff.Computation):
+        parameter = evaluate.type_signature.parameter
+        fields = parameter if isinstance(parameter, tff.StructType) else ()
+        if any(getattr(field, "placement", None) is tff.CLIENTS for field in fields):
+            raise ArgumentError(
+                "evaluate is given only the weights, but this one needs clients. Pass "
+                f"`lambda weights: {body}`."
+            )
+
+
+def _check_resumable(run: Checkpoint, seed: int | None, rounds: int) -> None:
+    if seed is not None and seed != run.seed:
+        raise ArgumentError(
+            f"checkpoint_dir holds a run with another seed than {seed}. Leave out seed to go on "
+            "with that run, or choose another folder for a new one."
+        )
+    if len(run.rows) > rounds:
+        warnings.warn(
+            f"checkpoint_dir already holds {len(run.rows)} rounds, more than the {rounds} asked "
+            "for. All of them are returned.",
+            stacklevel=3,
+        )
+
+
+class Run:
+    """`latest` is replaced in one step, so that an interrupt finds state and rows in agreement."""
+
+    def __init__(
+        self,
+        process: Any,
+        latest: Checkpoint,
+        folder: CheckpointFolder | None,
+        callbacks: Sequence[Callback],
+    ) -> None:
+        self.latest = latest
+        self._process, self._folder, self._callbacks = process, folder, callbacks
+        self._last_round: CallReport | None = None
+
+    @property
+    def rounds(self) -> int:
+        return len(self.latest.rows)
+
+    def resume(self, wanted: Best | None) -> None:
+        """Without `wanted`, the run goes on with the monitor that it had."""
+        latest, best = self.latest, self.latest.best
+        if wanted and (not best or (best.monitor, best.mode) != (wanted.monitor, wanted.mode)):
+            check_is_measured(wanted.monitor, latest.rows)
+            latest.best = best = functools.reduce(Best.after, latest.rows, wanted)
+        if best and best.round and self._folder:
+            is_latest = best.round == self.rounds
+            latest.best_state = latest.state if is_latest else self._folder.load_state(best.round)
+            if latest.best_state is None:
+                warnings.warn(
+                    f"Round {best.round} is the best so far by {best.monitor}, but checkpoint_dir "
+                    "no longer has its weights. best_weights is None until a round does better.",
+                    stacklevel=3,
+                )
+        if not latest.callbacks_done:
+            self._call_back()
+
+    def reason_to_stop(self, patience: int | None) -> str | None:
+        if (best := self.latest.best) and best.has_run_out_of(patience):
+            return f"{best.monitor} has not improved since round {best.round or 0}"
+        return None if self.latest.callbacks_done else "a callback returned True"
+
+    def next_round(self, clients: list[Any], evaluate: Callable[[Any], Any] | None) -> Row:
+        latest, started = self.latest, time.monotonic()
+        with call_reports.collecting() as calls:
+            state, metrics = self._process.next(latest.state, clients)
+        report, evaluation = _report(calls, len(clients), time.monotonic() - started), None
+        unaffordable = None
+        if evaluate is not None:
+            weights = self._process.get_model_weights(state)
+            with call_reports.collecting() as evaluating:
+                try:
+                    evaluation = evaluate(weights)
+                except PolicyError as refusal:
+                    if facts(refusal).rule != "budget":
+                        raise
+                    unaffordable = refusal  # The round is paid for, and could not be run again.
+            report[f"{EVALUATION}dropped"] = _dropped(evaluating)
+        row = {**make_row(self.rounds + 1, metrics, evaluation), REPORT: report}
+        best = latest.best and latest.best.after(row)
+        self._last_round = max(calls, key=lambda call: call.clients, default=None)
+        self.latest = dataclasses.replace(
+            latest,
+            state=state,
+            rows=[*latest.rows, row],
+            best=best,
+            best_state=state if best and best.round == row["round"] else latest.best_state,
+            callbacks_done=False,
+        )
+        try:
+            self._call_back()
+        finally:  # A callback that fails must not cost the round.
+            self.save()
+        if unaffordable is not None:
+            raise unaffordable
+        _warn_of_trouble(row, best)
+        return row
+
+    def save(self) -> None:
+        if self._folder is not None:
+            self._folder.save(self.latest)
+
+    def history(self) -> History:
+        latest, weights_of = self.latest, self._process.get_model_weights
+        history = History(
+            latest.state,
+            weights_of(latest.state),
+            latest.rows,
+            latest.best.round if latest.best else None,
+            None if latest.best_state is None else weights_of(latest.best_state),
+        )
+        if self._last_round is not None:
+            # Evaluating and fetching the weights are calls too, but not the one people ask about.
+            call_reports.current_factory().last_call = self._last_round
+        return history
+
+    def _call_back(self) -> None:
+        latest = self.latest
+        weights = self._process.get_model_weights(latest.state) if self._callbacks else None
+        latest.callbacks_done = not any_says_stop(self._callbacks, latest.rows[-1], weights)
+
+
+def _report(calls: Sequence[CallReport], clients: int, seconds: float) -> dict[str, Any]:
+    dropped = _dropped(calls)
+    report = {"clients": clients - len(dropped), "dropped": dropped, "seconds": seconds}
+    if calls:  # Other runtimes do not count their traffic.
+        report["clients"] = max(call.clients for call in calls)
+        report["bytes_sent"] = sum(call.bytes_sent for call in calls)
+        report["bytes_received"] = sum(call.bytes_received for call in calls)
+    return report
+
+
+def _dropped(calls: Sequence[CallReport]) -> list[str | int]:
+    return list(dict.fromkeys(client for call in calls for client in call.dropped))
+
+
+def _warn_of_trouble(row: Row, best: Best | None) -> None:
+    if best and best.monitor in row and lost_clients(row, best.monitor):
+        warnings.warn(
+            f"A value of {best.monitor} that lacks dropped clients cannot be compared with the "
+            "others, so it counts neither for the best round nor towards patience.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+    # For TFF's own processes. Ours warn by themselves.
+    if row.get("finalizer/update_non_finite"):
+        warnings.warn(
+            "This round learnt nothing, because a client's training gave NaN or infinity. Look for "
+            "infinite or missing values in the data, or lower the learning rate.",
+            RuntimeWarning,
+            stacklevel=4,
+        )
+
+
+def sampler(clients: Any, count: int | None) -> Callable[[int, int], list[Any]]:
+    """Returns a function from the seed and the round to that round's clients."""
+    if callable(clients):
+        option_checks.optional_function(
+            clients, "clients", ("round_number",), "federation.client_ids"
+        )
+    elif not clients:
+        raise ArgumentError("clients is empty. Check that the workers have found their data.")
+
+    def draw(seed: int, number: int) -> list[Any]:
+        candidates = as_list(clients(number), count) if callable(clients) else clients
+        if count is None:
+            return candidates
+        # A generator for each round leaves nothing to save. Python hashes the text with SHA-512.
+        positions = random.Random(f"{seed}/{number}").sample(range(len(candidates)), count)
+        return [candidates[position] for position in sorted(positions)]
+
+    return draw
+
+
+def as_list(clients: Any, count: int | None) -> list[Any]:
+    single = (str, bytes, Mapping, tf.data.Dataset)
+    if isinstance(clients, single) or not isinstance(clients, Iterable):
+        raise ArgumentError(
+            "clients must be a list with an entry for each client, or a function from the round "
+            f"to such a list, but gives a {type(clients).__name__}. For one client, pass [client]."
+        )
+    # A set's order changes from process to process, and a resumed run would draw other clients.
+    listed = sorted(clients, key=str) if isinstance(clients, (set, frozenset)) else list(clients)
+    if count is not None and count > len(listed):
+        raise ArgumentError(
+            f"clients_per_round is {count}, but there are only {len(listed)} clients."
+        )
+    return listed

@@ -1,1 +1,0 @@
-"""Aggregators that a minority of wrong updates cannot lead far astray."""
