@@ -184,7 +184,7 @@ def _import() -> str:
 
 def _devices() -> str:
     from fedexec._tff import tf
-    from fedexec.worker.devices import list_devices, prepare_device
+    from fedexec.worker.process import list_devices, prepare_device
 
     prepare_device(None)  # Or this process would take the GPU's memory from the worker.
     names = list_devices()

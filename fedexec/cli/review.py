@@ -12,16 +12,19 @@ from typing import Any
 
 from fedexec.cli import format_table
 from fedexec.cli.flags import add_flags, read_flags
-from fedexec.consent import policy_warnings
-from fedexec.consent.audit_summary import AuditSummary
-from fedexec.consent.review import Review
-from fedexec.consent.store import Unreadable
-from fedexec.consent.study import DAMAGED, Study
-from fedexec.consent.study_text import NO_NAME, full_text, minute, one_line, short_title
 from fedexec.data.data_options import option
 from fedexec.display import printable
 from fedexec.errors import ArgumentError, facts
-from fedexec.privacy.ledger import Ledger
+from fedexec.policy.consent.review import (
+    AuditSummary,
+    Review,
+    warnings_if_approved,
+    warnings_if_closed,
+    warnings_of_site,
+)
+from fedexec.policy.consent.study import DAMAGED, Study, Unreadable
+from fedexec.policy.consent.study_text import NO_NAME, full_text, minute, one_line, short_title
+from fedexec.policy.ledger import Ledger
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +113,7 @@ def run_list(arguments: argparse.Namespace) -> int:
     ]
     header = ("ID", "STATUS", "RECEIVED (UTC)", "FROM", "TITLE")
     print(format_table(header, rows) if rows else f"There are no studies in {store.folder.parent}.")
-    _warn([*faults, *policy_warnings.of_site(review)])
+    _warn([*faults, *warnings_of_site(review)])
     return 0
 
 
@@ -118,7 +121,7 @@ def run_show(arguments: argparse.Namespace) -> int:
     review = _review(arguments)
     study = review.study(arguments.id)
     # In the text itself, which may be saved and handed to whoever decides.
-    warnings = list(policy_warnings.if_approved(review, study))
+    warnings = list(warnings_if_approved(review, study))
     print(full_text(study, review.store.descriptions(study), warnings))
     return 0
 
@@ -129,7 +132,7 @@ def run_approve(arguments: argparse.Namespace) -> int:
     review.approve(study, arguments.note, arguments.until)
     who = one_line(study.coordinator, "anyone who can reach the worker")
     print(f"Approved {study.id} for {who}, until {arguments.until or 'it is revoked'}.")
-    _warn(policy_warnings.if_approved(review, study))
+    _warn(warnings_if_approved(review, study))
     return 0
 
 
@@ -137,7 +140,7 @@ def run_reject(arguments: argparse.Namespace) -> int:
     review = _review(arguments)
     review.reject(study := review.study(arguments.id), arguments.note)
     print(f"Rejected {study.id}.")
-    _warn(policy_warnings.if_closed(review, study))
+    _warn(warnings_if_closed(review, study))
     return 0
 
 
@@ -145,7 +148,7 @@ def run_revoke(arguments: argparse.Namespace) -> int:
     review = _review(arguments)
     review.revoke(study := review.study(arguments.id), arguments.note)
     print(f"Revoked {study.id}, from its next call on.")
-    _warn(policy_warnings.if_closed(review, study))
+    _warn(warnings_if_closed(review, study))
     return 0
 
 

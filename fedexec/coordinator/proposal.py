@@ -11,7 +11,6 @@ from typing import Any
 
 from fedexec.concurrency.blocking import interruptibly
 from fedexec.concurrency.threads import finish, run_all
-from fedexec.consent.study import APPROVED, PENDING, REJECTED, check_claims
 from fedexec.coordinator.catalogue import MOST_ASKED_AT_ONCE
 from fedexec.coordinator.proposed_stages import add_programs
 from fedexec.coordinator.remote_factory import RemoteExecutorFactory
@@ -23,6 +22,7 @@ from fedexec.errors import (
     PolicyError,
     WorkerUnavailableError,
 )
+from fedexec.policy.consent.study import APPROVED, PENDING, REJECTED, check_claims
 from fedexec.transport.connection import Connection
 from fedexec.transport.streaming.client import StreamingConnection
 from fedexec.transport.streaming.conversation import Traffic

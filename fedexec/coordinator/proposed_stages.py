@@ -6,7 +6,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fedexec._tff import Executor, tff
-from fedexec.consent.dry_run import DryExecutor, DryStrategy, blank, dry_stack
 from fedexec.coordinator.recording import Recording
 from fedexec.errors import ArgumentError
 from fedexec.executors.base import LayerValue, named_elements
@@ -17,6 +16,7 @@ from fedexec.executors.strategies.lowering import lower
 from fedexec.executors.strategies.strategy import Stage
 from fedexec.language import values
 from fedexec.language.arguments import conform
+from fedexec.policy.consent.dry_run import DryExecutor, DryStrategy, blank, dry_stack
 from fedexec.transport.streaming import encoding
 from fedexec.transport.streaming.protocol_pb2 import Batch, Proposal
 

@@ -1,21 +1,65 @@
-"""Gaussian noise without floating point, from the operating system's randomness.
+"""The chance in a private sum: who is drawn, and the noise on the clipped total.
 
-This is algorithm N of Karney, "Sampling exactly from the normal distribution" (2016), for many
-draws at once. A uniform deviate is 64 random bits. The names of the steps are the paper's.
+Sums are clipped, added and noised in integers, where no rounding can show what they were made of.
+The floor of an integer plus a normal draw is that integer plus the draw's floor. So what leaves is
+a function of the Gaussian mechanism's output, and that mechanism's accounting holds for it.
+
+The noise is algorithm N of Karney, "Sampling exactly from the normal distribution" (2016), for many
+draws at once. A uniform deviate is 64 of the system's random bits. The steps' names are Karney's.
 """
 
 from __future__ import annotations
 
 import decimal
+import math
 import os
+from typing import Any
 
 import numpy as np
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from fedexec.concurrency import cancellation
+from fedexec.privacy.settings import Privacy
 
+# `clip_norm` is at most 2**31 steps, so 2**31 people and their noise fit an int64.
+_STEP_BITS = 31
+# More than a float64's rounding can take from the norm of 2**31 values.
+_MARGIN = 1 - 2.0**-21
 _EXP_MINUS_HALF = np.uint64(int(decimal.Context(prec=40).exp(decimal.Decimal("-0.5")) * 2**64))
 _LARGEST = np.uint64(2**64 - 1)
 _AT_ONCE = 2**16
+
+
+class FixedPoint:
+    """Counts in steps of which the noise's standard deviation is a power of two."""
+
+    def __init__(self, privacy: Privacy) -> None:
+        self._clip_norm, self._multiplier = privacy.clip_norm, privacy.noise_multiplier
+        multiplier = self._multiplier or 1.0
+        self._bits = _STEP_BITS + math.floor(math.log2(multiplier))
+        self._steps_in_norm = 2.0**self._bits / multiplier
+
+    def clipped(self, values: np.ndarray) -> np.ndarray | None:
+        """One person's float64 result in steps, or None if it is not finite."""
+        with np.errstate(all="ignore"):
+            norm = math.sqrt(values @ values)
+            if not math.isfinite(norm):
+                if not np.isfinite(values).all():
+                    return None
+                values = values / np.abs(values).max() * self._clip_norm
+                norm = math.sqrt(values @ values)
+            return self.scaled(values, norm)
+
+    def scaled(self, values: np.ndarray, norms: Any) -> np.ndarray:
+        """Values in steps, given the norm of each one's person. Rounding is towards zero."""
+        factors = self._steps_in_norm / np.maximum(norms / _MARGIN, self._clip_norm)
+        return (values * factors).astype(np.int64)
+
+    def noised(self, total: np.ndarray) -> np.ndarray:
+        """From a sum in steps to what may leave, in the results' own unit."""
+        if self._multiplier:
+            total = (total + floored_gaussian(len(total), self._bits)) + 0.5
+        return total * (self._clip_norm / self._steps_in_norm)
 
 
 def floored_gaussian(count: int, bits: int) -> np.ndarray:
@@ -72,3 +116,17 @@ def _trial(k: np.ndarray, x: np.ndarray) -> np.ndarray:
         going, previous = going[goes_on], drawn[goes_on]
         is_even[going] ^= True
     return is_even
+
+
+class Sample:
+    """One call's Poisson draw. A person's lot is a keyed hash: the same in every client."""
+
+    def __init__(self, rate: float) -> None:
+        self._highest = np.uint64(int(rate * 2**64) - 1)
+        self._cipher = Cipher(algorithms.AES(os.urandom(32)), modes.ECB())
+
+    def has(self, people: np.ndarray) -> np.ndarray:
+        blocks = np.zeros((len(people), 2), np.uint64)
+        blocks[:, 0] = people
+        lots = np.frombuffer(self._cipher.encryptor().update(blocks.tobytes()), np.uint64)
+        return lots[::2] <= self._highest

@@ -1,11 +1,23 @@
-"""Takes a marked graph apart: its settings, what it reads, and the rest, which reads nothing."""
+"""A graph that runs for each person: how it is marked, and how a worker takes it apart.
+
+A function of `(shared values, client's ID)` marks its result, and is mapped over the clients and
+summed. The mark is a site call that no worker binds. So the graph runs only where the worker's own
+code takes it apart, and never as a plain sum.
+
+The run for one person must tell nothing to the run for another. Otherwise one person could move
+everyone's results, and clipping each would bound nothing. The loader already gives each run
+variables and tables of its own.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Mapping, Sequence
+from typing import Any
 
+from fedexec._tensorflow import op_definition
 from fedexec._tff import tf, tff
 from fedexec.data.request import DATASET_SERVICE, Field, Request
 from fedexec.errors import ComputationError
@@ -16,20 +28,44 @@ from fedexec.graphs.nodes import (
     NodeDef,
     add_node,
     all_nodes,
+    bodies,
     producer,
     types_attr,
 )
 from fedexec.graphs.running.as_function import Signature
-from fedexec.graphs.safety import check, files
+from fedexec.graphs.safety import check, files, isolate
 from fedexec.language import datasets, syntax
-from fedexec.privacy import isolation, settings
-from fedexec.privacy.marking import PRIVATE_SERVICE
+from fedexec.privacy import settings
 from fedexec.site_stats import request as statistics
 
+PRIVATE_SERVICE = "data/private/1"
 _ONE_READ = (
     "it must read the site once, with fedexec.client_dataset and the client's ID as it is, outside "
     "any loop or branch. It can use no file, metadata, client state or Cohort.features"
 )
+# They leave the places that no index names as they find them.
+STITCHES = ("DynamicStitch", "ParallelDynamicStitch")
+_SHARED = frozenset(
+    {"Timestamp", "TensorArrayV3", "TensorArrayGradV3", "TensorArrayGradWithShape", *isolate.QUEUES}
+)
+# These turn a handle into bytes, which show a counter of the process, or bytes into a handle.
+_NOT_FOR_HANDLES = frozenset(
+    {
+        *("AsString", "CompressElement", "Fingerprint", "SerializeTensor", "StringFormat"),
+        *("SerializeSparse", "SerializeManySparse", "DeserializeSparse", "DeserializeManySparse"),
+        *("Bitcast", "Const", "ParseTensor", "UncompressElement"),
+    }
+)
+_HANDLES = {tf.resource.as_datatype_enum, tf.variant.as_datatype_enum}
+_INT32 = AttrValue(type=tf.int32.as_datatype_enum)
+
+
+def for_each_person(result: Any, privacy: settings.Privacy) -> Any:
+    """Makes the graph that is being traced one to run for each person, and not each client."""
+    with tf.control_dependencies(
+        site_calls.site_call(PRIVATE_SERVICE, [settings.to_json(privacy)], [tf.bool])
+    ):
+        return tf.nest.map_structure(tf.identity, result)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,7 +116,7 @@ def _take_apart(function: syntax.Graph) -> PersonGraph | None:
     given = [producer(name) for name in function.input_names]
     if not given or _origin(read, -1, nodes).name != given[-1]:
         raise not_private(_ONE_READ)
-    if reason := isolation.objection(graph):
+    if reason := _shared_between_people(graph):
         raise not_private(reason)
 
     privacy = settings.from_json(_text(mark, nodes))
@@ -92,7 +128,7 @@ def _take_apart(function: syntax.Graph) -> PersonGraph | None:
 
     fed = _feed(graph, read, request.fields if isinstance(request, Request) else ())
     _become(mark, "Const", tf.bool).attr["value"].tensor.CopyFrom(tf.make_tensor_proto(True))
-    isolation.refuse_gaps(graph)
+    _refuse_gaps(graph)
     signature = Signature(
         [*function.input_names, *fed],
         function.output_names,
@@ -154,3 +190,55 @@ def _become(node: NodeDef, op: str, dtype: tf.DType) -> NodeDef:
     node.ClearField("attr")
     node.attr["dtype"].type = dtype.as_datatype_enum
     return node
+
+
+def _shared_between_people(graph: GraphDef) -> str | None:
+    for node in all_nodes(graph):
+        definition = op_definition(node.op)
+        if definition is not None and any(attr.name == "seed" for attr in definition.attr):
+            return (
+                f"the op {node.op} carries its random state from one person to the next. Use "
+                "Keras's random layers, or tf.random's stateless functions"
+            )
+        if node.op in check.PRINT_OPS:
+            return "it prints. Take out tf.print"
+        if node.op in _SHARED or (node.op in _NOT_FOR_HANDLES and _HANDLES & _types(node)):
+            return f"through the op {node.op}, one person's run could learn of another's"
+    return None
+
+
+def _types(node: NodeDef) -> set[int]:
+    found = ((value.type, value.tensor.dtype, *value.list.type) for value in node.attr.values())
+    return {dtype for dtypes in found for dtype in dtypes}
+
+
+def _refuse_gaps(graph: GraphDef) -> None:
+    """Makes a stitch fail if its indices leave a gap, which would hold an earlier run's memory."""
+    for nodes, in_function in bodies(graph):
+        for node in [n for n in nodes if n.op in STITCHES]:
+            node.input.append(f"^{_assert_no_gap(nodes, node, in_function)}")
+
+
+def _assert_no_gap(nodes: Any, stitch: NodeDef, in_function: bool) -> str:
+    taken = {node.name for node in nodes}
+    prefix = f"{stitch.name}/fedexec_"
+    while any(name.startswith(prefix) for name in taken):
+        prefix += "_"
+
+    def add(op: str, output: str, *inputs: str, **attrs: AttrValue) -> str:
+        name = add_node(nodes, f"{prefix}{len(nodes)}", op, inputs, **attrs).name
+        return f"{name}:{output}:0" if in_function and output else name
+
+    def constant(value: Any) -> str:
+        tensor = AttrValue(tensor=tf.make_tensor_proto(value, tf.int32))
+        return add("Const", "output", value=tensor, dtype=_INT32)
+
+    typed = functools.partial(add, T=_INT32)
+    count, zero, flat = stitch.attr["N"].i, constant(0), constant([-1])
+    parts = [typed("Reshape", "output", indices, flat) for indices in stitch.input[:count]]
+    # With -1 among them, indices without a gap are two more in number than their greatest.
+    joined = typed("ConcatV2", "output", flat, *parts, zero, N=AttrValue(i=len(parts) + 1))
+    distinct = typed("Size", "output", typed("Unique", "y", joined))
+    wanted = typed("AddV2", "z", typed("Max", "output", joined, zero), constant(2))
+    shown = AttrValue(list={"type": [_INT32.type]})
+    return add("Assert", "", typed("Equal", "z", distinct, wanted), distinct, T=shown)

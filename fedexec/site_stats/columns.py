@@ -6,9 +6,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fedexec.errors import ArgumentError
 from fedexec.site_stats.request import Request
-from fedexec.site_stats.rows import Rows
+from fedexec.site_stats.rows import Rows, check_rising
 
 # Each quartile lies between two values, and each round cuts the range of each into as many parts.
 TARGETS = 6
@@ -77,8 +76,3 @@ def bin_numbers(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
 def bins(rows: Rows, request: Request, edges: np.ndarray) -> np.ndarray:
     numbers = bin_numbers(rows.value(request.values[0]), edges)
     return np.bincount(numbers[numbers >= 0], minlength=request.length)
-
-
-def check_rising(edges: np.ndarray) -> None:
-    if not np.all(edges[1:] > edges[:-1]):
-        raise ArgumentError("Edges and times must rise.")

@@ -12,7 +12,7 @@ import pandas as pd
 from fedexec.concurrency import cancellation
 from fedexec.data.convert.levels import level_key
 from fedexec.data.holdout import is_held_out
-from fedexec.errors import DataError
+from fedexec.errors import ArgumentError, DataError
 from fedexec.site_stats.expressions import Expression, evaluate
 from fedexec.site_stats.request import Request
 
@@ -110,3 +110,8 @@ def _floats(column: pd.Series, kind: Any) -> np.ndarray:
             _detail=f"The value is {column.iloc[strangers.argmax()]!r}.",
         )
     return values
+
+
+def check_rising(edges: np.ndarray) -> None:
+    if not np.all(edges[1:] > edges[:-1]):
+        raise ArgumentError("Edges and times must rise.")

@@ -12,9 +12,8 @@ import numpy as np
 import pandas as pd
 
 from fedexec.errors import DataError
-from fedexec.site_stats.columns import check_rising
 from fedexec.site_stats.request import Request
-from fedexec.site_stats.rows import Rows
+from fedexec.site_stats.rows import Rows, check_rising
 
 
 def events_of(rows: Rows, request: Request) -> np.ndarray:

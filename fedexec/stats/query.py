@@ -14,11 +14,11 @@ from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError, DataError
 from fedexec.graphs.site_calls import site_call
 from fedexec.privacy import settings
-from fedexec.privacy.marking import for_each_person
+from fedexec.privacy.person_graph import for_each_person
 from fedexec.site_stats import distinct
 from fedexec.site_stats.expressions import Expression, columns_in
 from fedexec.site_stats.request import STATISTIC_SERVICE, Request
-from fedexec.site_stats.steps import HEADER, step_of
+from fedexec.site_stats.service import HEADER, step_of
 from fedexec.stats.columns import Kind, kind_of
 from fedexec.stats.user_warnings import warn
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
+from fedexec.policy.ledger import Ledger
 from fedexec.policy.rules import Policy, refusal
-from fedexec.privacy.ledger import Ledger
 from fedexec.worker.worker_options import WorkerOptions
 
 

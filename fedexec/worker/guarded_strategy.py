@@ -11,20 +11,19 @@ from typing import TYPE_CHECKING, Any
 
 from fedexec._tff import tff
 from fedexec.concurrency import cancellation
-from fedexec.consent.description.sizes import DescribedSizes
 from fedexec.executors.strategies import plan, secure_sums
 from fedexec.executors.strategies.strategy import Stage, Strategy
 from fedexec.graphs.safety import check, reads
 from fedexec.language import syntax
+from fedexec.policy import disclosure
+from fedexec.policy.analysis import NOT_PRIVATE, reads_plainly, statistic_in
 from fedexec.policy.audit import Entry
+from fedexec.policy.consent.description.sizes import DescribedSizes
+from fedexec.policy.counting import PeopleCount
 from fedexec.policy.fingerprints import Fingerprints, dataset_graphs
-from fedexec.policy.listing import lists_values
+from fedexec.policy.graph_flow import lists_values
 from fedexec.policy.rules import Policy, refusal
-from fedexec.privacy.recognition import NOT_PRIVATE, reads_plainly
-from fedexec.site_stats import disclosure
-from fedexec.site_stats.recognition import statistic_in
 from fedexec.site_stats.request import Request
-from fedexec.worker.people_count import PeopleCount
 
 if TYPE_CHECKING:
     from fedexec.worker.proposals.keeping import Proposals

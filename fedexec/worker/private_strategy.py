@@ -15,10 +15,9 @@ from fedexec.display import printable
 from fedexec.errors import DataError, PolicyError
 from fedexec.executors.strategies import plan
 from fedexec.executors.strategies.strategy import Stage
+from fedexec.policy import analysis
 from fedexec.policy.rules import refusal
-from fedexec.privacy import recognition
-from fedexec.privacy.mechanism import Mechanism
-from fedexec.privacy.recognition import PrivateSum
+from fedexec.privacy.mechanism import Mechanism, PrivateSum, private_sums
 from fedexec.site_stats import request as statistics
 from fedexec.worker.budget import SiteBudget
 from fedexec.worker.guarded_strategy import GuardedStrategy
@@ -45,9 +44,9 @@ class PrivateStrategy(GuardedStrategy):
             self._ran_without_budget = True
         elif self._ran_without_budget:
             raise self._refusal("the call began before the site had a budget. Run it again", roots)
-        elif recognition.reads_plainly(roots):
-            raise self._refusal(recognition.NOT_PRIVATE, roots)
-        elif recognition.may_show_memory(roots):
+        elif analysis.reads_plainly(roots):
+            raise self._refusal(analysis.NOT_PRIVATE, roots)
+        elif analysis.may_show_memory(roots):
             raise self._refusal("outside a private sum, DynamicStitch could show old memory", roots)
         super()._check(roots)
 
@@ -60,10 +59,10 @@ class PrivateStrategy(GuardedStrategy):
         """Only a budget makes up for the checks of each bin that a private histogram skips."""
         if self.policy.budget is None:
             return super()._statistic_in(roots)
-        return recognition.private_statistic_in(roots)
+        return analysis.private_statistic_in(roots)
 
     async def run_stage(self, stage: Stage) -> dict[plan.Node, Any]:
-        if not (sums := recognition.private_sums(stage)):
+        if not (sums := private_sums(stage)):
             return await super().run_stage(stage)
         await self._settle(stage.sinks)
         return {asked.sink: await self._aggregate(asked) for asked in sums}

@@ -27,6 +27,7 @@ from fedexec.graphs.running.loader import GraphLoader
 from fedexec.graphs.safety.files import FileAccess
 from fedexec.language import caches, sql_clients, syntax
 from fedexec.policy.audit import Entry
+from fedexec.policy.counting import ReadTracker
 from fedexec.privacy.mechanism import Mechanism
 from fedexec.site_stats import service as summaries
 from fedexec.transport import wire_errors
@@ -36,11 +37,10 @@ from fedexec.transport.streaming.protocol_pb2 import Error
 from fedexec.worker.admission import Admission
 from fedexec.worker.calls import Calls
 from fedexec.worker.client_state import state_services
-from fedexec.worker.devices import prepare_device
 from fedexec.worker.masks import Masker
 from fedexec.worker.private_strategy import PrivateStrategy
+from fedexec.worker.process import prepare_device
 from fedexec.worker.proposals.keeping import Proposals
-from fedexec.worker.read_tracking import ReadTracker
 from fedexec.worker.records import Records
 from fedexec.worker.session import Session
 from fedexec.worker.worker_options import WorkerOptions

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import gc
+import hashlib
 import os
 import signal
 import socket
@@ -19,13 +20,12 @@ from grpc_health.v1 import health, health_pb2_grpc
 from fedexec.compat import for_workers
 from fedexec.concurrency.threads import start_thread
 from fedexec.errors import ArgumentError
-from fedexec.transport.channels import addresses, tls
+from fedexec.pki.folders import MemberFolder
+from fedexec.transport.channels import addresses, sockets, tls, tunnel
 from fedexec.transport.channels.private_sockets import PrivateSocket
 from fedexec.transport.streaming import framing
-from fedexec.worker import crashes, join
 from fedexec.worker.admission import Admission
-from fedexec.worker.metrics import Metrics
-from fedexec.worker.records import Records
+from fedexec.worker.records import Metrics, Records
 from fedexec.worker.worker_options import WorkerOptions
 
 if TYPE_CHECKING:
@@ -36,6 +36,8 @@ GRACE_SECONDS = 25.0
 _RELEASE_MEMORY_AFTER_SECONDS = 10.0
 _LAST_WORDS_SECONDS = 1.0
 _DAY = 24 * 60 * 60
+_DIAL_SECONDS = 10.0
+_LONGEST_PAUSE = 2.0
 
 
 def serve(options: WorkerOptions, *, cluster_name: str | None = None) -> NoReturn:
@@ -74,7 +76,7 @@ class _Worker:
         gc.disable()  # Until `tune_process`: imports leave little garbage among much else.
         for_workers.import_tff()
         from fedexec.graphs.speed import speedups
-        from fedexec.worker import tuning
+        from fedexec.worker import process
         from fedexec.worker.runtime import Runtime
         from fedexec.worker.streaming_service import StreamingService
         from fedexec.worker.tff_service import TffService
@@ -83,8 +85,8 @@ class _Worker:
         logging.use_absl_handler()
         # A cluster's output reaches its user, who wants no line for each call.
         logging.set_verbosity(logging.WARNING if cluster_name else logging.INFO)
-        tuning.tune_process(options.cores)
-        self._release_memory, self._released, self._next_warning = tuning.release_memory, 0.0, 0.0
+        process.tune_process(options.cores)
+        self._release_memory, self._released, self._next_warning = process.release_memory, 0.0, 0.0
         self._runtime: Runtime = Runtime(
             options, self._admission, records, trusted=cluster_name is not None
         )
@@ -92,7 +94,7 @@ class _Worker:
             logging.info("The speed-up of %s is off: %s.", speedup, reason)
         name = options.name or cluster_name or ""
         if options.join is not None:
-            name = join.joining_name(options, self._admission.credentials)
+            name = _joining_name(options, self._admission.credentials)
         self._streaming = StreamingService(self._runtime, name)
         self._tff = TffService(self._runtime)
         self._health = health.HealthServicer()
@@ -101,7 +103,7 @@ class _Worker:
         self._stopping = threading.Event()
         self._serve_metrics(metrics, options)
         self._warn_of_expiry()
-        crashes.on_crash(self._last_words)
+        process.on_crash(self._last_words)
         self._server.start()
         if options.join and self._private:
             self._join(options.join, name, self._private.path)
@@ -161,7 +163,7 @@ class _Worker:
 
     def _join(self, coordinator: str, name: str, own_socket: str) -> None:
         arguments = coordinator, name, self._admission.credentials, own_socket, self._stopping
-        start_thread(join.keep_joined, *arguments, name="join")
+        start_thread(_keep_joined, *arguments, name="join")
 
     def _serve_metrics(self, metrics: Metrics, options: WorkerOptions) -> None:
         if (wanted := options.metrics_address()) is None:
@@ -180,3 +182,45 @@ class _Worker:
             self._next_warning = time.time() + _DAY
             if warning := self._admission.credentials.current().own.expiry_warning():
                 logging.warning("%s", warning)
+
+
+def _joining_name(options: WorkerOptions, credentials: MemberFolder | None) -> str:
+    """A coordinator knows a returning worker by this, so it should survive a restart."""
+    if options.name:
+        return options.name
+    if credentials is not None:
+        return credentials.current().own.certificate.name
+    source = os.path.abspath(options.data) if options.data else options.loader or str(os.getpid())
+    return f"{socket.gethostname()}-{hashlib.sha256(os.fsencode(source)).hexdigest()[:6]}"
+
+
+def _keep_joined(
+    coordinator: str,
+    name: str,
+    credentials: MemberFolder | None,
+    own_socket: str,
+    stopping: threading.Event,
+) -> None:
+    """Dials the coordinator for ever, on behalf of a worker that opens no port."""
+    pause, last_failure = 0.05, ""
+    while not stopping.is_set():
+        started = time.monotonic()
+        try:
+            pem = credentials.current().own.certificate.pem.decode() if credentials else ""
+            with _dial(coordinator) as outer, socket.socket(socket.AF_UNIX) as inner:
+                tunnel.keep_watch(outer)
+                outer.sendall(tunnel.Greeting(name, pem).encode())
+                inner.connect(own_socket)
+                tunnel.splice(inner, outer)
+            failure = "it has hung up"
+        except Exception as error:  # Whatever it was, the site must not stop dialling.
+            failure = repr(error)
+        if failure != last_failure and not stopping.is_set():
+            logging.info("Waiting for the coordinator at %s: %s.", coordinator, failure)
+        lasted = time.monotonic() - started > _LONGEST_PAUSE
+        pause, last_failure = 0.05 if lasted else min(2 * pause, _LONGEST_PAUSE), failure
+        stopping.wait(pause)
+
+
+def _dial(address: str) -> socket.socket:
+    return sockets.dial(address, sockets.https_proxy(address), _DIAL_SECONDS)

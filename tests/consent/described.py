@@ -9,10 +9,10 @@ import tensorflow_federated as tff
 
 from fedexec import DataError
 from fedexec import framework as fw
-from fedexec.consent.description.derive import describe
 from fedexec.executors.strategies import plan
 from fedexec.executors.strategies.strategy import Strategy
 from fedexec.language import datasets, values
+from fedexec.policy.consent.description.derive import describe
 from fedexec.policy.fingerprints import Fingerprints
 
 

@@ -11,7 +11,7 @@ import tensorflow_federated as tff
 
 import fedexec
 from fedexec import ArgumentError, DeadlineExceededError, PolicyError
-from fedexec.consent import study as states
+from fedexec.policy.consent import study as states
 from fedexec.transport.streaming.conversation import Traffic
 from fedexec.transport.streaming.protocol_pb2 import Message
 from harness.processes import PATIENCE

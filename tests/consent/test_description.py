@@ -9,9 +9,9 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
-from fedexec.consent.description.text import render
 from fedexec.graphs.site_calls import site_call
-from fedexec.privacy.marking import for_each_person
+from fedexec.policy.consent.description_text import render
+from fedexec.privacy.person_graph import for_each_person
 from fedexec.stats import parsing
 from fedexec.stats.features import Features
 from fedexec.stats.query import Query

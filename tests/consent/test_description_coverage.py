@@ -6,12 +6,12 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from fedexec import PolicyError
-from fedexec.consent.description.derive import describe
-from fedexec.consent.description.sizes import DescribedSizes
-from fedexec.consent.description.text import render
 from fedexec.executors.strategies import plan
 from fedexec.graphs import nodes
 from fedexec.language import builders, syntax
+from fedexec.policy.consent.description.derive import describe
+from fedexec.policy.consent.description.sizes import DescribedSizes
+from fedexec.policy.consent.description_text import render
 from fedexec.policy.fingerprints import Fingerprints
 from tests.consent.described import Seen
 from tests.security.sites import IDS, client_total
@@ -95,7 +95,7 @@ def test_no_edit_of_a_graph_changes_the_description_but_not_the_fingerprint():
 
 
 def test_a_plan_of_exponential_size_is_said_to_be_unknown(monkeypatch):
-    monkeypatch.setattr("fedexec.consent.description.held._MOST_STEPS", 10_000)
+    monkeypatch.setattr("fedexec.policy.outputs._MOST_STEPS", 10_000)
     node = gathered(syntax.as_function(client_total))[0]
     for _ in range(60):
         node = plan.Pack([None, None], [node, node])

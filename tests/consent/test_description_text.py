@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from fedexec.consent.description.text import render
+from fedexec.policy.consent.description_text import render
 
 KEPT = Path(__file__).parent / "kept" / "description-v1.json"
 
@@ -74,5 +74,7 @@ def test_a_name_stays_text(name):
 
 @pytest.mark.slow
 def test_it_needs_no_tensorflow():
-    code = "import sys, fedexec.consent.description.text; sys.exit('tensorflow' in sys.modules)"
+    code = (
+        "import sys, fedexec.policy.consent.description_text; sys.exit('tensorflow' in sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)

@@ -13,9 +13,8 @@ from pathlib import Path
 import pytest
 
 from fedexec.cli.main import main
-from fedexec.consent.review import Review
-from fedexec.consent.store import Store
-from fedexec.consent.study import Decision
+from fedexec.policy.consent.review import Review
+from fedexec.policy.consent.study import Decision, Store
 from fedexec.policy.rules import Policy
 from fedexec.worker.proposals.keeping import Proposals
 from fedexec.worker.worker_options import WorkerOptions

@@ -8,7 +8,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
-from fedexec.privacy.marking import for_each_person
+from fedexec.privacy.person_graph import for_each_person
 from harness.workers import Worker
 
 AMPLE = {"epsilon": 1e9, "delta": 1e-6}

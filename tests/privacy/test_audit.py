@@ -14,8 +14,8 @@ import tensorflow_federated as tff
 from scipy import stats
 
 import fedexec
-from fedexec.privacy import fixed_point, noise
-from fedexec.privacy.marking import for_each_person
+from fedexec.privacy import noise
+from fedexec.privacy.person_graph import for_each_person
 from harness import workers
 from tests.privacy.site import AMPLE, IDS, Site
 
@@ -92,7 +92,7 @@ def serve_without(argv, part):
     if part == "noise":
         noise.floored_gaussian = lambda count, bits: 0
     if part == "clipping":
-        fixed_point._MARGIN = HUGE
+        noise._MARGIN = HUGE
     return workers.serve(argv, {})
 
 

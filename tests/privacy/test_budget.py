@@ -10,7 +10,7 @@ import tensorflow_federated as tff
 
 import fedexec
 from fedexec import Privacy
-from fedexec.privacy.ledger import Ledger
+from fedexec.policy.ledger import Ledger
 from tests.privacy.site import AMPLE, IDS, WARDS, private_sum, total_of_a, ward_rows
 
 EDGES = [-9, 0, 9]

@@ -7,7 +7,7 @@ import tensorflow_federated as tff
 import fedexec
 from fedexec import Privacy
 from fedexec.learning import build_evaluation, build_fed_avg, train
-from fedexec.privacy.ledger import Ledger
+from fedexec.policy.ledger import Ledger
 from tests.privacy.site import AMPLE, WARDS, ward_rows
 
 PEOPLE = [(rows[["a", "b"]].values, rows.y.values) for _, rows in ward_rows().groupby("who")]

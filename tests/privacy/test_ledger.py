@@ -12,8 +12,8 @@ import pytest
 import fedexec
 from fedexec import Privacy
 from fedexec.cli.main import main
+from fedexec.policy.ledger import Ledger
 from fedexec.policy.rules import Budget, Policy
-from fedexec.privacy.ledger import Ledger
 from harness.processes import wait_for
 
 AMPLE = Budget(1e9, 1e-6)
@@ -105,7 +105,7 @@ def test_a_running_worker_notices_an_older_ledger(tmp_path):
 
 CHARGING = """
 import sys, fedexec
-from fedexec.privacy.ledger import Ledger, Budget
+from fedexec.policy.ledger import Ledger, Budget
 while True:
     Ledger(sys.argv[1]).charge(fedexec.Privacy(1, 5), Budget(1e9, 1e-6))
     assert "tensorflow" not in sys.modules

@@ -5,9 +5,7 @@ import pytest
 from scipy import stats
 
 import fedexec
-from fedexec.privacy.fixed_point import FixedPoint
-from fedexec.privacy.noise import floored_gaussian
-from fedexec.privacy.sampling import Sample
+from fedexec.privacy.noise import FixedPoint, Sample, floored_gaussian
 
 BY_CHANCE = 1e-8
 

@@ -8,7 +8,7 @@ import tensorflow_federated as tff
 
 import fedexec
 from fedexec import Privacy
-from fedexec.privacy.marking import for_each_person
+from fedexec.privacy.person_graph import for_each_person
 from tests.privacy.site import AMPLE, IDS, WARDS, private_sum, total_of_a, ward_rows
 
 ROWS = ward_rows()

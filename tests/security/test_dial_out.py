@@ -10,7 +10,7 @@ import pytest
 import fedexec
 from fedexec import ArgumentError, PolicyError, WorkerUnavailableError
 from fedexec.transport.channels import addresses, sockets, tunnel
-from fedexec.worker import join
+from fedexec.worker import server
 from harness.processes import PATIENCE, wait_for
 from tests.security.sites import VALUES, add_up, secure_total, total, write_data
 
@@ -168,7 +168,7 @@ def test_a_worker_dials_through_the_sites_proxy(monkeypatch):
         thread.start()
         monkeypatch.setenv("https_proxy", f"al:p%40ss@127.0.0.1:{proxy.getsockname()[1]}")
         monkeypatch.setenv("no_proxy", "")
-        join._dial("lab.invalid:8470").close()
+        server._dial("lab.invalid:8470").close()
         thread.join()
     assert requests[0].startswith(b"CONNECT lab.invalid:8470 ")
     assert b"Proxy-Authorization: Basic YWw6cEBzcw==" in requests[0]

@@ -17,7 +17,7 @@ from fedexec.graphs.running import joined, loaded
 from fedexec.graphs.running.loader import GraphLoader
 from fedexec.graphs.safety.files import FileAccess
 from fedexec.language import values
-from fedexec.worker.read_tracking import ReadTracker
+from fedexec.policy.counting import ReadTracker
 from tests.graphs.running import assert_identical
 
 IDS = tff.FederatedType(np.str_, tff.CLIENTS)

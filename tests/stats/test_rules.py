@@ -17,7 +17,7 @@ from fedexec.framework import RemoteExecutor
 from fedexec.graphs.site_calls import site_call
 from fedexec.policy.rules import STATISTICS
 from fedexec.site_stats.request import STATISTIC_SERVICE, STEPS, Request
-from fedexec.site_stats.steps import step_of
+from fedexec.site_stats.service import step_of
 from fedexec.stats import Cohort
 from fedexec.transport.channels.addresses import open_channel
 from tests.stats.study import CLIENTS, TRIAL

@@ -9,7 +9,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
-from fedexec.worker.devices import prepare_device
+from fedexec.worker.process import prepare_device
 from harness.processes import wait_for
 from tests.service import study
 

@@ -24,7 +24,7 @@ from fedexec.learning.keras import batches, randomness
 from fedexec.learning.keras.models import ModelFn, build_model, weights_type
 from fedexec.learning.keras.objective import MetricsFn, Objective
 from fedexec.learning.keras.tracing import PortableFunction, with_short_tracebacks
-from fedexec.privacy.marking import for_each_person
+from fedexec.privacy.person_graph import for_each_person
 from fedexec.privacy.settings import Privacy
 
 

@@ -20,8 +20,7 @@ from fedexec.learning.keras import randomness
 from fedexec.learning.keras.adapters import KerasAdapter
 from fedexec.learning.keras.objective import Objective, Reporter
 from fedexec.privacy import settings
-from fedexec.privacy.marking import for_each_person
-from fedexec.privacy.person_graph import person_graph
+from fedexec.privacy.person_graph import for_each_person, person_graph
 from fedexec.privacy.settings import Privacy
 
 # Keras's names for the totals to which an example adds at most 1.

@@ -10,7 +10,7 @@ from google.protobuf.message import Message
 
 from fedexec._tff import computation_pb2, tff
 from fedexec.errors import ArgumentError
-from fedexec.policy.graph_digest import digest, graph_digest
+from fedexec.policy.fingerprints import digest, graph_digest
 
 Study = dict[str, Any]
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from fedexec.consent import study as states
-from fedexec.consent.study import Study
+from fedexec.policy.consent import study as states
+from fedexec.policy.consent.study import Study
 from fedexec.policy.rules import Policy
 from fedexec.transport.streaming.protocol_pb2 import Decision
 

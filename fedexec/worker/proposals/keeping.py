@@ -13,17 +13,15 @@ from typing import Any
 from absl import logging
 
 from fedexec.concurrency.threads import finish
-from fedexec.consent import study as states
-from fedexec.consent.description.derive import describe
-from fedexec.consent.store import Store, Unreadable
-from fedexec.consent.study import Part, Study
 from fedexec.errors import PolicyError
 from fedexec.executors.strategies import plan
 from fedexec.language import syntax
+from fedexec.policy.analysis import private_statistic_in, statistic_in
 from fedexec.policy.audit import Entry
+from fedexec.policy.consent import study as states
+from fedexec.policy.consent.description.derive import describe
+from fedexec.policy.consent.study import Part, Store, Study, Unreadable
 from fedexec.policy.rules import Policy
-from fedexec.privacy.recognition import private_statistic_in
-from fedexec.site_stats.recognition import statistic_in
 from fedexec.transport.streaming import encoding
 from fedexec.transport.streaming.framing import ProtocolError, Received
 from fedexec.transport.streaming.protocol_pb2 import Decision

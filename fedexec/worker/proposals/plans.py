@@ -7,10 +7,10 @@ from typing import Any
 
 from fedexec._tff import Executor, tff
 from fedexec.concurrency import cancellation
-from fedexec.consent.dry_run import DryExecutor, DryStrategy, blank, dry_stack, slices
 from fedexec.executors.strategies import plan
 from fedexec.executors.strategies.strategy import Stage
 from fedexec.language.values import struct_of
+from fedexec.policy.consent.dry_run import DryExecutor, DryStrategy, blank, dry_stack, slices
 from fedexec.policy.fingerprints import Fingerprints
 from fedexec.transport.streaming import encoding
 from fedexec.transport.streaming.framing import ProtocolError

@@ -15,8 +15,7 @@ from fedexec.site_stats import columns, distinct, survival
 from fedexec.site_stats.expressions import Expression, columns_in
 from fedexec.site_stats.request import Request
 from fedexec.site_stats.rows import Rows
-from fedexec.site_stats.service import Answer
-from fedexec.site_stats.steps import HEADER
+from fedexec.site_stats.service import HEADER, Answer
 
 PEOPLE_PER_TERM = 3
 # A few people who account for this share of a value's spread are as good as singled out.

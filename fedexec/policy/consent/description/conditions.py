@@ -6,7 +6,7 @@ import datetime
 from collections.abc import Mapping
 from typing import Any
 
-from fedexec.consent.description.wording import quoted
+from fedexec.policy.consent.description_text import quoted
 from fedexec.site_stats.expressions import FUNCTIONS, Expression
 
 _COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")

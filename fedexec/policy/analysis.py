@@ -11,13 +11,19 @@ from collections.abc import Sequence
 from fedexec.executors.strategies import plan
 from fedexec.executors.strategies.strategy import Stage
 from fedexec.graphs import site_calls
-from fedexec.graphs.nodes import producer
+from fedexec.graphs.nodes import GraphDef, all_nodes, producer
 from fedexec.graphs.safety import check
 from fedexec.language import syntax
 from fedexec.policy.fingerprints import dataset_graphs
-from fedexec.policy.listing import lists_values
+from fedexec.policy.graph_flow import lists_values
+from fedexec.privacy.mechanism import private_sum
+from fedexec.privacy.person_graph import STITCHES, person_graph
 from fedexec.site_stats.request import STATISTIC_SERVICE, Request
 
+NOT_PRIVATE = (
+    "it reads the site's data, and only a private sum may. Pass privacy=fedexec.Privacy(...) to "
+    "build_fed_avg, build_evaluation or Cohort.histogram"
+)
 _PLUMBING = ("Const", "EnsureShape", "Identity", "NoOp", "Placeholder")
 _known: weakref.WeakKeyDictionary[syntax.Graph, Request | str | None] = weakref.WeakKeyDictionary()
 
@@ -71,3 +77,35 @@ def _read(function: syntax.Graph) -> Request | str | None:
     if len(tensor.string_val) != 1 or tensor.tensor_content:
         return None
     return Request.from_json(tensor.string_val[0])
+
+
+def private_statistic_in(roots: Sequence[plan.Node]) -> Request | None:
+    """The built-in statistic of which a plan is the private form, if it is one."""
+    sinks = [node for node in plan.pending(roots) if isinstance(node, plan.Sink)]
+    asked = private_sum(sinks[0]) if len(sinks) == 1 else None
+    request = asked.graph.request if asked else None
+    return request if isinstance(request, Request) else None
+
+
+def reads_plainly(roots: Sequence[plan.Node]) -> bool:
+    """Whether anything in a plan could read the site, other than a marked graph."""
+    functions, datasets = _plain_parts(roots)
+    return any(f.reads_site for f in functions) or any(map(check.reads_site, datasets))
+
+
+def may_show_memory(roots: Sequence[plan.Node]) -> bool:
+    """Whether a graph that is not marked could return what an earlier run left in memory."""
+    functions, graphs = _plain_parts(roots)
+    parts = {part for f in functions for part in syntax.walk(f) if isinstance(part, syntax.Graph)}
+    graphs += [check.parse(part.serialized) for part in parts]
+    return any(node.op in STITCHES for graph in graphs for node in all_nodes(graph))
+
+
+def _plain_parts(roots: Sequence[plan.Node]) -> tuple[list[syntax.Function], list[GraphDef]]:
+    """A plan's functions that are not marked graphs, and the datasets that it is given."""
+    used = [*roots, *(source for node in plan.pending(roots) for source in node.inputs)]
+    given = [node for node in used if type(node) is plan.Source and not node.functions]
+    return (
+        [function for node in used for function in node.functions if not person_graph(function)],
+        [check.parse(graph) for node in given for graph in dataset_graphs(node)],
+    )

@@ -8,15 +8,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fedexec._tff import tff
-from fedexec.consent.description import VERSION
-from fedexec.consent.description.held import How, Leaf, Walker
-from fedexec.consent.description.leaving import Leaving
-from fedexec.consent.description.reads import reads_of
-from fedexec.consent.description.tensors import Tensors
 from fedexec.executors.strategies import plan
 from fedexec.graphs.safety import check
 from fedexec.language import datasets, syntax
+from fedexec.policy.consent.description import VERSION
+from fedexec.policy.consent.description.reads import reads_of
+from fedexec.policy.consent.description.tensors import Tensors
 from fedexec.policy.fingerprints import dataset_graphs
+from fedexec.policy.outputs import How, Leaf, Leaving, Walker
 
 
 def describe(roots: Sequence[plan.Node]) -> dict[str, Any]:

@@ -14,10 +14,10 @@ import cachetools
 import numpy as np
 
 from fedexec._tff import Struct, tff
-from fedexec.consent.description.leaving import Leaving
-from fedexec.consent.description.tensors import Tensors
 from fedexec.executors.strategies import plan
 from fedexec.language import values
+from fedexec.policy.consent.description.tensors import Tensors
+from fedexec.policy.outputs import Leaving
 from fedexec.policy.rules import refusal
 
 

@@ -7,13 +7,13 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fedexec.consent.description.conditions import condition
-from fedexec.consent.description.tensors import Place, Tensors
 from fedexec.data import request as examples
 from fedexec.errors import ArgumentError
 from fedexec.graphs import site_calls
 from fedexec.graphs.safety import files
-from fedexec.privacy.marking import PRIVATE_SERVICE
+from fedexec.policy.consent.description.conditions import condition
+from fedexec.policy.consent.description.tensors import Place, Tensors
+from fedexec.privacy.person_graph import PRIVATE_SERVICE
 from fedexec.site_stats import request as summaries
 
 # For each service that reads columns: its kind of read, and which of its inputs is the client's ID.

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import collections
+import itertools
 import json
+import math
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from fedexec.consent.description.cautions import cautions
-from fedexec.consent.description.wording import listed, quoted, steps, summed_up
 from fedexec.display import printable
 
 _WIDTH = 80
@@ -32,6 +32,14 @@ _CANNOT_TELL = (
     "Which of the rows and clients that it can read the program really uses.",
     "What the researcher learns from errors, and from how long a run takes.",
 )
+# From this many numbers on, one answer could hold a small table.
+_LARGE = 100
+# With less, one answer alone can show what one person gave.
+_LITTLE_NOISE = 1
+Value = dict[str, Any]
+_LONGEST_NAME = 200
+_MOST_VALUES = 8
+_KINDS = {"int": "whole number", "uint": "whole number", "bool": "yes-or-no value"}
 
 
 def render(descriptions: Sequence[dict[str, Any]]) -> str:
@@ -180,3 +188,147 @@ def _cannot_tell(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
             "keep theirs to themselves. The policy's min_secure_workers says how many it takes."
         )
     yield from _CANNOT_TELL
+
+
+def cautions(stages: Sequence[dict[str, Any]]) -> list[str]:
+    return [*_of_leaves(stages), *_of_reads(stages), *_of_sums(stages)]
+
+
+def _can_show_data(leaf: dict[str, Any]) -> bool:
+    has_noise = "privacy" in leaf and leaf["privacy"]["noise_multiplier"] >= _LITTLE_NOISE
+    return leaf["how"] != "no data" and not has_noise
+
+
+def _of_leaves(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
+    sent = [[x for x in stage["leaves"] or () if _can_show_data(x)] for stage in stages]
+    ways = {leaf["how"] for leaves in sent for leaf in leaves}
+    if any(stage["leaves"] is None for stage in stages):
+        yield "What leaves could not be worked out. Assume that all that it reads can leave."
+    if "not aggregated" in ways:
+        yield "Values leave that are not combined over clients. They can be the records themselves."
+    if "each client" in ways:
+        yield "A separate value leaves for each client. It can be that client's own records."
+    if "other aggregate" in ways:
+        yield (
+            "An aggregate is not a plain sum. Like a maximum or a sample, it can be one client's "
+            "own values, or a list of them."
+        )
+    if any(size(leaf) is None for leaves in sent for leaf in leaves):
+        yield "Nothing limits the size of what leaves, so it can hold all that is read."
+    elif (most := max(map(numbers_in, sent), default=0)) >= _LARGE:
+        yield (
+            f"{counted(most, 'number')} can leave at once. That is room enough to hide records in, "
+            "and records can sometimes be worked out from a model's update."
+        )
+
+
+def _of_reads(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
+    facts = {fact for stage in stages for fact in stage["facts"]}
+    reads = [read for stage in stages for read in stage["reads"]]
+    computed = {read["kind"] for read in reads if read.get("name", read.get("columns")) is None}
+    if services := [read["name"] for read in reads if read["kind"] == "unknown"]:
+        yield f"It asks for {listed(services)}, which cannot be described. It may read anything."
+    if computed & {"examples", "metadata", "statistic", "features"}:
+        yield "It chooses columns while it runs, so it can read any column of any split."
+    if computed & {"file", "file names"}:
+        yield (
+            "It computes a path while it runs, so it can read any file inside the worker's --data "
+            "and --allow-read."
+        )
+    elif any(read["kind"] == "file" for read in reads):
+        yield "It opens files itself, so it sees every column in them."
+    if computed & {"state read", "state kept"}:
+        yield "It chooses while it runs which of the clients' stored values to use."
+    if clients := [read["name"] for read in reads if read["kind"] == "named client"]:
+        yield f"It singles out clients by name, whichever take part: {listed(clients)}."
+    if "reads outside clients" in facts:
+        yield "It reads the site's data outside any one client's own work."
+    steps = {read.get("step") for read in reads}
+    if "distinct" in steps:
+        yield "A statistic lists the values that occur in a column, such as each time of an event."
+    if steps & {"at_times", "risk_sets"}:
+        yield "A statistic sends sums for each time of an event, which can be one person's values."
+    if "ranks" in steps:
+        yield "Quartiles can be used to find one person's value, unless the policy has min_people."
+    if "prints" in facts:
+        yield "It prints to the worker's log, so records can end up there."
+
+
+def _of_sums(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
+    leaves = [leaf for stage in stages for leaf in stage["leaves"] or ()]
+    if private := [leaf for leaf in leaves if "privacy" in leaf]:
+        if any(map(_can_show_data, private)):
+            yield "A private sum has little or no noise, so one person's part can show in it."
+        yield "Each run of a private sum reveals more. Only the policy's budget limits the total."
+    if any(leaf["how"] in ("sum", "secure sum") for leaf in leaves):
+        yield (
+            "The researcher chooses the clients, and a sum over one client is that client's own "
+            "value. Small groups are refused only if the policy has min_clients or min_people."
+        )
+
+
+def quoted(name: str) -> str:
+    """No name can end its own quotes, begin a line, or steer a terminal."""
+    shown = printable(name[:_LONGEST_NAME].replace("\\", "\\\\").replace('"', '\\"'), keep="")
+    rest = len(name) - _LONGEST_NAME
+    return f'"{shown}"' + (f" (and {counted(rest, 'more character')})" if rest > 0 else "")
+
+
+def listed(names: Iterable[str]) -> str:
+    return ", ".join(map(quoted, sorted(set(names))))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + "s" * (count != 1)
+
+
+def steps(numbers: Sequence[int]) -> str:
+    """As in "step 1", or "steps 1, 3-5". The numbers rise."""
+    pairs = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    runs = [[number for _, number in run] for _, run in pairs]
+    text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return f"steps {text}" if numbers[1:] else f"step {text}"
+
+
+def size(value: Value) -> int | None:
+    """How many numbers it holds, or None if nothing limits its size."""
+    shape = value["shape"]
+    if shape is None or None in shape or value["dtype"] == "string":
+        return None
+    # No machine holds more, and Python refuses to print a number of thousands of digits.
+    return 2**63 if sum(n.bit_length() - 1 for n in shape) >= 63 else math.prod(shape)
+
+
+def numbers_in(values: Iterable[Value]) -> int:
+    return sum(size(value) or 0 for value in values)
+
+
+def summed_up(values: Sequence[Value]) -> list[str]:
+    """A line for each name, up to a few. Those without a limit come first, then the largest."""
+    groups = collections.defaultdict(list)
+    for value in values:
+        groups[size(value) is None, value["name"]].append(value)
+    keys = sorted(groups, key=lambda key: (not key[0], -numbers_in(groups[key])))
+    shown = keys if len(keys) <= _MOST_VALUES + 1 else keys[:_MOST_VALUES]
+    lines = [f"{quoted(key[1])}: " * bool(key[1]) + _amount(groups[key]) for key in shown]
+    if rest := [value for key in keys[len(shown) :] for value in groups[key]]:
+        lines.append(f"under {len(keys) - len(shown):,} more names: {_amount(rest)}")
+    return lines
+
+
+def _amount(values: Sequence[Value]) -> str:
+    dtypes = sorted({value["dtype"] for value in values})
+    if len(values) > 1:
+        endless = sum(size(value) is None for value in values)
+        sizes = [counted(numbers_in(values), "number")] * (endless < len(values))
+        sizes += [f"{counted(endless, 'value')} of any size"] * bool(endless)
+        return f"{' and '.join(sizes)} ({len(values):,} arrays of {', '.join(dtypes)})"
+    (dtype,), shape = dtypes, values[0]["shape"]
+    if dtype == "dataset":
+        return "a table with any number of rows"
+    if dtype == "string":
+        return "a text of any length" if shape == [] else "texts of any length"
+    noun, count = _KINDS.get(dtype.rstrip("0123456789"), "number"), size(values[0])
+    layout = " x ".join("any" if n is None else str(n) for n in (shape or [])[:8])
+    details = f"{dtype}, {layout}" if 1 < len(shape or []) <= 8 else dtype
+    return f"{f'any amount of {noun}s' if count is None else counted(count, noun)} ({details})"

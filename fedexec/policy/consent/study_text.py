@@ -8,10 +8,9 @@ import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fedexec.consent.description.text import render, section
-from fedexec.consent.description.wording import quoted, steps
-from fedexec.consent.study import Decision, Study
 from fedexec.display import printable
+from fedexec.policy.consent.description_text import quoted, render, section, steps
+from fedexec.policy.consent.study import Decision, Study
 
 _WIDTH = 80
 NO_NAME = "(no certificate)"
@@ -36,7 +35,7 @@ def short_title(study: Study, width: int) -> str:
 
 
 def full_text(study: Study, descriptions: Sequence[dict[str, Any]], warnings: Sequence[str]) -> str:
-    """`warnings` are those of `policy_warnings`."""
+    """`warnings` are about the policy and earlier decisions."""
     address = printable(re.sub("^ipv[46]:", "", study.address), keep="")
     who = (
         "anyone who can reach this worker, since it has no certificates"

@@ -1,0 +1,242 @@
+"""What a site's operator does with its studies. It needs neither TensorFlow nor a live worker."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import datetime
+import json
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from fedexec.errors import ArgumentError, FedexecError
+from fedexec.policy import audit
+from fedexec.policy.audit import AuditLog, Entry
+from fedexec.policy.consent import study as states
+from fedexec.policy.consent.study import APPROVED, REJECTED, REVOKED, Decision, Store, Study
+from fedexec.policy.rules import Policy, PolicyFile
+
+_LONGEST_NOTE = 2000
+_LIST = "`fedexec review list` shows the IDs."
+REQUIRE = 'Put "approved": [] into the policy, so that nothing runs without approval.'
+DECISIONS = ("approve", "reject", "revoke")
+_TEXTS = ("coordinator", "fingerprint", "study", "statistic", "request")
+
+
+class Review:
+    """A policy or an audit log that is not given is the one that the worker last started with."""
+
+    def __init__(self, state_dir: str, policy: str | None, audit_log: str | None) -> None:
+        if not Path(state_dir).is_dir():
+            raise ArgumentError(f"{state_dir!r} is no folder. Give the worker's --state-dir.")
+        self.store = Store(state_dir)
+        self._policy, self._audit_log = policy, audit_log
+
+    @property
+    def audit_log(self) -> str | None:
+        return self._audit_log or self.store.worker_paths().get("audit_log")
+
+    def study(self, study_id: str) -> Study:
+        if (study := self.store.find(study_id)) is not None:
+            return study
+        # Named and not taken, since a decision must not fall on a study that nobody has read.
+        text = study_id.strip().lower()
+        near = [
+            s.id for s in self.store.studies() if s.id.startswith(text) or text in s.fingerprints
+        ]
+        hint = f"Do you mean {' or '.join(near)}?" if text and near else _LIST
+        raise ArgumentError(f"There is no study {study_id!r} here. {hint}")
+
+    def approve(self, study: Study, note: str, until: datetime.date | None) -> None:
+        if until is not None and until < states.now().date():
+            raise ArgumentError(f"--until {until} has passed. Give the approval's last day.")
+        self.store.descriptions(study)  # What cannot be read cannot be approved.
+        decision = _decision(states.APPROVED, note, until)
+        self._log("approve", study, decision)  # First, so that no door opens unrecorded.
+        self.store.decide(study, decision)
+
+    def reject(self, study: Study, note: str) -> None:
+        if study.status == states.APPROVED:
+            raise ArgumentError(f"{study.id} is approved. End that with `fedexec review revoke`.")
+        self._close("reject", study, _decision(states.REJECTED, note))
+
+    def revoke(self, study: Study, note: str) -> None:
+        if study.status in (states.PENDING, states.REJECTED):
+            raise ArgumentError(f"{study.id} is {study.status}, so it has no approval to revoke.")
+        self._close("revoke", study, _decision(states.REVOKED, note))
+
+    def rules(self) -> Policy | str:
+        """The policy, or why it cannot be relied on."""
+        try:
+            known = self.store.worker_paths()
+            if known and not known["policy"]:
+                return f"The worker was started without --policy, so it runs anything. {REQUIRE}"
+            return PolicyFile(self._policy or known.get("policy"), knows_callers=True).current()
+        except FedexecError as error:
+            return f"The policy could not be checked. {error}"
+
+    def _close(self, event: str, study: Study, decision: Decision) -> None:
+        self.store.decide(study, decision)  # First, so that no fault keeps a door open.
+        try:
+            self._log(event, study, decision)
+        except FedexecError as error:
+            raise FedexecError(
+                f"{study.id} is {decision.status}, but the audit log does not say so. {error}"
+            ) from None
+
+    def _log(self, event: str, study: Study, decision: Decision) -> None:
+        if (path := self.audit_log) is None:
+            return
+        owner = self.store.folder.stat().st_uid
+        # Root must not make a log that locks the worker out, nor write wherever the worker says.
+        if owner != os.geteuid() and not (
+            os.path.exists(path) and (self._audit_log or os.stat(path).st_uid == owner)
+        ):
+            raise ArgumentError(
+                f"{path!r} is not a log of the worker's. Give its file as --audit-log, or run "
+                "this as the worker's user."
+            )
+        fields = dataclasses.asdict(decision)
+        told = {name: fields[name] for name in ("by", "note", "until")}
+        AuditLog(path).write(Entry(study.coordinator, "", event, study=study.id, decision=told))
+
+
+def _decision(status: str, note: str, until: datetime.date | None = None) -> Decision:
+    states.check_text("--note", note, _LONGEST_NOTE)
+    by = os.environ.get("SUDO_USER") or psutil.Process().username()
+    return Decision(status, by, states.timestamp(), note, until.isoformat() if until else None)
+
+
+def warnings_of_site(review: Review) -> Iterator[str]:
+    if not review.store.folder.exists():
+        yield "No worker with a policy has used this folder. Is it the worker's --state-dir?"
+    elif isinstance(policy := review.rules(), str):
+        yield policy
+    elif policy.approved is None:
+        yield f"The policy does not require approval, so studies run without it. {REQUIRE}"
+
+
+def warnings_if_approved(review: Review, study: Study) -> Iterator[str]:
+    for other in _sharing_a_step(review, study):
+        if other.status in (REJECTED, REVOKED):  # A new title makes a new study of the same steps.
+            yield f"Some or all of it is also part of {other.id}, which was {other.status}."
+    if isinstance(policy := review.rules(), str):
+        yield policy
+        return
+    yield from _ways_round(study, policy)
+    if policy.coordinators is not None and study.coordinator not in policy.coordinators:
+        yield "The rule coordinators will refuse it: it does not name this researcher."
+    if (least := policy.min_clients) is not None and study.clients < least:
+        yield (
+            f"The rule min_clients will refuse its aggregates: they need {least} clients, and "
+            f"the site had {study.clients} when it was asked."
+        )
+    yield from study.objections(policy)
+
+
+def warnings_if_closed(review: Review, study: Study) -> Iterator[str]:
+    """Why a study's programs may run although it is not approved."""
+    if isinstance(policy := review.rules(), str):
+        yield policy
+    else:
+        yield from _ways_round(study, policy)
+    for other in _sharing_a_step(review, study):
+        if other.status == APPROVED:
+            yield f"Some of it still runs as part of {other.id}. Revoke that study too."
+
+
+def _sharing_a_step(review: Review, study: Study) -> Iterator[Study]:
+    for other in review.store.studies():
+        if other.id != study.id and any(
+            other.covers(study.coordinator, f) for f in study.fingerprints
+        ):
+            yield other
+
+
+def _ways_round(study: Study, policy: Policy) -> Iterator[str]:
+    """How the policy lets a study run, whatever is decided here."""
+    allowed = [part for part in study.parts if part.is_allowed(policy)]
+    if allowed and policy.approved is None:
+        yield f"The policy does not require approval, so this runs whatever you decide. {REQUIRE}"
+        return
+    for part in allowed:
+        listed = part.fingerprint in (policy.approved or ())
+        entry = part.fingerprint if listed else part.statistic_under(policy)
+        rule = "approved" if listed else "statistics"
+        yield f"The policy has {entry} under {rule}, so that part runs whatever you decide."
+
+
+@dataclasses.dataclass
+class Usage:
+    """`outcomes` counts calls. One that began and has no end in the log is "unfinished"."""
+
+    first: str
+    last: str
+    outcomes: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+    bytes_sent: int = 0
+
+
+class AuditSummary:
+    """Reads a log a line at a time. Raises `ArgumentError` if it cannot be opened.
+
+    Attributes:
+        usage: By coordinator and by what was run: a study's ID, a statistic, or a fingerprint.
+        decisions: The lines of approvals, rejections and revocations.
+        unreadable: How many lines are cut off, damaged or of another version.
+    """
+
+    def __init__(self, path: str, studies: Iterable[Study]) -> None:
+        self.usage: dict[tuple[str | None, str], Usage] = {}
+        self.decisions: list[dict[str, Any]] = []
+        self.unreadable = 0
+        # A call that a bare fingerprint let in, or another rule refused, names no study.
+        self._owners = {(s.coordinator, each): s.id for s in studies for each in s.fingerprints}
+        self._begun: dict[str, Usage] = {}
+        try:
+            with open(path, "rb") as log:
+                for text in log:
+                    if (line := _parsed(text)) is None:
+                        self.unreadable += 1
+                    else:
+                        self._add(line)
+        except OSError as error:
+            raise ArgumentError(f"Cannot read the audit log {path}: {error.strerror}.") from None
+        for usage in self._begun.values():
+            usage.outcomes["unfinished"] += 1
+
+    def _add(self, line: dict[str, Any]) -> None:
+        if line["event"] in DECISIONS:
+            self.decisions.append(line)
+        elif line["event"] == "start":
+            self._begun[line["request"]] = self._usage_of(line)
+        elif line["event"] == "call":
+            self._begun.pop(line["request"], None)
+            usage = self._usage_of(line)
+            usage.outcomes[line["outcome"]] += 1
+            usage.bytes_sent += line["bytes_sent"]
+        elif line["event"] == "proposal" and line["study"]:
+            self._usage_of(line)
+
+    def _usage_of(self, line: dict[str, Any]) -> Usage:
+        who, fingerprint = line["coordinator"], line["fingerprint"]
+        what = line["study"] or line["statistic"] or self._owners.get((who, fingerprint))
+        key = who, what or (fingerprint[:15] if fingerprint else "unknown")
+        usage = self.usage.setdefault(key, Usage(line["time"], line["time"]))
+        usage.last = line["time"]
+        return usage
+
+
+def _parsed(text: bytes) -> dict[str, Any] | None:
+    try:
+        line = {**dict.fromkeys(_TEXTS), **json.loads(text)}
+        texts = [line["time"], line["event"], line["outcome"], *(line[n] or "" for n in _TEXTS)]
+        if line["event"] in DECISIONS:
+            texts += [line["decision"][name] or "" for name in ("by", "note", "until")]
+        fits = all(isinstance(each, str) for each in texts) and type(line["bytes_sent"]) is int
+        return line if fits and line["version"] == audit.VERSION else None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return None
