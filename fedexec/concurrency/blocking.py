@@ -7,28 +7,27 @@ import concurrent.futures
 import contextlib
 import contextvars
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from fedexec.concurrency.cancellation import Cancellation
 from fedexec.concurrency.threads import start_thread
 
 T = TypeVar("T")
-Submit = Callable[[Callable[[], Any]], concurrent.futures.Future]
 
 
-def _start(work: Callable[[], T], submit: Submit) -> tuple[concurrent.futures.Future, Cancellation]:
+def _start(work: Callable[[], T]) -> tuple[concurrent.futures.Future, Cancellation]:
     stop, context = Cancellation(), contextvars.copy_context()
 
     def run() -> T:
         with stop.applied():
             return work()
 
-    return submit(lambda: context.run(run)), stop
+    return start_thread(context.run, run), stop
 
 
-async def in_thread(work: Callable[[], T], submit: Submit = start_thread) -> T:
+async def in_thread(work: Callable[[], T]) -> T:
     """Awaits blocking work. Cancelling the task cancels the work."""
-    future, stop = _start(work, submit)
+    future, stop = _start(work)
     try:
         return await asyncio.wrap_future(future)
     except asyncio.CancelledError:
@@ -45,7 +44,7 @@ def has_event_loop() -> bool:
 
 def interruptibly(work: Callable[[], T]) -> T:
     """Waits for blocking work. Ctrl-C returns at once, and cancels the work."""
-    future, stop = _start(work, start_thread)
+    future, stop = _start(work)
     try:
         return future.result()
     except BaseException:

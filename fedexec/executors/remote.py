@@ -11,7 +11,6 @@ from typing import Any
 import grpc
 
 from fedexec._tff import RemoteValue, executor_pb2, tff
-from fedexec.concurrency.inbox import LoopInbox
 from fedexec.errors import ArgumentError, ComputationError, PolicyError
 from fedexec.executors.base import type_of
 from fedexec.executors.eager import load_dataset
@@ -29,7 +28,7 @@ from fedexec.transport.stub import ComputeRequest, ValueRequest
 from fedexec.transport.tff_protocol.client import TffConnection
 
 DEFAULT_TIMEOUT = 30.0
-_CONNECTIONS = {"STREAMING": StreamingConnection, "REQUEST_REPLY": TffConnection}
+_CONNECTIONS = {kind.rpc_mode: kind for kind in (StreamingConnection, TffConnection)}
 
 
 def connection_class(rpc_mode: str) -> Any:
@@ -53,8 +52,6 @@ class RemoteExecutor(tff.framework.RemoteExecutor):
         ArgumentError: If an argument is wrong, or the address is beyond this machine.
     """
 
-    _traits = Traits(runs_lambdas=True, blocks=True)
-
     def __init__(self, channel: grpc.Channel | str, rpc_mode: str = "STREAMING") -> None:
         super().__init__(stub=None)
         if isinstance(channel, str):
@@ -69,11 +66,14 @@ class RemoteExecutor(tff.framework.RemoteExecutor):
 
     @classmethod
     def _on(cls, connection: Connection, clients: int, traffic: Traffic) -> RemoteExecutor:
-        executor = cls(connection)
+        executor = cls(connection, connection.rpc_mode)
         executor._clients, executor._traffic = clients, traffic
-        if isinstance(connection, StreamingConnection):  # The call's event loop waits for it.
-            executor._traits = cls._traits._replace(blocks=False)
         return executor
+
+    @property
+    def _traits(self) -> Traits:
+        connected = isinstance(self._channel, Connection) or self._executor_id is not None
+        return Traits(runs_lambdas=True, only_queues=connected and self._rpc_mode == "STREAMING")
 
     def set_cardinalities(self, cardinalities: Mapping[Any, int]) -> None:
         """Sets the number of clients at the worker, and frees the values that are there."""
@@ -94,11 +94,7 @@ class RemoteExecutor(tff.framework.RemoteExecutor):
     async def _compute(self, value_ref: executor_pb2.ValueRef, type_spec: tff.Type) -> Any:
         self._check_has_executor_id()
         try:
-            request = ComputeRequest(value_ref.id, type_spec)
-            if self._traits.blocks:
-                value = self._stub.compute(request)
-            else:
-                value = await self._stub.compute_with(request, LoopInbox)
+            value = self._stub.compute(ComputeRequest(value_ref.id, type_spec))
         except ProtocolError as error:
             raise ComputationError(f"The worker sent {error}.", worker=self._name) from None
         value = values.map_parts(value, type_spec, tff.SequenceType, self._receive_dataset)

@@ -1,4 +1,4 @@
-"""The default stack, built anew for each attempt at a call."""
+"""The stack of executors that every call from `connect` runs on."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from fedexec.executors.reference_resolving import ReferenceResolvingExecutor
 from fedexec.executors.remote import RemoteExecutor
 from fedexec.executors.strategies.composing import FederatedComposingStrategy
 from fedexec.executors.thread_delegating import ThreadDelegatingExecutor
-from fedexec.executors.traits import traits_of
 from fedexec.transport.connection import Connection
 from fedexec.transport.streaming.conversation import Traffic
 from fedexec.transport.streaming.turns import Turn, Turns
@@ -23,16 +22,12 @@ def build_stack(
     groups: Mapping[Connection, Sequence[int]],
     traffic: Mapping[Connection, Traffic],
 ) -> Executor:
-    """`groups` has the positions of each worker's clients among the call's arguments."""
+    """For one attempt at a call. `groups` has the positions of each worker's clients."""
     turns, workers = Turns(), []
     for place, (worker, group) in enumerate(groups.items()):
         traffic[worker].turn = Turn(turns, place)
         remote = RemoteExecutor._on(worker, len(group), traffic[worker])
-        workers.append(
-            ReferenceResolvingExecutor(
-                ThreadDelegatingExecutor(remote) if traits_of(remote).blocks else remote
-            )
-        )
+        workers.append(ReferenceResolvingExecutor(ThreadDelegatingExecutor(remote)))
     strategy = functools.partial(
         FederatedComposingStrategy,
         server=server,

@@ -1,4 +1,4 @@
-"""The layer that gives an executor a thread of its own."""
+"""The layer that keeps an executor's waiting off the caller's thread."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from fedexec._tff import Executor, ExecutorValue
+from fedexec.concurrency import cancellation
 from fedexec.concurrency.blocking import in_thread
-from fedexec.concurrency.serial_thread import SerialThread
 from fedexec.concurrency.threads import finish
 from fedexec.executors.base import LayerValue, named_elements
 from fedexec.executors.traits import Traits, traits_of
@@ -16,49 +16,55 @@ from fedexec.language.values import struct_of
 
 
 class ThreadDelegatingExecutor(Executor):
-    """Runs a target's operations on one private thread, so that they may block.
+    """Runs a target's operations one at a time on another thread, so that they may block.
 
-    The coroutines of a `RemoteExecutor` do block; with this layer over each, workers run side by
-    side. The thread is taken by the first operation and is let go by `close`. Operations
-    raise what the target's do.
+    A `RemoteExecutor` blocks while its worker computes; with this layer over each, workers run side
+    by side. Changing thread costs more than an operation that the target only queues, so such an
+    operation stays on the caller's thread. Operations raise what the target's do.
     """
 
     def __init__(self, target_executor: Executor) -> None:
         self._target = target_executor
         self._traits = Traits(runs_lambdas=traits_of(target_executor).runs_lambdas)
-        self._lock = threading.Lock()
-        self._thread: SerialThread | None = None
+        self._busy = threading.Lock()
 
     async def create_value(self, value: object, type_spec: Any = None) -> ExecutorValue:
-        return await self._create(lambda: self._target.create_value(value, type_spec))
+        return await self._create(self._target.create_value, value, type_spec)
 
     async def create_call(self, comp: LayerValue, arg: LayerValue | None = None) -> ExecutorValue:
         argument = None if arg is None else arg.content
-        return await self._create(lambda: self._target.create_call(comp.content, argument))
+        return await self._create(self._target.create_call, comp.content, argument)
 
     async def create_struct(self, elements: Any) -> ExecutorValue:
         names, values = named_elements(elements)
         contents = struct_of(names, [value.content for value in values])
-        return await self._create(lambda: self._target.create_struct(contents))
+        return await self._create(self._target.create_struct, contents)
 
     async def create_selection(self, source: LayerValue, index: int) -> ExecutorValue:
-        return await self._create(lambda: self._target.create_selection(source.content, index))
+        return await self._create(self._target.create_selection, source.content, index)
 
     def close(self) -> None:
-        with self._lock:
-            thread, self._thread = self._thread, None
-        if thread is not None:
-            thread.end()
-        self._target.close()
+        """Waits for the operation that is running."""
+        with self._busy:
+            self._target.close()
 
     async def _compute(self, value: LayerValue) -> Any:
         return await self._delegate(value.content.compute)
 
-    async def _create(self, operation: Callable[[], Coroutine[Any, Any, Any]]) -> ExecutorValue:
-        created = await self._delegate(operation)
+    async def _create(self, operation: Callable[..., Coroutine], *operands: Any) -> ExecutorValue:
+        if traits_of(self._target).only_queues and self._busy.acquire(blocking=False):
+            try:
+                created = await operation(*operands)
+            finally:
+                self._busy.release()
+        else:
+            created = await self._delegate(operation, *operands)
         return LayerValue(self, created, lambda: created.type_signature)
 
-    async def _delegate(self, operation: Callable[[], Coroutine[Any, Any, Any]]) -> Any:
-        with self._lock:
-            thread = self._thread = self._thread or SerialThread()
-        return await in_thread(lambda: finish(operation()), thread.submit)
+    async def _delegate(self, operation: Callable[..., Coroutine], *operands: Any) -> Any:
+        def run() -> Any:
+            with self._busy:
+                cancellation.current().check()  # It may have waited behind another.
+                return finish(operation(*operands))
+
+        return await in_thread(run)

@@ -11,8 +11,8 @@ class Traits(NamedTuple):
 
     # It takes a closed lambda whole, so the lambda need not be interpreted for it.
     runs_lambdas: bool = False
-    # Its coroutines hold up their event loop while they wait for a worker.
-    blocks: bool = False
+    # Its `create_` operations return at once, and only `compute` waits for anything.
+    only_queues: bool = False
     # Makes one function of several of its operations, as `EagerTFExecutor` can.
     fuse: Callable[..., Awaitable[Any]] | None = None
 

@@ -6,6 +6,7 @@ import abc
 import os
 import threading
 import time
+from typing import ClassVar
 
 import grpc
 
@@ -35,6 +36,8 @@ class Connection(abc.ABC):
         down_since: When it was last heard from, if it is not alive.
         namesakes: From each name to the addresses that lay claim to it, for a whole federation.
     """
+
+    rpc_mode: ClassVar[str]
 
     def __init__(
         self,

@@ -87,14 +87,14 @@ def test_what_a_worker_sends_looks_uniform_and_never_repeats(
     connect, sites, monkeypatch, intrinsic, bound, span
 ):
     connect(*sites)
-    sent, compute = [], StreamingStub.compute_with
+    sent, compute = [], StreamingStub.compute
 
-    async def overheard(stub, request, inbox):
-        reply = await compute(stub, request, inbox)
+    def overheard(stub, request):
+        reply = compute(stub, request)
         sent.extend(part for part in tf.nest.flatten(reply) if part.shape == (4000,))
         return reply
 
-    monkeypatch.setattr(StreamingStub, "compute_with", overheard)
+    monkeypatch.setattr(StreamingStub, "compute", overheard)
     type_ = tff.FederatedType(tff.TensorType(np.int64, [4000]), tff.CLIENTS)
     twice = tff.federated_computation(lambda x: (intrinsic(x, bound), intrinsic(x, bound)), type_)
     for _ in range(2):

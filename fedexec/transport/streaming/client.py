@@ -11,8 +11,7 @@ import grpc
 
 from fedexec._tff import executor_pb2
 from fedexec._version import __version__
-from fedexec.concurrency.inbox import Inbox
-from fedexec.concurrency.threads import Job, finish_without_loop, start_thread
+from fedexec.concurrency.threads import Job, start_thread
 from fedexec.display import printable
 from fedexec.errors import FedexecError
 from fedexec.graphs.speed import speedups
@@ -26,6 +25,7 @@ from fedexec.transport.stub import ComputeRequest, Stub, ValueRequest
 
 
 class StreamingConnection(Connection):
+    rpc_mode = "STREAMING"
     _conversation: Conversation | None = None
 
     def conversation(self) -> Conversation:
@@ -153,18 +153,15 @@ class StreamingStub(Stub):
         return executor_pb2.CreateSelectionResponse(value_ref=name)
 
     def compute(self, request: ComputeRequest) -> Any:
-        return finish_without_loop(self.compute_with(request, Inbox))
-
-    async def compute_with(self, request: ComputeRequest, inbox: type[Inbox]) -> Any:
         operations, self._queued = self._queued, []
         fields = {"dispose": self._take_disposed(), "compute": request.name}
         cached = self._conversation.sent_arguments
         encoder = encoding.Encoder(self._conversation.sent_computations, cached)
-        reply = await self._send(operations, fields, encoder, inbox())
+        reply = self._send(operations, fields, encoder)
         if reply.message.missing:  # The worker has evicted something, and has done nothing.
             cached.expect_less(encoder.left_out)
             encoder = encoding.Encoder((), cached, in_full=True)
-            reply = await self._send(operations, fields, encoder, inbox())
+            reply = self._send(operations, fields, encoder)
         return encoding.Decoder(reply.blobs, self._limits).read(reply.message.result, request.type)
 
     def dispose_executor(self, request: Any) -> executor_pb2.DisposeExecutorResponse:
@@ -177,19 +174,18 @@ class StreamingStub(Stub):
         self._queued.append((operation, request))
         return {"id": operation.name}
 
-    async def _send(
+    def _send(
         self,
         operations: list[tuple[Operation, ValueRequest | None]],
         fields: dict[str, Any],
         encoder: encoding.Encoder,
-        inbox: Inbox,
     ) -> framing.Received:
         message = Message(batch={"executor": self._executor, "clients": self._clients, **fields})
         for operation, request in operations:
             message.batch.operations.append(operation)
             if request is not None:
                 encoder.write(request.value, request.type, message.batch.operations[-1].value)
-        reply = await self._conversation.exchange(message, encoder.blobs, self._traffic, inbox)
+        reply = self._conversation.request(message, encoder.blobs, self._traffic)
         self._conversation.note_sent(encoder.digests)
         self._conversation.sent_arguments.note(encoder.keyed)
         return reply

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import dataclasses
 import itertools
 import queue
@@ -14,8 +13,6 @@ from typing import Any
 from absl import logging
 
 from fedexec.concurrency import cancellation
-from fedexec.concurrency.inbox import Inbox
-from fedexec.concurrency.threads import finish_without_loop
 from fedexec.display import printable
 from fedexec.errors import FedexecError, PolicyError, facts
 from fedexec.transport import wire_errors
@@ -59,7 +56,7 @@ class Conversation:
         self.catalogue_version = ""
         self._ids = itertools.count(1)
         self._lock = threading.Lock()
-        self._waiting: dict[int, tuple[Inbox, Traffic]] = {}
+        self._waiting: dict[int, tuple[queue.SimpleQueue, Traffic]] = {}
         self._ended: FedexecError | None = None
 
     def note_sent(self, digests: set[bytes]) -> None:
@@ -73,12 +70,7 @@ class Conversation:
 
     def request(self, message: Message, blobs: Sequence[Any], traffic: Traffic) -> Received:
         """Blocks until the reply comes, the conversation ends or the call is cancelled."""
-        return finish_without_loop(self.exchange(message, blobs, traffic, Inbox()))
-
-    async def exchange(
-        self, message: Message, blobs: Sequence[Any], traffic: Traffic, answer: Inbox
-    ) -> Received:
-        """The same, waiting in whichever way `answer` does."""
+        answer: queue.SimpleQueue = queue.SimpleQueue()
         self.link.check_size(sum(map(len, blobs)))
         message.id = self.new_id()
         if (turn := traffic.turn) and message.HasField("batch"):
@@ -93,13 +85,9 @@ class Conversation:
         try:
             with cancellation.current().calling(lambda: answer.put(cancellation.Cancelled())):
                 traffic.bytes_sent += self.link.send(message, blobs, parcel=parcel)
-                reply = await self._wait(answer, traffic)
+                reply = self._wait(answer, traffic)
                 if turn and isinstance(reply, Received) and reply.message.waiting_bytes:
-                    reply = await self._fetch(reply.message, turn, answer, traffic)
-        except asyncio.CancelledError:
-            self.link.withdraw(message.id)
-            self._cancel(message)
-            raise
+                    reply = self._fetch(reply.message, turn, answer, traffic)
         finally:
             with self._lock:
                 del self._waiting[message.id]
@@ -119,31 +107,31 @@ class Conversation:
             raise wire_errors.from_proto(reply.message.error, self.name)
         return reply
 
-    async def _fetch(self, notice: Message, turn: Turn, answer: Inbox, traffic: Traffic) -> Any:
+    def _fetch(
+        self, notice: Message, turn: Turn, answer: queue.SimpleQueue, traffic: Traffic
+    ) -> Any:
         """The worker has done its part, so until its turn it is neither late nor slow."""
         turn.turns.when_due(turn.place, notice.waiting_bytes, lambda: answer.put(None))
-        if (reply := await answer.get(None)) is not None:
+        if (reply := answer.get()) is not None:
             return reply
         traffic.unanswered = True
         self.link.send(Message(id=notice.id, fetch=True), urgent=True)
-        return await self._wait(answer, traffic)
+        return self._wait(answer, traffic)
 
     def _cancel(self, message: Message) -> None:
         self.link.send(Message(id=message.id, cancel=True), urgent=True)
 
-    async def _wait(self, answer: Inbox, traffic: Traffic) -> Any:
+    def _wait(self, answer: queue.SimpleQueue, traffic: Traffic) -> Any:
         started = time.monotonic()
         traffic.round_trips += 1
         try:
             while True:
                 try:
-                    return await answer.get(REMINDER_SECONDS)
+                    return answer.get(timeout=REMINDER_SECONDS)
                 except queue.Empty:
                     remind(self.name, started)
-        finally:  # A loop that was busy with a merge is no fault of this worker's.
-            traffic.seconds += (
-                answer.filled if answer.filled > started else time.monotonic()
-            ) - started
+        finally:
+            traffic.seconds += time.monotonic() - started
 
     def deliver(self, received: Received) -> None:
         """A reply that nobody is waiting for belongs to an abandoned attempt, and is dropped."""

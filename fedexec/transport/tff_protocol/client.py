@@ -63,6 +63,7 @@ class _Line:
 class TffConnection(Connection):
     """The protocol has no heartbeat, so now and then it disposes of nothing, which cannot fail."""
 
+    rpc_mode = "REQUEST_REPLY"
     _line: _Line | None = None
 
     def new_stub(self, traffic: conversation.Traffic) -> Stub:
