@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import html
 import sys
 from collections.abc import Iterable
+
+from tabulate import tabulate
 
 
 def html_table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
     """Returns an HTML table. Every cell is escaped, since sites choose their own names."""
-    body = "".join(_row("td", row) for row in rows)
+    cells = [list(map(str, row)) for row in rows]
+    table = tabulate(cells, list(map(str, header)), "html", disable_numparse=True, stralign=None)
     # Jupyter would otherwise typeset text between dollar signs as mathematics.
-    return (
-        '<table class="tex2jax_ignore mathjax_ignore">'
-        f"<thead>{_row('th', header)}</thead><tbody>{body}</tbody></table>"
-    )
+    return f'<div class="tex2jax_ignore mathjax_ignore">{table}</div>'
 
 
 def release_outputs(kind: type) -> None:
@@ -33,10 +32,6 @@ def release_outputs(kind: type) -> None:
             for name in (f"_{number}", "_", "__", "___"):
                 if namespace.get(name) is shown:
                     namespace[name] = None
-
-
-def _row(tag: str, cells: Iterable[object]) -> str:
-    return "<tr>" + "".join(f"<{tag}>{html.escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
 
 
 def printable(text: str, keep: str = "\n\t") -> str:

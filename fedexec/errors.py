@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 
-from fedexec import worker_names
-
 
 @dataclasses.dataclass
 class Facts:
@@ -35,7 +33,7 @@ class FedexecError(Exception):
         _detail: str = "",
     ) -> None:
         super().__init__(message)
-        self.worker = worker_names.for_error(worker)
+        self.worker = worker
         self.client_id = client_id
         self._facts = Facts(message, _detail)
 
@@ -43,11 +41,8 @@ class FedexecError(Exception):
         message, detail, position = self._facts.message, self._facts.detail, self._facts.position
         text = f"{message}\n{detail}" if detail else message
         places = []
-        if (
-            self.worker is not None
-            and (name := worker_names.spellings(self.worker)[0]) not in message
-        ):
-            places.append(f"worker {name}")
+        if self.worker is not None and self.worker not in message:
+            places.append(f"worker {self.worker}")
         if self.client_id is not None:
             if repr(self.client_id) not in message:
                 places.append(f"client {self.client_id!r}")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 from fedexec.concurrency.threads import run_all
 from fedexec.errors import PolicyError, WorkerUnavailableError
@@ -14,7 +15,8 @@ from fedexec.transport.streaming.client import StreamingConnection
 from fedexec.transport.streaming.conversation import Traffic
 from fedexec.transport.streaming.protocol_pb2 import Message
 
-MOST_ASKED_AT_ONCE = 32
+T = TypeVar("T")
+_MOST_ASKED_AT_ONCE = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +33,16 @@ class Catalogue:
     def __init__(self, workers: Sequence[Connection]) -> None:
         self.workers = workers
         self._clients = dict.fromkeys(workers, _SiteClients())
+        # TFF's protocol carries calls, and no questions.
+        self._askable = [worker for worker in workers if isinstance(worker, StreamingConnection)]
+
+    def ask(
+        self, question: Callable[[StreamingConnection], T], among: Iterable[Connection]
+    ) -> dict[Connection, T]:
+        """Asks some workers side by side. Those that speak only TFF's protocol are left out."""
+        wanted = set(among)
+        asked = [worker for worker in self._askable if worker in wanted]
+        return dict(zip(asked, run_all(question, asked, _MOST_ASKED_AT_ONCE)))
 
     def check_process(self) -> None:
         self.workers[0].check_process()
@@ -56,8 +68,7 @@ class Catalogue:
         ]
 
     def never_answered(self) -> list[Connection]:
-        streaming = [worker for worker in self.workers if isinstance(worker, StreamingConnection)]
-        return [worker for worker in streaming if not worker.hello.protocol]
+        return [worker for worker in self._askable if not worker.hello.protocol]
 
     def client_ids(self) -> list[str]:
         """Sorted. An ID that several sites have is qualified by the name of each."""
@@ -75,13 +86,13 @@ class Catalogue:
         """Asks the live workers for their clients, or only those that have hinted at a change."""
         self.check_process()
         self.recheck()
-        asked = {}
-        for worker in _reachable(self.workers):
+        asked = []
+        for worker in [worker for worker in self._askable if worker.alive]:
             if not worker.hello.has_data:
                 self._clients[worker] = _SiteClients()
             elif not only_if_changed or self._has_changed(worker):
-                asked[worker] = Traffic()
-        self._ask_all(asked)
+                asked.append(worker)
+        self.ask(lambda worker: self._list_clients(worker, Traffic()), asked)
 
     def recheck(self) -> None:
         """Returns once the connections agree with our certificates as they are now."""
@@ -92,10 +103,8 @@ class Catalogue:
 
     def check_alive(self, traffic: Mapping[Connection, Traffic]) -> None:
         """Returns once each of these workers has either answered or been found lost."""
-        self._ask_all({worker: traffic[worker] for worker in _reachable(traffic)})
-
-    def _ask_all(self, asked: Mapping[StreamingConnection, Traffic]) -> None:
-        run_all(lambda worker: self._ask(worker, asked[worker]), asked, MOST_ASKED_AT_ONCE)
+        alive = [worker for worker in traffic if worker.alive]
+        self.ask(lambda worker: self._list_clients(worker, traffic[worker]), alive)
 
     def _has_changed(self, worker: StreamingConnection) -> bool:
         known = self._clients[worker]
@@ -104,7 +113,7 @@ class Catalogue:
             return (worker.hello.instance, hinted) != (known.instance, known.version)
         return False
 
-    def _ask(self, worker: StreamingConnection, traffic: Traffic) -> None:
+    def _list_clients(self, worker: StreamingConnection, traffic: Traffic) -> None:
         with contextlib.suppress(WorkerUnavailableError):
             conversation, known = worker.conversation(), self._clients[worker]
             instance = conversation.hello.instance
@@ -115,10 +124,6 @@ class Catalogue:
                 ids = frozenset(reply.catalogue.client_ids)
                 sizes = dict(zip(reply.catalogue.client_ids, reply.catalogue.sizes))
                 self._clients[worker] = _SiteClients(instance, reply.catalogue_version, ids, sizes)
-
-
-def _reachable(workers: Iterable[Connection]) -> list[StreamingConnection]:
-    return [w for w in workers if isinstance(w, StreamingConnection) and w.alive]
 
 
 def are_one_site(holders: Iterable[Connection]) -> bool:

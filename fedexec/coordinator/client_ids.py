@@ -13,7 +13,6 @@ from fedexec.coordinator.catalogue import Catalogue, are_one_site
 from fedexec.coordinator.recording import ClientList, Recording
 from fedexec.errors import UnknownClientError
 from fedexec.transport.connection import Connection
-from fedexec.worker_names import unqualified
 
 _ID_NAMES = ("client_id", "client_ids")
 _MOST_COMPARED = 20_000
@@ -124,7 +123,7 @@ def _locate(client_id: str, catalogue: Catalogue) -> tuple[list[Connection], str
     """The workers that hold a client, and the ID that they know it by."""
     holders = catalogue.holders(client_id)
     for worker in catalogue.workers if "/" in client_id else ():
-        bare = unqualified(client_id, worker.name)
+        bare = client_id.removeprefix(f"{worker.name}/")
         if bare == client_id or bare not in catalogue.clients_of(worker):
             continue
         if not holders:

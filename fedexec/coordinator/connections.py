@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import time
 import warnings
 from collections.abc import Iterable, Sequence
@@ -11,7 +10,7 @@ from typing import Any
 import grpc
 
 from fedexec.coordinator.connect_options import Options
-from fedexec.errors import ArgumentError, FedexecError, WorkerUnavailableError
+from fedexec.errors import ArgumentError, WorkerUnavailableError
 from fedexec.executors.remote import connection_class
 from fedexec.limits import Limits
 from fedexec.pki.certificates import COORDINATOR
@@ -20,8 +19,6 @@ from fedexec.transport.channels import addresses
 from fedexec.transport.channels.endpoints import Endpoint, endpoint_of
 from fedexec.transport.channels.listener import Listener
 from fedexec.transport.connection import Connection
-from fedexec.transport.streaming.client import StreamingConnection
-from fedexec.worker_names import WorkerName
 
 
 class Connections:
@@ -40,7 +37,6 @@ class Connections:
         try:
             self._wait()
             self._check_distinct()
-            self._settle_names()
         except BaseException:
             self.close()
             raise
@@ -93,13 +89,6 @@ class Connections:
         for failure in failures:
             warnings.warn(f"{failure} It joins when it answers.", RuntimeWarning, stacklevel=6)
 
-    def _settle_names(self) -> None:
-        """The first of two workers with one certificate was greeted under its name."""
-        for worker in self.workers:
-            if isinstance(worker, StreamingConnection):
-                with contextlib.suppress(FedexecError):
-                    worker.conversation().name = worker.name
-
     def _check_distinct(self) -> None:
         instances: dict[str, Connection] = {}
         names: dict[str, Connection] = {}
@@ -125,7 +114,7 @@ def as_targets(workers: Any, argument: str = "workers", least: int = 1) -> list[
             f"{argument} must be a list of addresses or grpc.Channels, such as cluster.addresses "
             f'or ["clinic-a:8470"], but is {workers!r}.'
         )
-    return [each.address if isinstance(each, WorkerName) else each for each in targets]
+    return targets
 
 
 def _check_targets(

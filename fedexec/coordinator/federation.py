@@ -14,16 +14,14 @@ import pandas as pd
 
 from fedexec._tff import tff
 from fedexec.concurrency.threads import start_thread
-from fedexec.coordinator.budgets import ask_budgets
 from fedexec.coordinator.connect_options import Options
 from fedexec.coordinator.contexts import AsyncExecutionContext, ExecutionContext
 from fedexec.coordinator.proposal import Proposal
 from fedexec.coordinator.remote_factory import RemoteExecutorFactory
 from fedexec.coordinator.reports import CallReport, WorkerReport
-from fedexec.coordinator.schema import ask_schema
+from fedexec.coordinator.site_questions import ask_budgets, ask_schema
 from fedexec.display import html_table, release_outputs
 from fedexec.errors import FedexecError
-from fedexec.worker_names import ByWorker
 
 
 def connect(
@@ -145,7 +143,7 @@ class Federation:
             DataError: If a site has no dictionary, and none of its files can be read.
         """
         self._refresh()
-        return ask_schema(self._factory.catalogue.workers)
+        return ask_schema(self._factory.catalogue)
 
     def propose(self, programs: Any, *, title: str, purpose: str = "") -> Proposal:
         """Asks every site to approve a study. Nothing runs, and no data is read.
@@ -169,7 +167,7 @@ class Federation:
         They are NaN without a budget. A worker that cannot be asked is named in a `RuntimeWarning`.
         """
         self._refresh()
-        return ask_budgets(self._factory.catalogue.workers)
+        return ask_budgets(self._factory.catalogue)
 
     def close(self) -> None:
         """Cancels running calls and disconnects. Later calls raise `FedexecError`."""
@@ -204,10 +202,10 @@ class Federation:
 
     def _known_workers(self) -> dict[str, WorkerReport]:
         catalogue = self._factory.catalogue
-        return ByWorker(
-            (w.name, WorkerReport(w.address, sorted(catalogue.clients_of(w)), w.alive))
+        return {
+            w.name: WorkerReport(w.address, sorted(catalogue.clients_of(w)), w.alive)
             for w in catalogue.workers
-        )
+        }
 
 
 class _PreviousContext:

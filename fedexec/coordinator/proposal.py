@@ -10,8 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fedexec.concurrency.blocking import interruptibly
-from fedexec.concurrency.threads import finish, run_all
-from fedexec.coordinator.catalogue import MOST_ASKED_AT_ONCE
+from fedexec.concurrency.threads import finish
 from fedexec.coordinator.proposed_stages import add_programs
 from fedexec.coordinator.remote_factory import RemoteExecutorFactory
 from fedexec.display import html_table, printable
@@ -23,11 +22,9 @@ from fedexec.errors import (
     WorkerUnavailableError,
 )
 from fedexec.policy.consent.study import APPROVED, PENDING, REJECTED, check_claims
-from fedexec.transport.connection import Connection
 from fedexec.transport.streaming.client import StreamingConnection
 from fedexec.transport.streaming.conversation import Traffic
 from fedexec.transport.streaming.protocol_pb2 import Decision, Message
-from fedexec.worker_names import ByWorker
 
 _LONGEST_PAUSE = 5.0
 _UNREACHABLE = "The site cannot be reached, so its decision is not known."
@@ -103,15 +100,17 @@ class Proposal:
         return html_table(("study", "worker", "status", "note"), rows)
 
     def _column(self, part: Callable[[Decision], str]) -> dict[str, str]:
-        return ByWorker((name, part(decision)) for name, decision in self._latest.items())
+        return {name: part(decision) for name, decision in self._latest.items()}
 
     def _refresh(self, stacklevel: int | None = 3) -> None:
         if self._factory.closed:
             raise FedexecError("This federation is closed. Connect, and propose the study again.")
-        self._factory.catalogue.check_process()
-        self._factory.catalogue.recheck()
-        workers = self._factory.catalogue.workers
-        answers = dict(zip(workers, run_all(self._ask, workers, MOST_ASKED_AT_ONCE)))
+        catalogue = self._factory.catalogue
+        catalogue.check_process()
+        catalogue.recheck()
+        answers = catalogue.ask(self._ask, catalogue.workers) or dict.fromkeys(
+            catalogue.workers, 'rpc_mode="REQUEST_REPLY" cannot carry them'
+        )
         kept = {w.name: answer for w, answer in answers.items() if isinstance(answer, Decision)}
         reasons = " ".join(
             f"{worker.name} keeps no proposals: {answer}."
@@ -138,10 +137,8 @@ class Proposal:
                 "that they run one version of fedexec."
             )
 
-    def _ask(self, worker: Connection) -> Decision | str:
+    def _ask(self, worker: StreamingConnection) -> Decision | str:
         """A site's decision, or why it can make none. One that lacks the study is sent it."""
-        if not isinstance(worker, StreamingConnection):
-            return 'rpc_mode="REQUEST_REPLY" cannot carry them'
         try:
             conversation = worker.conversation()
             if not conversation.hello.keeps_proposals:

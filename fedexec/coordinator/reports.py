@@ -8,7 +8,6 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 
 from fedexec.display import html_table
-from fedexec.worker_names import ByWorker
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,25 +38,14 @@ class CallReport:
     dropped: list[str | int]
     workers: Mapping[str, CallReport] = dataclasses.field(default_factory=dict, repr=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "workers", ByWorker(self.workers))
-
     def _repr_html_(self) -> str:
-        header = (
-            "",
-            "seconds",
-            "round trips",
-            "bytes sent",
-            "bytes received",
-            "clients",
-            "dropped",
-        )
+        header = ("", "seconds", "round trips", "bytes sent", "bytes received", "clients")
         rows = [
             (name, f"{r.seconds:.3f}", r.round_trips, f"{r.bytes_sent:,}", f"{r.bytes_received:,}")
             + (r.clients, len(r.dropped))
             for name, r in [*self.workers.items(), ("whole call", self)]
         ]
-        return html_table(header, rows)
+        return html_table((*header, "dropped"), rows)
 
 
 _askers: contextvars.ContextVar[tuple[list[CallReport], ...]]

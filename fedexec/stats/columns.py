@@ -12,11 +12,10 @@ import pandas as pd
 
 from fedexec._tff import tff
 from fedexec.coordinator.remote_factory import RemoteExecutorFactory
-from fedexec.coordinator.schema import ask_schema
+from fedexec.coordinator.site_questions import ask_schema
 from fedexec.errors import ArgumentError, DataError
 from fedexec.site_stats.request import MAX_LEVELS
 from fedexec.stats.user_warnings import warn
-from fedexec.worker_names import spellings
 
 # "number", "date", "boolean", or a category's levels.
 Kind = str | list
@@ -71,13 +70,10 @@ def _schema(clients: Sequence[str]) -> pd.DataFrame:
     holders = [
         worker
         for worker in catalogue.workers
-        if any(
-            {bare, *(f"{name}/{bare}" for name in spellings(worker.name))} & wanted
-            for bare in catalogue.clients_of(worker)
-        )
+        if any({bare, f"{worker.name}/{bare}"} & wanted for bare in catalogue.clients_of(worker))
     ]
     # If nobody holds them, the first call says so, and names the nearest IDs.
-    return ask_schema(holders or catalogue.workers)
+    return ask_schema(catalogue, holders)
 
 
 def _shared(schema: pd.DataFrame) -> dict[str, Kind]:

@@ -18,7 +18,6 @@ from fedexec.transport.channels.endpoints import Endpoint, NoChannel, endpoint_o
 from fedexec.transport.streaming.conversation import Traffic
 from fedexec.transport.streaming.protocol_pb2 import Hello
 from fedexec.transport.stub import Stub
-from fedexec.worker_names import WorkerName
 
 # Each refusal is a line in the site's logs.
 _PERMANENT_PAUSE = 2.0
@@ -72,7 +71,7 @@ class Connection(abc.ABC):
         certified = self._endpoint.certified_name
         usable = certified.isprintable() and "/" not in certified
         if usable and self._namesakes.get(certified) == {self.address}:
-            return WorkerName(certified, self.address)
+            return certified
         return self.address
 
     @property
@@ -118,7 +117,7 @@ class Connection(abc.ABC):
                 self._changed.wait(left)
 
     def unavailable(self) -> FedexecError:
-        where = self.name if str(self.name) == self.address else f"{self.name} at {self.address}"
+        where = self.name if self.name == self.address else f"{self.name} at {self.address}"
         if self._refused:
             return PolicyError(f"Worker {where} refuses us. {self._reason}.", worker=self.name)
         fix = "" if self._permanent else f" {self._endpoint.advice()}"

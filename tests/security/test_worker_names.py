@@ -1,8 +1,7 @@
-"""A worker without --name is shown by its certificate's name, and still answers to its address."""
+"""A worker without --name is called by its certificate's name."""
 
 import dataclasses
 import json
-import pickle
 import re
 
 import pytest
@@ -30,34 +29,27 @@ def nameless(launcher, issue, tmp_path_factory):
 
 
 @pytest.mark.parametrize("rpc_mode", ["STREAMING", "REQUEST_REPLY"])
-def test_reports_show_the_name_and_take_the_address(nameless, certs, rpc_mode):
+def test_reports_show_the_name(nameless, certs, rpc_mode):
     a, b, _ = nameless
     with fedexec.connect([a, b], certs=certs, timeout=PATIENCE, rpc_mode=rpc_mode) as federation:
         assert add_up([1, 2, 3]) == 6
         for workers in (federation.workers, federation.last_call.workers):
-            assert set(workers) == {"clinic-a", "clinic-b"}
-            assert list(workers) == [a, b]
-            assert workers[b] is workers.get(b) is workers["clinic-b"]
-            assert a in workers
-            assert "127.0.0.1:1" not in workers
-        assert pickle.loads(pickle.dumps(federation.last_call)).workers[b].clients == 1
+            assert list(workers) == ["clinic-a", "clinic-b"]
+            assert set(map(type, workers)) == {str}
         assert '"clinic-a"' in json.dumps(dataclasses.asdict(federation.last_call))
-        names = list(federation.workers)
-    with fedexec.connect(names, certs=certs, timeout=PATIENCE) as federation:
         assert federation.workers["clinic-a"].address == a
 
 
-def test_ids_and_errors_take_either(nameless, certs, capsys):
+def test_ids_and_errors_have_the_name(nameless, certs, capsys):
     a, b, _ = nameless
     with fedexec.connect([a, b], certs=certs, timeout=PATIENCE) as federation:
         assert federation.client_ids == ["bad0", "bad1", "clinic-a/ada", "clinic-b/ada"]
-        assert total(["clinic-a/ada", f"{b}/ada"]) == 11
+        assert total(["clinic-a/ada", "clinic-b/ada"]) == 11
+        with pytest.raises(fedexec.UnknownClientError, match="No worker holds"):
+            total([f"{b}/ada"])
         with pytest.raises(fedexec.DataError, match="On worker clinic-b") as caught:
             total(["bad1"])
-        worker = caught.value.worker
-        assert worker == "clinic-b"
-        assert {b: "found"}[worker] == "found"
-        assert federation.workers[worker].address == f"{worker}" == b
+        assert caught.value.worker == "clinic-b"
     assert main(["status", "--json", "--certs", str(certs), a]) == 0
     assert json.loads(capsys.readouterr().out)["workers"][0]["name"] == "clinic-a"
 

@@ -76,7 +76,9 @@ class StreamingConnection(Connection):
                     return
                 self.hello = first.message.hello
                 self.hello.name = printable(self.hello.name, keep="")
-                self._conversation = conversation = Conversation(stream, self.hello, self.name)
+                self._conversation = conversation = Conversation(
+                    stream, self.hello, lambda: self.name
+                )
                 self._report_up()
                 for received in messages:
                     if received.message.error.kind == "WorkerUnavailableError":

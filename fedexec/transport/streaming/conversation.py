@@ -7,7 +7,7 @@ import itertools
 import queue
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from absl import logging
@@ -49,8 +49,9 @@ def remind(worker: str, started: float) -> None:
 class Conversation:
     """Executors at the worker live only as long as the conversation that made them."""
 
-    def __init__(self, link: Link, hello: Hello, name: str) -> None:
-        self.link, self.hello, self.name = link, hello, name
+    def __init__(self, link: Link, hello: Hello, name: Callable[[], str]) -> None:
+        """The worker's `name` changes if another turns out to have the same certificate."""
+        self.link, self.hello, self._name = link, hello, name
         self.sent_computations: set[bytes] = set()
         self.sent_arguments = ArgumentCache(hello.dataset_bytes, hello.array_bytes)
         self.catalogue_version = ""
@@ -97,14 +98,14 @@ class Conversation:
             self._cancel(message)
             raise reply
         if isinstance(reply, FedexecError):
-            raise type(reply)(facts(reply).message, worker=self.name)
+            raise type(reply)(facts(reply).message, worker=self._name())
         traffic.bytes_received += reply.size
         traffic.unanswered = False
         if reply.refusal is not None:
             self._cancel(message)  # Or the rest of the reply would still be sent.
-            raise PolicyError(facts(reply.refusal).message, worker=self.name)
+            raise PolicyError(facts(reply.refusal).message, worker=self._name())
         if reply.message.HasField("error"):
-            raise wire_errors.from_proto(reply.message.error, self.name)
+            raise wire_errors.from_proto(reply.message.error, self._name())
         return reply
 
     def _fetch(
@@ -129,7 +130,7 @@ class Conversation:
                 try:
                     return answer.get(timeout=REMINDER_SECONDS)
                 except queue.Empty:
-                    remind(self.name, started)
+                    remind(self._name(), started)
         finally:
             traffic.seconds += time.monotonic() - started
 

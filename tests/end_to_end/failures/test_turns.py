@@ -28,7 +28,7 @@ def arrived(monkeypatch):
 
     def noted(self, received):
         if (kind := received.message.WhichOneof("kind")) in ("waiting_bytes", "result"):
-            seen.append((self.name, kind))
+            seen.append((self._name(), kind))
         deliver(self, received)
 
     monkeypatch.setattr(conversation.Conversation, "deliver", noted)

@@ -1,4 +1,4 @@
-"""Asks the sites which columns they have."""
+"""Asks the sites which columns they have, and what they have spent of their privacy budgets."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from fedexec.concurrency.threads import run_all
-from fedexec.coordinator.catalogue import MOST_ASKED_AT_ONCE
+from fedexec.coordinator.catalogue import Catalogue
 from fedexec.errors import PolicyError, WorkerUnavailableError, facts
 from fedexec.transport.connection import Connection
 from fedexec.transport.streaming.client import StreamingConnection
@@ -23,11 +22,13 @@ _BUDGETED = "These sites share no schema: {}. A site with a privacy budget needs
 _UNREACHABLE = "These workers cannot be reached, so their columns are left out: {}."
 
 
-def ask_schema(workers: Sequence[Connection]) -> pd.DataFrame:
+def ask_schema(catalogue: Catalogue, only: Sequence[Connection] = ()) -> pd.DataFrame:
+    workers = only or catalogue.workers
+    answers = catalogue.ask(_columns, workers)
     rows = []
     left_out: dict[str, list[str]] = {}
-    for worker, answer in zip(workers, run_all(_ask, workers, MOST_ASKED_AT_ONCE)):
-        if isinstance(answer, str):
+    for worker in workers:
+        if isinstance(answer := answers.get(worker, _SILENT), str):
             left_out.setdefault(answer, []).append(worker.name)
         else:
             rows += [
@@ -40,10 +41,8 @@ def ask_schema(workers: Sequence[Connection]) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["worker", "column", "type", "unit", "levels"], dtype=object)
 
 
-def _ask(worker: Connection) -> Sequence[SchemaColumn] | str:
+def _columns(worker: StreamingConnection) -> Sequence[SchemaColumn] | str:
     """A worker's columns, or the warning that says why there are none."""
-    if not isinstance(worker, StreamingConnection):
-        return _SILENT
     try:
         conversation = worker.conversation()
         if not conversation.hello.shares_schema:
@@ -55,3 +54,24 @@ def _ask(worker: Connection) -> Sequence[SchemaColumn] | str:
         if facts(error).rule == "budget":
             return _BUDGETED
         raise
+
+
+def ask_budgets(catalogue: Catalogue) -> pd.DataFrame:
+    answers = catalogue.ask(_budget, catalogue.workers)
+    if silent := [worker.name for worker in catalogue.workers if answers.get(worker) is None]:
+        warnings.warn(
+            f"These workers are left out: {', '.join(silent)}. They cannot be reached, or "
+            'rpc_mode is "REQUEST_REPLY".',
+            RuntimeWarning,
+            stacklevel=3,
+        )
+    rows = [(worker.name, *answer) for worker, answer in answers.items() if answer is not None]
+    return pd.DataFrame(rows, columns=["worker", "epsilon", "delta", "spent"])
+
+
+def _budget(worker: StreamingConnection) -> tuple[float, ...] | None:
+    try:
+        budget = worker.conversation().request(Message(budget={}), (), Traffic()).message.budget
+    except WorkerUnavailableError:
+        return None
+    return budget.epsilon, budget.delta, budget.spent
