@@ -7,8 +7,7 @@ from __future__ import annotations
 
 from fedexec._tff import Executor, ExecutorValue, tff
 from fedexec.coordinator.contexts import ExecutionContext
-from fedexec.coordinator.hand_built import create_executor_factory
-from fedexec.coordinator.remote_factory import remote_executor_factory
+from fedexec.coordinator.factories import create_executor_factory, remote_executor_factory
 from fedexec.executors.eager import EagerTFExecutor
 from fedexec.executors.federating import FederatingExecutor
 from fedexec.executors.reference_resolving import ReferenceResolvingExecutor

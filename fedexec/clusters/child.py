@@ -13,8 +13,7 @@ import psutil
 
 from fedexec.concurrency.threads import start_thread
 from fedexec.errors import FedexecError
-from fedexec.transport.channels.addresses import is_unix
-from fedexec.transport.channels.private_sockets import OF_OWN_CLUSTERS
+from fedexec.transport.channels.addresses import OF_OWN_CLUSTERS, is_unix
 from fedexec.worker.server import serve
 from fedexec.worker.worker_options import WorkerOptions
 

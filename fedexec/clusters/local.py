@@ -22,8 +22,7 @@ from fedexec.clusters.plan import Data, plan_workers
 from fedexec.concurrency.threads import Job, start_thread
 from fedexec.display import html_table, release_outputs
 from fedexec.errors import ArgumentError, FedexecError, WorkerUnavailableError
-from fedexec.transport.channels.addresses import ClusterAddress
-from fedexec.transport.channels.private_sockets import OF_OWN_CLUSTERS
+from fedexec.transport.channels.addresses import OF_OWN_CLUSTERS, ClusterAddress
 from fedexec.worker.worker_options import WorkerOptions
 
 _START_SECONDS = 300

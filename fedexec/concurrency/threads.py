@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import contextvars
 import functools
 import os
@@ -21,10 +22,14 @@ from absl import logging
 from fedexec.concurrency.cancellation import Cancellation
 
 T = TypeVar("T")
+
+
 IDLE_SECONDS = 2.0
 
 _lock = threading.Lock()
 _idle: list[_PooledThread] = []
+
+
 os.register_at_fork(after_in_child=_idle.clear)
 
 
@@ -136,3 +141,40 @@ class _PooledThread(threading.Thread):
             _idle.append(self)
         settle(outcome)
         del outcome, settle, work, future  # An error's traceback holds this frame.
+
+
+def _start(work: Callable[[], T]) -> tuple[concurrent.futures.Future, Cancellation]:
+    stop, context = Cancellation(), contextvars.copy_context()
+
+    def run() -> T:
+        with stop.applied():
+            return work()
+
+    return start_thread(context.run, run), stop
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Awaits blocking work. Cancelling the task cancels the work."""
+    future, stop = _start(work)
+    try:
+        return await asyncio.wrap_future(future)
+    except asyncio.CancelledError:
+        stop.cancel()
+        raise
+
+
+def has_event_loop() -> bool:
+    """Whether blocking would hold up other tasks on this thread."""
+    with contextlib.suppress(RuntimeError):
+        return bool(asyncio.get_running_loop())
+    return False
+
+
+def interruptibly(work: Callable[[], T]) -> T:
+    """Waits for blocking work. Ctrl-C returns at once, and cancels the work."""
+    future, stop = _start(work)
+    try:
+        return future.result()
+    except BaseException:
+        stop.cancel()
+        raise

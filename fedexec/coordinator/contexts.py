@@ -10,10 +10,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fedexec._tff import Executor, ExecutorValue, Struct, tff
-from fedexec.concurrency.blocking import interruptibly
-from fedexec.concurrency.threads import finish, finish_without_loop
+from fedexec.concurrency.threads import finish, finish_without_loop, interruptibly
+from fedexec.coordinator.factories import RemoteExecutorFactory
 from fedexec.coordinator.recording import client_lists
-from fedexec.coordinator.remote_factory import RemoteExecutorFactory
 from fedexec.errors import ArgumentError, FedexecError
 from fedexec.language import arguments, values
 from fedexec.language.values import struct_of

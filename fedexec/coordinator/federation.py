@@ -16,8 +16,8 @@ from fedexec._tff import tff
 from fedexec.concurrency.threads import start_thread
 from fedexec.coordinator.connect_options import Options
 from fedexec.coordinator.contexts import AsyncExecutionContext, ExecutionContext
+from fedexec.coordinator.factories import RemoteExecutorFactory
 from fedexec.coordinator.proposal import Proposal
-from fedexec.coordinator.remote_factory import RemoteExecutorFactory
 from fedexec.coordinator.reports import CallReport, WorkerReport
 from fedexec.coordinator.site_questions import ask_budgets, ask_schema
 from fedexec.display import html_table, release_outputs

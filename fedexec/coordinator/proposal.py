@@ -9,10 +9,9 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fedexec.concurrency.blocking import interruptibly
-from fedexec.concurrency.threads import finish
+from fedexec.concurrency.threads import finish, interruptibly
+from fedexec.coordinator.factories import RemoteExecutorFactory
 from fedexec.coordinator.proposed_stages import add_programs
-from fedexec.coordinator.remote_factory import RemoteExecutorFactory
 from fedexec.display import html_table, printable
 from fedexec.errors import (
     ArgumentError,

@@ -9,10 +9,10 @@ from fedexec._tff import Executor, tff
 from fedexec.coordinator.recording import Recording
 from fedexec.errors import ArgumentError
 from fedexec.executors.base import LayerValue, named_elements
+from fedexec.executors.lowering import lower
 from fedexec.executors.reference_resolving import ReferenceResolvingExecutor
 from fedexec.executors.strategies import plan, secure_sums
 from fedexec.executors.strategies.composing import FederatedComposingStrategy
-from fedexec.executors.strategies.lowering import lower
 from fedexec.executors.strategies.strategy import Stage
 from fedexec.language import values
 from fedexec.language.arguments import conform

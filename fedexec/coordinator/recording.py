@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from fedexec._tff import Executor, ExecutorValue, tff
-from fedexec.concurrency.blocking import has_event_loop, in_thread
+from fedexec.concurrency.threads import has_event_loop, in_thread
 from fedexec.errors import ArgumentError, FedexecError
 from fedexec.executors.base import LayerValue, named_elements, type_of
 from fedexec.executors.eager import load_dataset
+from fedexec.executors.lowering import lower
 from fedexec.executors.strategies import plan
-from fedexec.executors.strategies.lowering import lower
 from fedexec.language import datasets, syntax, values
 from fedexec.language.arguments import conform
 

@@ -1,19 +1,172 @@
-"""Decides which workers can run each of a call's clients."""
+"""Finds the IDs among a call's arguments, and the workers that can run each client."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
-from collections.abc import Container, Sequence
+import difflib
+import itertools
+import warnings
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from fedexec.coordinator.catalogue import Catalogue
-from fedexec.coordinator.client_ids import Lookup, find_ids, possible_ids
-from fedexec.coordinator.recording import Recording
-from fedexec.errors import facts
+from fedexec._tff import tff
+from fedexec.coordinator.catalogue import Catalogue, are_one_site
+from fedexec.coordinator.recording import ClientList, Recording
+from fedexec.errors import UnknownClientError, facts
 from fedexec.transport.connection import Connection
+
+_ID_NAMES = ("client_id", "client_ids")
+_MOST_COMPARED = 20_000
+
+
+@dataclasses.dataclass(frozen=True)
+class Field:
+    """A scalar that every client has, and that may be its ID."""
+
+    source: ClientList
+    path: tuple[int, ...]
+    name: str | None
+    is_text: bool
+
+    def __str__(self) -> str:
+        if self.name is not None:
+            return repr(self.name)
+        return self.source.path + "".join(f"[{index}]" for index in self.path)
+
+
+class Lookup:
+    """A field's values, taken as IDs.
+
+    Attributes:
+        holders: For each client, the workers that hold it.
+        bare: For each client whose ID was qualified by a worker's name, the ID that it knows.
+        doubt: What to tell the user if a worker does not have the clients that it is sent.
+    """
+
+    def __init__(self, field: Field, catalogue: Catalogue) -> None:
+        scalars = field.source.members
+        for index in field.path:
+            scalars = [scalar[index] for scalar in scalars]
+        items = [scalar.item() for scalar in scalars]
+        self.field, self.doubt = field, ""
+        self.ids = [item.decode(errors="replace") if field.is_text else str(item) for item in items]
+        found = [_locate(client_id, catalogue) for client_id in self.ids]
+        self.holders = [workers for workers, _ in found]
+        self.bare = {i: local for i, (_, local) in enumerate(found) if local != self.ids[i]}
+        self.unknown = [client for client, held in zip(self.ids, self.holders) if not held]
+
+    @property
+    def is_distinct(self) -> bool:
+        return len(set(self.ids)) == len(self.ids)
+
+
+def possible_ids(recording: Recording) -> list[Field]:
+    """Those that are named as IDs; or else the strings, and then the integers."""
+    fields = [field for found in recording.lists for field in _fields(found, found.member_type)]
+    named = [field for field in fields if field.name in _ID_NAMES]
+    return named or sorted(fields, key=lambda field: not field.is_text)
+
+
+def _fields(
+    source: ClientList, type_: tff.Type, path: tuple[int, ...] = (), name: str | None = None
+) -> Iterator[Field]:
+    if isinstance(type_, tff.StructType):
+        for index, (key, field) in enumerate(tff.structure.iter_elements(type_)):
+            yield from _fields(source, field, (*path, index), key)
+    elif isinstance(type_, tff.TensorType) and type_.shape == () and type_.dtype.kind in "SUiu":
+        yield Field(source, path, name if path else source.name, type_.dtype.kind in "SU")
+
+
+def find_ids(fields: Sequence[Field], catalogue: Catalogue, *, checked: bool) -> Lookup:
+    """Raises `UnknownClientError` unless each client is at one site, and it is clear which.
+
+    With `checked`, the computation names its client to the worker, which refuses a wrong guess.
+    """
+    catalogue.refresh(only_if_changed=True)
+    lookups = [Lookup(field, catalogue) for field in fields]
+    if lookups[0].unknown:
+        catalogue.refresh()  # The client may have arrived since we last asked.
+        lookups = [Lookup(field, catalogue) for field in fields]
+    held = [lookup for lookup in lookups if not lookup.unknown]
+    if not held:
+        raise _unknown(min((lookup.unknown for lookup in lookups), key=len), catalogue)
+    first = held[0]
+    for client_id, workers in zip(first.ids, first.holders):
+        if len(workers) > 1 and not are_one_site(workers):
+            raise _on_several(client_id, workers, first.field.is_text)
+    if len(catalogue.workers) == 1:
+        return first
+    # Also a field of which only some values are held: it may be the ID, with a mistake in it.
+    rivals = [other for other in lookups if any(other.holders) and _disagree(first, other)]
+    if not rivals:
+        return first
+    first.doubt = (
+        f"The clients' IDs could be in {' or in '.join(str(x.field) for x in [first, *rivals])}, "
+        "which lead to different workers. Say which, by naming it client_id."
+    )
+    # A worker cannot notice that it was meant to be another that has a client of the same name.
+    if checked and all(are_one_site(w) for other in rivals for w in other.holders if w):
+        return first
+    if any(not other.unknown and (other.is_distinct or not first.is_distinct) for other in rivals):
+        raise UnknownClientError(first.doubt)
+    warnings.warn(f"{first.doubt} This call takes {first.field}.", RuntimeWarning, stacklevel=1)
+    return first
+
+
+def _disagree(one: Lookup, other: Lookup) -> bool:
+    if other.unknown and not one.is_distinct:  # A client that is unknown could be anywhere.
+        return True
+    pairs = zip(one.holders, other.holders)
+    return any(theirs and not set(ours) <= set(theirs) for ours, theirs in pairs)
+
+
+def _locate(client_id: str, catalogue: Catalogue) -> tuple[list[Connection], str]:
+    """The workers that hold a client, and the ID that they know it by."""
+    holders = catalogue.holders(client_id)
+    for worker in catalogue.workers if "/" in client_id else ():
+        bare = client_id.removeprefix(f"{worker.name}/")
+        if bare == client_id or bare not in catalogue.clients_of(worker):
+            continue
+        if not holders:
+            return [worker], bare
+        if not are_one_site(catalogue.holders(bare)):  # Then `client_ids` lists both like this.
+            raise UnknownClientError(
+                f"{client_id!r} is both a client of {holders[0].name} and {worker.name}'s client "
+                f"{bare!r}. Start {worker.name} with another --name.",
+                client_id=client_id,
+            )
+    return holders, client_id
+
+
+def _on_several(client_id: str, workers: Sequence[Connection], is_text: bool) -> UnknownClientError:
+    choices = " or ".join(repr(f"{worker.name}/{client_id}") for worker in workers)
+    return UnknownClientError(
+        f"Several workers have a client {client_id!r}. Write {choices}"
+        f"{'' if is_text else ', which needs string IDs'}; or, if they serve the same data, start "
+        "them all with --shared.",
+        client_id=client_id,
+    )
+
+
+def _unknown(missing: Sequence[str], catalogue: Catalogue) -> UnknownClientError:
+    known = catalogue.client_ids()
+    client_id = missing[0]
+    nearest = difflib.get_close_matches(
+        client_id, itertools.islice(known, _MOST_COMPARED), cutoff=0.4
+    )
+    message = f"No worker holds the client {client_id!r}"
+    if others := len(set(missing)) - 1:
+        message += f", nor {others} more of this call's"
+    if nearest or known:
+        listed = ", ".join(map(repr, nearest or known[:3]))
+        message += f". The {'nearest' if nearest else 'first'} IDs are {listed}"
+    message += ". federation.client_ids lists them all."
+    if down := [worker.name for worker in catalogue.workers if not worker.alive]:
+        message += f" It may be on a worker that is unavailable: {', '.join(down)}."
+    return UnknownClientError(message, client_id=client_id)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -22,7 +22,7 @@ from fedexec.data.request import (
 )
 from fedexec.errors import ArgumentError
 from fedexec.graphs.site_calls import site_call
-from fedexec.language.specs import to_type
+from fedexec.language.arguments import to_type
 
 
 class _SiteComputation(tff.framework.ConcreteComputation):

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from fedexec._tff import ExecutorValue, Struct, tff
 from fedexec.errors import ArgumentError
@@ -60,3 +60,19 @@ def type_of(value: object, type_spec: Any) -> tff.Type:
     if isinstance(value, tff.TypedObject):
         return value.type_signature
     raise ArgumentError(f"create_value needs a type_spec for a {type(value).__name__}.")
+
+
+class Traits(NamedTuple):
+    """What an executor tells the layer above it, through `traits_of`."""
+
+    # It takes a closed lambda whole, so the lambda need not be interpreted for it.
+    runs_lambdas: bool = False
+    # Its `create_` operations return at once, and only `compute` waits for anything.
+    only_queues: bool = False
+    # Makes one function of several of its operations, as `EagerTFExecutor` can.
+    fuse: Callable[..., Awaitable[Any]] | None = None
+
+
+def traits_of(executor: object) -> Traits:
+    """One of ours sets `_traits`. Other executors have none."""
+    return getattr(executor, "_traits", Traits())

@@ -14,11 +14,10 @@ from fedexec import _tensorflow
 from fedexec._tff import Executor, ExecutorValue, tf, tff
 from fedexec.concurrency import cancellation
 from fedexec.errors import ArgumentError, ComputationError
-from fedexec.executors.base import LayerValue, named_elements, struct_type, type_of
+from fedexec.executors.base import LayerValue, Traits, named_elements, struct_type, type_of
 from fedexec.executors.fusing import Fused, Recording
 from fedexec.executors.reference_resolving import ReferenceResolvingExecutor
 from fedexec.executors.strategies import secure_sums
-from fedexec.executors.traits import Traits
 from fedexec.graphs import failures
 from fedexec.graphs.running.as_function import Signature
 from fedexec.graphs.running.joined import Declined

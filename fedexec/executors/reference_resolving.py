@@ -8,9 +8,8 @@ from typing import Any, TypeAlias
 
 from fedexec._tff import Executor, ExecutorValue, tff
 from fedexec.errors import ComputationError
-from fedexec.executors.base import LayerValue, named_elements, struct_type, type_of
-from fedexec.executors.strategies.lowering import lower
-from fedexec.executors.traits import traits_of
+from fedexec.executors.base import LayerValue, named_elements, struct_type, traits_of, type_of
+from fedexec.executors.lowering import lower
 from fedexec.language import builders, caches, syntax, values
 from fedexec.language.arguments import conform
 from fedexec.language.values import struct_of

@@ -12,20 +12,18 @@ import grpc
 
 from fedexec._tff import RemoteValue, executor_pb2, tff
 from fedexec.errors import ArgumentError, ComputationError, PolicyError
-from fedexec.executors.base import type_of
+from fedexec.executors.base import Traits, type_of
 from fedexec.executors.eager import load_dataset
-from fedexec.executors.traits import Traits
 from fedexec.graphs.safety import check
 from fedexec.language import datasets, values
 from fedexec.language.arguments import conform
 from fedexec.limits import Limits
 from fedexec.transport.channels import addresses
-from fedexec.transport.connection import Connection
+from fedexec.transport.connection import ComputeRequest, Connection, ValueRequest
 from fedexec.transport.streaming.client import StreamingConnection
 from fedexec.transport.streaming.conversation import Traffic
 from fedexec.transport.streaming.framing import ProtocolError
-from fedexec.transport.stub import ComputeRequest, ValueRequest
-from fedexec.transport.tff_protocol.client import TffConnection
+from fedexec.transport.tff_protocol import TffConnection
 
 DEFAULT_TIMEOUT = 30.0
 _CONNECTIONS = {kind.rpc_mode: kind for kind in (StreamingConnection, TffConnection)}

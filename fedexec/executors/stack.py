@@ -14,7 +14,7 @@ from fedexec.executors.strategies.composing import FederatedComposingStrategy
 from fedexec.executors.thread_delegating import ThreadDelegatingExecutor
 from fedexec.transport.connection import Connection
 from fedexec.transport.streaming.conversation import Traffic
-from fedexec.transport.streaming.turns import Turn, Turns
+from fedexec.transport.streaming.merge_window import MergeWindow, PlaceInWindow
 
 
 def build_stack(
@@ -23,9 +23,9 @@ def build_stack(
     traffic: Mapping[Connection, Traffic],
 ) -> Executor:
     """For one attempt at a call. `groups` has the positions of each worker's clients."""
-    turns, workers = Turns(), []
-    for place, (worker, group) in enumerate(groups.items()):
-        traffic[worker].turn = Turn(turns, place)
+    window, workers = MergeWindow(), []
+    for index, (worker, group) in enumerate(groups.items()):
+        traffic[worker].place = PlaceInWindow(window, index)
         remote = RemoteExecutor._on(worker, len(group), traffic[worker])
         workers.append(ReferenceResolvingExecutor(ThreadDelegatingExecutor(remote)))
     strategy = functools.partial(
@@ -33,6 +33,6 @@ def build_stack(
         server=server,
         children=workers,
         positions=list(groups.values()),
-        on_merged=turns.note_merged,
+        on_merged=window.note_merged,
     )
     return ReferenceResolvingExecutor(FederatingExecutor(strategy, server))

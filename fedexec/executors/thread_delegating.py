@@ -8,10 +8,8 @@ from typing import Any
 
 from fedexec._tff import Executor, ExecutorValue
 from fedexec.concurrency import cancellation
-from fedexec.concurrency.blocking import in_thread
-from fedexec.concurrency.threads import finish
-from fedexec.executors.base import LayerValue, named_elements
-from fedexec.executors.traits import Traits, traits_of
+from fedexec.concurrency.threads import finish, in_thread
+from fedexec.executors.base import LayerValue, Traits, named_elements, traits_of
 from fedexec.language.values import struct_of
 
 

@@ -17,7 +17,7 @@ from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
 from fedexec.graphs.site_calls import site_call
 from fedexec.language import datasets
-from fedexec.language.specs import to_type
+from fedexec.language.arguments import to_type
 
 NAME = re.compile(r"[a-z][a-z0-9_]{0,63}")
 

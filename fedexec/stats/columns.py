@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from fedexec._tff import tff
-from fedexec.coordinator.remote_factory import RemoteExecutorFactory
+from fedexec.coordinator.factories import RemoteExecutorFactory
 from fedexec.coordinator.site_questions import ask_schema
 from fedexec.errors import ArgumentError, DataError
 from fedexec.site_stats.request import MAX_LEVELS

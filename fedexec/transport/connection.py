@@ -1,15 +1,18 @@
-"""A long-lived connection to one worker, whichever protocol it speaks."""
+"""A long-lived connection to one worker and its stubs, whichever protocol it speaks."""
 
 from __future__ import annotations
 
 import abc
+import collections
+import dataclasses
 import os
 import threading
 import time
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import grpc
 
+from fedexec._tff import executor_pb2, tff
 from fedexec.concurrency import cancellation
 from fedexec.concurrency.threads import start_thread
 from fedexec.errors import FedexecError, PolicyError, WorkerUnavailableError
@@ -17,7 +20,6 @@ from fedexec.limits import Limits
 from fedexec.transport.channels.endpoints import Endpoint, NoChannel, endpoint_of
 from fedexec.transport.streaming.conversation import Traffic
 from fedexec.transport.streaming.protocol_pb2 import Hello
-from fedexec.transport.stub import Stub
 
 # Each refusal is a line in the site's logs.
 _PERMANENT_PAUSE = 2.0
@@ -25,6 +27,37 @@ FORKED = (
     "This process was forked, and its parent's connections do not work in it. Call fedexec.connect "
     'again here. Processes that start by multiprocessing\'s "spawn" are safer.'
 )
+
+
+@dataclasses.dataclass(frozen=True)
+class ValueRequest:
+    """In place of TFF's request, which would hold a serialised copy of the value."""
+
+    value: Any
+    type: tff.Type
+
+
+@dataclasses.dataclass(frozen=True)
+class ComputeRequest:
+    """In place of TFF's request. The reply is the value itself, read by this type."""
+
+    name: str
+    type: tff.Type
+
+
+class Stub(tff.framework.RemoteExecutorStub):
+    """Serves one executor at one worker, from one thread at a time."""
+
+    def __init__(self) -> None:
+        self._disposed: collections.deque[str] = collections.deque()
+
+    def dispose(self, request: executor_pb2.DisposeRequest) -> executor_pb2.DisposeResponse:
+        # The garbage collector calls this, on any thread and under any lock.
+        self._disposed.extend(reference.id for reference in request.value_ref)
+        return executor_pb2.DisposeResponse()
+
+    def _take_disposed(self) -> list[str]:
+        return [self._disposed.popleft() for _ in range(len(self._disposed))]
 
 
 class Connection(abc.ABC):

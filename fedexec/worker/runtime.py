@@ -20,8 +20,8 @@ from fedexec.display import printable
 from fedexec.errors import ArgumentError, ComputationError, FedexecError, facts
 from fedexec.executors.eager import EagerTFExecutor
 from fedexec.executors.federating import FederatingExecutor
+from fedexec.executors.lowering import lower
 from fedexec.executors.reference_resolving import ReferenceResolvingExecutor
-from fedexec.executors.strategies.lowering import lower
 from fedexec.executors.strategies.resolving import FederatedResolvingStrategy
 from fedexec.graphs.running.loader import GraphLoader
 from fedexec.graphs.safety.files import FileAccess
@@ -31,7 +31,7 @@ from fedexec.policy.counting import ReadTracker
 from fedexec.privacy.mechanism import Mechanism
 from fedexec.site_stats import service as summaries
 from fedexec.transport import wire_errors
-from fedexec.transport.streaming.argument_cache import ArgumentCache, Missing
+from fedexec.transport.streaming.encoding import ArgumentCache, Missing
 from fedexec.transport.streaming.framing import ProtocolError
 from fedexec.transport.streaming.protocol_pb2 import Error
 from fedexec.worker.admission import Admission

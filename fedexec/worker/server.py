@@ -22,7 +22,7 @@ from fedexec.concurrency.threads import start_thread
 from fedexec.errors import ArgumentError
 from fedexec.pki.folders import MemberFolder
 from fedexec.transport.channels import addresses, sockets, tls, tunnel
-from fedexec.transport.channels.private_sockets import PrivateSocket
+from fedexec.transport.channels.addresses import PrivateSocket
 from fedexec.transport.streaming import framing
 from fedexec.worker.admission import Admission
 from fedexec.worker.records import Metrics, Records

@@ -19,7 +19,7 @@ from fedexec.errors import FedexecError, PolicyError
 from fedexec.policy.audit import Entry
 from fedexec.policy.rules import Policy
 from fedexec.transport.streaming import encoding, framing
-from fedexec.transport.streaming.argument_cache import Missing
+from fedexec.transport.streaming.encoding import Missing
 from fedexec.transport.streaming.protocol_pb2 import Batch, Budget, Hello, Message
 from fedexec.worker.admission import Caller
 from fedexec.worker.budget import refuse_surveyed_schema

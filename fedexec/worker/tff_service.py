@@ -18,8 +18,7 @@ from fedexec.concurrency.threads import finish
 from fedexec.language import values
 from fedexec.policy.audit import Entry
 from fedexec.policy.rules import Policy
-from fedexec.transport import wire_errors
-from fedexec.transport.tff_protocol import client, tff_values
+from fedexec.transport import tff_protocol, wire_errors
 from fedexec.worker.runtime import Runtime
 from fedexec.worker.session import Session
 
@@ -71,7 +70,7 @@ class TffService:
             )
             for name, method in methods.items()
         }
-        return grpc.method_handlers_generic_handler(client.SERVICE, handlers)
+        return grpc.method_handlers_generic_handler(tff_protocol.SERVICE, handlers)
 
     def drop_idle_sessions(self) -> None:
         patience = self._runtime.limits.idle_seconds or _IDLE_SECONDS
@@ -121,8 +120,8 @@ class TffService:
         return {"executor": {"id": key}}
 
     def _create_value(self, request: Any, visit: _Visit) -> dict:
-        type_ = tff_values.type_in(request.value)
-        value = tff_values.from_proto(request.value, type_)
+        type_ = tff_protocol.type_in(request.value)
+        value = tff_protocol.from_proto(request.value, type_)
         value = values.map_parts(value, type_, tff.FunctionType, self._known_computation)
         return self._create(request, visit, Session.create_value, value, type_)
 
@@ -146,7 +145,7 @@ class TffService:
     def _compute(self, request: Any, visit: _Visit) -> dict:
         arguments = (request.value_ref.id, visit.policy, visit.entry)
         result = self._run(request, visit, lambda session: session.compute(*arguments))
-        return {"value": tff_values.to_proto(*result)}
+        return {"value": tff_protocol.to_proto(*result)}
 
     def _dispose(self, request: Any, visit: _Visit) -> dict:
         if (session := self._sessions.get(request.executor.id)) is not None:

@@ -9,7 +9,7 @@ import portpicker
 import tensorflow_federated as tff
 
 import fedexec
-from fedexec.transport.channels import private_sockets
+from fedexec.transport.channels import addresses
 from harness.processes import PATIENCE
 
 LINUX_ONLY = [
@@ -23,7 +23,7 @@ def serve(address):
 
     for module, name in LINUX_ONLY:
         delattr(module, name)
-    private_sockets.ABSTRACT, platform.libc_ver = False, lambda: ("", "")
+    addresses.ABSTRACT, platform.libc_ver = False, lambda: ("", "")
     return main(["worker", "--join", address])
 
 
@@ -35,7 +35,7 @@ def test_a_call_runs(launcher, tmp_path, monkeypatch, cleanup):
     cleanup.callback(worker.kill)
     for module, name in LINUX_ONLY:
         monkeypatch.delattr(module, name)
-    monkeypatch.setattr(private_sockets, "ABSTRACT", False)
+    monkeypatch.setattr(addresses, "ABSTRACT", False)
     total = tff.federated_computation(tff.federated_sum, tff.FederatedType(np.int32, tff.CLIENTS))
     with fedexec.listen(address, workers=1, timeout=PATIENCE):
         assert total([1, 2, 3]) == 6

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from fedexec import ComputationError
 from fedexec.graphs.nodes import all_nodes
-from fedexec.graphs.speed.plain_iterators import skip_dataset_tuning
+from fedexec.graphs.speed.dataset_loops import skip_dataset_tuning
 from tests.graphs.running import Loaded, compare, taking
 
 AUTOTUNE = tf.data.AUTOTUNE

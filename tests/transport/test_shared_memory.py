@@ -10,7 +10,7 @@ import tensorflow_federated as tff
 
 import fedexec
 from fedexec.limits import Limits
-from fedexec.transport.channels import private_sockets
+from fedexec.transport.channels import addresses
 from fedexec.transport.streaming import framing, shared_memory
 from fedexec.transport.streaming.protocol_pb2 import Message, SharedBlobs
 from harness.processes import PATIENCE
@@ -33,8 +33,8 @@ def deliver(sender, receiver):
 def greeted(monkeypatch, cleanup):
     """Makes a coordinator's link and a worker's that have exchanged greetings."""
     monkeypatch.setattr(shared_memory, "_pool", shared_memory._Pool())
-    private_sockets.OF_OWN_CLUSTERS.add(OURS)
-    cleanup.callback(private_sockets.OF_OWN_CLUSTERS.discard, OURS)
+    addresses.OF_OWN_CLUSTERS.add(OURS)
+    cleanup.callback(addresses.OF_OWN_CLUSTERS.discard, OURS)
 
     def make(first=OURS, second=OURS):
         one, other = framing.Link(Limits(), first), framing.Link(Limits(), second)
@@ -102,15 +102,15 @@ def test_messages_that_never_arrive_leave_nothing(greeted):
 
 def test_a_calls_workers_share_one_copy_and_cannot_change_it_for_each_other(greeted):
     pairs, model, call = [greeted(), greeted()], blob(1), object()
-    parcels = [sender.pack([model], call) for sender, _ in pairs]
-    for (sender, _), parcel in zip(pairs, parcels):
-        sender.send(Message(id=1), [model], parcel=parcel)
+    copies = [sender.pack([model], call) for sender, _ in pairs]
+    for (sender, _), copy in zip(pairs, copies):
+        sender.send(Message(id=1), [model], copy=copy)
     first, second = [deliver(*pair)[0].blobs[0] for pair in pairs]
     first[:] = 9
     assert len(segments()) == 1 and np.array_equal(second, blob(1))
 
     model[:] = 2  # The user's array, before another call.
-    pairs[0][0].send(Message(id=2), [model], parcel=pairs[0][0].pack([model], object()))
+    pairs[0][0].send(Message(id=2), [model], copy=pairs[0][0].pack([model], object()))
     assert np.array_equal(deliver(*pairs[0])[0].blobs[0], blob(2))
 
 

@@ -14,10 +14,10 @@ from typing import Any
 
 from fedexec._tff import Executor, tff
 from fedexec.errors import FedexecError
+from fedexec.executors.base import traits_of
 from fedexec.executors.strategies import plan
 from fedexec.executors.strategies.client_pass import ClientPass, working_for
 from fedexec.executors.strategies.strategy import Stage
-from fedexec.executors.traits import traits_of
 from fedexec.graphs.running.joined import Declined
 from fedexec.graphs.safety import reads
 

@@ -8,9 +8,8 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from fedexec.concurrency import cancellation
-from fedexec.concurrency.blocking import in_thread
-from fedexec.concurrency.threads import finish
-from fedexec.graphs.speed.op_threads import op_threads
+from fedexec.concurrency.threads import finish, in_thread
+from fedexec.graphs.speed.calling_thread import op_threads
 
 _WAITING_BYTES = 2**28
 _MOST_AHEAD = 256

@@ -18,9 +18,7 @@ from fedexec.graphs.safety import reads
 from fedexec.graphs.safety.bind import Callbacks
 from fedexec.graphs.speed import passes
 from fedexec.graphs.speed.columns import columns_of
-from fedexec.graphs.speed.early_reads import Read, take_out_reads
-from fedexec.graphs.speed.fewer_nodes import use_fewer_nodes
-from fedexec.graphs.speed.joining import INPUT, Joint, Wire
+from fedexec.graphs.speed.joining import INPUT, Joint, Read, Wire, take_out_reads, use_fewer_nodes
 from fedexec.graphs.speed.scaled_products import OUT_OF_RANGE
 from fedexec.graphs.speed.sliced_loops import NOT_SLICED, slice_reductions
 from fedexec.graphs.speed.speedups import Draft

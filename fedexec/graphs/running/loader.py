@@ -12,28 +12,29 @@ from typing import Any
 
 from fedexec._tff import tf
 from fedexec.cache import Cache
-from fedexec.graphs import failures
-from fedexec.graphs.nodes import GraphDef, producer
+from fedexec.graphs import failures, site_calls
+from fedexec.graphs.nodes import GraphDef, all_nodes, producer
 from fedexec.graphs.running.as_function import Signature, move_into_function
 from fedexec.graphs.running.joined import Declined, JoinedGraph, Part
 from fedexec.graphs.running.loaded import LoadedGraph, estimated_bytes
-from fedexec.graphs.running.placement import pin_datasets
-from fedexec.graphs.safety import check, isolate, tagging
+from fedexec.graphs.safety import check, isolate, reads
 from fedexec.graphs.safety.bind import Callbacks
 from fedexec.graphs.safety.buffers import bound_buffers
-from fedexec.graphs.safety.constant_tables import name_constant_tables
 from fedexec.graphs.safety.files import FileAccess
-from fedexec.graphs.safety.lift_state import lift_state
+from fedexec.graphs.safety.isolate import lift_state, name_constant_tables
 from fedexec.graphs.safety.prints import tame_prints
 from fedexec.graphs.serialized import SerializedDataset
 from fedexec.graphs.site_calls import SiteServices
 from fedexec.graphs.speed import calling_thread, passes, speedups
+from fedexec.graphs.speed.dataset_arguments import is_unchanging
 from fedexec.graphs.speed.joining import Wire
-from fedexec.graphs.speed.reusable_datasets import is_unchanging
 from fedexec.limits import Limits
 
 # In the cache, for graphs that cannot be joined.
 _APART = types.SimpleNamespace(size=4096)
+# Parts of the names of the ops that make datasets, read them, or hold their state.
+_ON_CPU = ("Dataset", "Iterator", "SeedGenerator", "MemoryCache", "HashTable", site_calls.OP)
+_LOWER = "_lower_using_switch_merge"
 
 
 class GraphLoader:
@@ -88,7 +89,7 @@ class GraphLoader:
         if (known := self._datasets.get(name)) is not None:
             return known
         graph = self._admit(serialized.graph, name)
-        tagging.fix_tag(graph)
+        reads.fix_tag(graph)
         for rewrite in passes.DATASET_PASSES if speedups.wanted() else ():
             rewrite(graph)
         try:
@@ -123,7 +124,7 @@ class GraphLoader:
         returns_dataset = tf.variant.as_datatype_enum in signature.output_dtypes
         if returns_dataset and not self._confined:
             name_constant_tables(graph)
-        tags = tagging.placeholders(graph)
+        tags = reads.placeholders(graph)
         fed = dataclasses.replace(signature, inputs=[*signature.inputs, *tags])
         function = move_into_function(graph, fed, name)
         can_rerun = not check.prints(graph)  # It would print twice.
@@ -161,3 +162,15 @@ def _can_be_straight(serialized: bytes) -> bool:
     """An op of a queue or of a lock may wait for another, so they cannot run one by one."""
     waits = _has_queue(serialized) or b"MutexLock" in serialized
     return calling_thread.is_possible() and not waits
+
+
+def pin_datasets(graph: GraphDef) -> None:
+    """Keeps datasets on the CPU, when the rest of a graph may run on another device."""
+    if len(tf.config.list_logical_devices()) == 1:
+        return
+    for node in all_nodes(graph):
+        if any(part in node.op for part in _ON_CPU):
+            node.device = "/device:CPU:0"
+        elif node.op == "While" and _LOWER not in node.attr:
+            # As one op, a loop would draw its variables onto the device of its iterator.
+            node.attr[_LOWER].b = True

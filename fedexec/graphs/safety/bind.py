@@ -10,7 +10,7 @@ from fedexec._tff import tf
 from fedexec.errors import DataError, PolicyError
 from fedexec.graphs import failures, site_calls
 from fedexec.graphs.nodes import AttrValue, GraphDef, NodeDef, add_node, bodies, types_attr
-from fedexec.graphs.safety import files, reads, tagging
+from fedexec.graphs.safety import files, reads
 
 _NO_SERVICE = {
     "data": "This computation reads a client's data, but is running where there is none. Map it "
@@ -36,7 +36,7 @@ class Callbacks:
             self._guards.update(open=_Callback(access.open), match=_Callback(access.match))
 
     def bind(self, graph: GraphDef) -> None:
-        tagging.reserve_name(graph)
+        reads.reserve_name(graph)
         tagged = []
         for nodes, in_function in bodies(graph):
             for node in list(nodes):
@@ -48,7 +48,7 @@ class Callbacks:
                     if guard is not None and node.op in files.READS:
                         tagged.append(guard)
         if self._tracker is not None and tagged:
-            tagging.supply_tag(graph, tagged)
+            reads.supply_tag(graph, tagged)
 
     def service_with_token(self, token: bytes) -> tuple[str, Callable[..., Sequence[Any]]] | None:
         """The name and the function of what a request has been bound to."""

@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
+import hashlib
+
+from fedexec._tensorflow import op_definition
 from fedexec._tff import tf
-from fedexec.errors import PolicyError
+from fedexec.errors import ComputationError, PolicyError
 from fedexec.graphs.nodes import (
+    AttrValue,
+    FunctionDef,
     GraphDef,
+    NodeDef,
     add_node,
     all_nodes,
+    ancestors,
     bodies,
     function_attrs,
     functions_by_name,
+    producer,
+    rename_outputs,
 )
+from fedexec.graphs.safety.extra_arguments import pass_to_functions
 
 # TensorFlow gives a variable of this name a fresh buffer, freed with its last handle.
 ANONYMOUS = b"cd2c89b7-88b7-44c8-ad83-06c2a9158347"
@@ -36,6 +46,10 @@ _KEPT_PRIVATE_ATTRS = frozenset(
         "_noinline",
     }
 )
+_RESOURCE = AttrValue(type=tf.resource.as_datatype_enum)
+_TABLES = ("MutableHashTableV2", "MutableHashTableOfTensorsV2", "MutableDenseHashTableV2")
+_BY_NAME = (*_TABLES, "VarHandleOp", "MutexV2")
+_CONSTANT = frozenset({"AddV2", "Cast", "ConcatV2", "Const", "Identity", "Pack", "Range", "Size"})
 
 
 def rename_functions(graph: GraphDef, prefix: str) -> None:
@@ -98,3 +112,74 @@ def drop_directives(graph: GraphDef) -> None:
         for key in ("config", "config_proto", "executor_type"):
             if key in node.attr:
                 node.attr[key].s = b""
+
+
+def lift_state(graph: GraphDef) -> None:
+    """Makes the tables, variables and locks that functions create once for each run of the graph.
+
+    A session finds them by name, so that every step of a loop has the same one. Ours have no names
+    (see `make_state_private`), and each call would get a new one. So the graph makes them, and
+    passes them down.
+    """
+    at_top = {_name(node, ""): node.name for node in graph.node}
+    lifted: dict[tuple[bytes, ...], str] = {}
+    for function in graph.library.function:
+        for node in function.node_def:
+            if (name := _name(node, function.signature.name)) is None:
+                continue
+            if name not in lifted:
+                lifted[name] = f"fedexec_state_{len(lifted)}"
+                if name in at_top:
+                    add_node(graph.node, lifted[name], "Identity", [at_top[name]], T=_RESOURCE)
+                else:
+                    _copy_to_top(graph, function, node, lifted[name])
+            output = op_definition(node.op).output_arg[0].name
+            rename_outputs(function, f"{node.name}:{output}:", f"{node.name}:output:")
+            node.op = "Identity"
+            node.input[:] = [lifted[name], *(each for each in node.input if each[0] == "^")]
+            node.ClearField("attr")
+            node.attr["T"].CopyFrom(_RESOURCE)
+    for handle in lifted.values():
+        pass_to_functions(graph, handle, _RESOURCE.type)
+
+
+def _name(node: NodeDef, function: str) -> tuple[bytes, ...] | None:
+    if node.op not in _BY_NAME:
+        return None
+    container, shared = (
+        node.attr[key].s if key in node.attr else b"" for key in ("container", "shared_name")
+    )
+    if shared == ANONYMOUS:
+        return None
+    return node.op.encode(), container, shared or f"{function}/{node.name}".encode()
+
+
+def _copy_to_top(graph: GraphDef, function: FunctionDef, node: NodeDef, name: str) -> None:
+    """A dense table has inputs: the keys that mark its free places."""
+    constants = {each.name: each for each in function.node_def if each.op == "Const"}
+    top = graph.node.add(name=name, op=node.op, attr=node.attr)
+    for index, tensor in enumerate(each for each in node.input if each[0] != "^"):
+        if (constant := constants.get(tensor.partition(":")[0])) is None:
+            raise ComputationError("Make a DenseHashTable outside the function that uses it.")
+        top.input.append(
+            graph.node.add(name=f"{name}_{index}", op="Const", attr=constant.attr).name
+        )
+
+
+def name_constant_tables(graph: GraphDef) -> None:
+    """Lets a dataset that captures a lookup table be serialised.
+
+    TensorFlow finds a captured table by its name, which a private table lacks. A table of constants
+    is the same on every run, so it can be named after its content. It then lasts as long as the
+    process, and any graph can reach it: this is only for loaders whose graphs are trusted.
+    """
+    nodes = {node.name: node for node in graph.node}
+    for fill in [node for node in graph.node if node.op == "LookupTableImportV2"]:
+        table = nodes[producer(fill.input[0])]
+        content = [nodes[name] for name in sorted(ancestors(map(producer, fill.input[1:]), nodes))]
+        if table.op == "AnonymousHashTable" and all(node.op in _CONSTANT for node in content):
+            digest = hashlib.sha256()
+            for node in (fill, *content):
+                digest.update(node.SerializeToString(deterministic=True))
+            table.op = "HashTableV2"
+            table.attr["shared_name"].s = f"fedexec_{digest.hexdigest()}".encode()

@@ -1,7 +1,7 @@
 """Says for which client a graph reads, on whichever thread TensorFlow runs the read.
 
 A thread's own variables do not reach TensorFlow's threads. So each run is given a small tensor,
-its tag, which `tagging` hands down to every read, and which a lazy dataset takes along.
+its tag, which `supply_tag` passes to every read, and which a lazy dataset takes along.
 """
 
 from __future__ import annotations
@@ -15,6 +15,20 @@ from typing import Any, Protocol
 
 from fedexec._tff import tf
 from fedexec.concurrency.cancellation import Cancellation
+from fedexec.errors import PolicyError
+from fedexec.graphs.nodes import (
+    AttrValue,
+    GraphDef,
+    NodeDef,
+    add_node,
+    all_nodes,
+)
+from fedexec.graphs.safety.extra_arguments import append_input, pass_to_functions
+
+# A node of the graph, and the last argument of each function that needs it.
+TAG = "fedexec_tag"
+_TYPE = tf.int64.as_datatype_enum
+
 
 NO_CLIENT = -1
 
@@ -85,3 +99,35 @@ def note(
         seen.update([(index, *found) for found in find_clients().items()])
     if people is not None:
         people.extend([(index, find_people(client_id)) for client_id in find_clients()])
+
+
+def reserve_name(graph: GraphDef) -> None:
+    arguments = [
+        argument
+        for function in graph.library.function
+        for argument in (*function.signature.input_arg, *function.signature.output_arg)
+    ]
+    if any(each.name.startswith(TAG) for each in (*all_nodes(graph), *arguments)):
+        raise PolicyError(f"The name {TAG!r} is reserved.")
+
+
+def supply_tag(graph: GraphDef, callbacks: Sequence[NodeDef]) -> None:
+    """Makes the tag the last input of these nodes, starting from a new placeholder."""
+    for node in callbacks:
+        append_input(node, TAG)
+        node.attr["Tin"].list.type.append(_TYPE)
+    pass_to_functions(graph, TAG, _TYPE)
+    add_node(graph.node, TAG, "Placeholder", [], dtype=AttrValue(type=_TYPE))
+
+
+def placeholders(graph: GraphDef) -> list[str]:
+    """What a graph takes after its own parameters."""
+    return [node.name for node in graph.node if node.name == TAG]
+
+
+def fix_tag(dataset: GraphDef) -> None:
+    """A dataset's graph has no parameters. It reads for whoever is building it."""
+    for node in dataset.node:
+        if node.name == TAG:
+            node.op = "Const"
+            node.attr["value"].tensor.CopyFrom(tf.make_tensor_proto(current_tag().numpy()))

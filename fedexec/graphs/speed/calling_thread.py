@@ -1,4 +1,4 @@
-"""Runs a function on the calling thread.
+"""Runs a function on the calling thread, and caps the threads of its ops.
 
 TensorFlow sends every function that is called by name to its pool of threads. It runs a single op
 where it is called, so the function is called through the op that calls functions.
@@ -31,6 +31,7 @@ SINGLE_THREADED = b"SINGLE_THREADED_EXECUTOR"
 _lock = threading.Lock()
 _running: collections.Counter[str] = collections.Counter()
 _stale: set[str] = set()
+_NO_CAP = 1_000_000
 
 
 class OpCall:
@@ -105,3 +106,27 @@ def _probe() -> str | None:
 
 
 is_possible = Speedup("running graphs on the calling thread", _probe)
+
+
+def _probe_cap() -> None:
+    _tensorflow.op_thread_setter()(_NO_CAP)
+
+
+_can_cap = Speedup("sharing cores between clients", _probe_cap)
+
+
+@contextlib.contextmanager
+def op_threads(count: int) -> Iterator[None]:
+    """Caps the threads of each op that is run from this thread, during the block.
+
+    TensorFlow's Python setting is fixed for the life of the process, which suits either a round
+    of one client or a round of many. Its C++ library has one for each thread.
+    """
+    if not _can_cap():
+        yield
+        return
+    _tensorflow.op_thread_setter()(count)
+    try:
+        yield
+    finally:
+        _tensorflow.op_thread_setter()(_NO_CAP)

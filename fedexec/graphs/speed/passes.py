@@ -1,9 +1,8 @@
 """The optional rewrites, in the order in which they run. Each states its own condition."""
 
-from fedexec.graphs.speed.cut_batches import cut_batches
+from fedexec.graphs.speed.dataset_arguments import cut_batches
+from fedexec.graphs.speed.dataset_loops import rewrite_reductions, skip_dataset_tuning
 from fedexec.graphs.speed.dead_initializers import drop_dead_initializers
-from fedexec.graphs.speed.plain_iterators import skip_dataset_tuning
-from fedexec.graphs.speed.reduce_loops import rewrite_reductions
 from fedexec.graphs.speed.straight_line import straighten
 
 # Each edits a computation's `Draft`.

@@ -10,35 +10,51 @@ Condition: no op waits for another, as those of queues and locks do, and loops c
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from fedexec._tff import tf
 from fedexec.graphs import site_calls
 from fedexec.graphs.nodes import (
     CALL_OPS,
+    AttrValue,
     FunctionDef,
     GraphDef,
     NodeDef,
+    add_constant,
     add_function,
     add_node,
     all_nodes,
+    ancestors,
+    callees,
     finish_function,
+    function_attr,
     function_attrs,
     functions_by_name,
+    needed_nodes,
+    producer,
     reachable_functions,
     turn_into_call,
+    types_attr,
+    unknown_shapes_attr,
 )
-from fedexec.graphs.speed import reduce_loops
-from fedexec.graphs.speed.branches import branch_in_loops
+from fedexec.graphs.speed import dataset_loops
 from fedexec.graphs.speed.calling_thread import SINGLE_THREADED
 from fedexec.graphs.speed.inline_steps import HEAVY, inline_step
-from fedexec.graphs.speed.loops_last import put_loops_last
 from fedexec.graphs.speed.speedups import Draft
 
 _CHOICES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
 _LOOPS = frozenset({"While", "StatelessWhile"})
 # Parts of the names of ops that wait for other threads, or that only the usual executor knows.
 _NOT_STRAIGHT = ("Dataset", "Iterator", "Switch", "Merge", "Enter", "Ref", site_calls.OP)
+_BOOL = tf.bool.as_datatype_enum
+_HANDLES = frozenset({tf.resource.as_datatype_enum, tf.variant.as_datatype_enum})
+_MAY_NOT_END = frozenset(
+    {
+        *("While", "StatelessWhile", "For", "ReduceDataset", "DatasetToSingleElement"),
+        *("IteratorGetNext", "IteratorGetNextAsOptional", "IteratorGetNextSync"),
+    }
+)
+_CHECKS = frozenset({"Assert", "CheckNumerics", "CheckNumericsV2"})
 
 
 def straighten(draft: Draft) -> None:
@@ -52,7 +68,7 @@ def straighten(draft: Draft) -> None:
     while pending:
         function = pending.pop()
         for index, node in enumerate(function.node_def):
-            if (step := reduce_loops.step_of(node, library)) is not None:
+            if (step := dataset_loops.step_of(node, library)) is not None:
                 if not _never_waits(step, library):
                     continue
                 # A dataset takes its functions along, perhaps to a machine without oneDNN.
@@ -114,3 +130,129 @@ def _move_out(graph: GraphDef, node: NodeDef, name: str) -> None:
     results = [f"moved:output:{index}" for index in range(len(given))]
     finish_function(function, results, given, effect="moved")
     turn_into_call(node, function)
+
+
+def branch_in_loops(
+    graph: GraphDef, choice: NodeDef, name: str, library: dict[str, FunctionDef]
+) -> None:
+    """Writes an `If` as two loops, of which one runs once and the other not at all.
+
+    TensorFlow hands a branch to its pool of threads and waits for it, which takes longer than most
+    branches do. It runs a loop's body where it is.
+
+    Condition: the results are plain tensors, so that a loop can start with stand-ins for them. XLA,
+    whose loops must keep their shapes, compiles no part of the graph.
+
+    Leaves the node as it is unless the condition holds.
+    """
+    if "If" not in choice.op:
+        return
+    taken, given = (list(choice.attr[key].list.type) for key in ("Tin", "Tout"))
+    if not _HANDLES.isdisjoint(given):
+        return
+    # Each loop carries the branch's arguments, whether to run, and the results.
+    carried = [*taken, _BOOL, *given]
+    condition, arguments = add_function(graph, f"{name}_condition", carried)
+    finish_function(condition, [arguments[len(taken)]], [_BOOL])
+
+    function, (selector, *arguments) = add_function(
+        graph, name, [choice.attr["Tcond"].type, *taken]
+    )
+    nodes = function.node_def
+    add_node(nodes, "holds", "ToBool", [selector], T=choice.attr["Tcond"])
+    add_node(nodes, "fails", "LogicalNot", ["holds:output:0"])
+    results = [_stand_in(function, dtype) for dtype in given]
+    is_stateless = choice.op.startswith("Stateless")
+    after: list[str] = []
+    for key, chosen in (("then_branch", "holds:output:0"), ("else_branch", "fails:y:0")):
+        body = _as_body(graph, f"{name}_{key}", library[choice.attr[key].func.name])
+        add_node(
+            nodes,
+            key,
+            "StatelessWhile" if is_stateless else "While",
+            [*arguments, chosen, *results, *after],
+            T=types_attr(carried),
+            cond=function_attr(condition),
+            body=function_attr(body),
+            output_shapes=unknown_shapes_attr(len(carried)),
+            parallel_iterations=AttrValue(i=1),
+        )
+        results = [f"{key}:output:{len(taken) + 1 + index}" for index in range(len(given))]
+        after = [f"^{key}"]
+    effect = None if is_stateless else "else_branch"
+    turn_into_call(choice, finish_function(function, results, given, effect))
+
+
+def _stand_in(function: FunctionDef, dtype: int) -> str:
+    empty = AttrValue(tensor={"dtype": dtype, "tensor_shape": {"dim": [{"size": 0}]}})
+    name = f"stand_in{len(function.node_def)}"
+    add_node(function.node_def, name, "Const", [], value=empty, dtype=AttrValue(type=dtype))
+    return f"{name}:output:0"
+
+
+def _as_body(graph: GraphDef, name: str, branch: FunctionDef) -> FunctionDef:
+    body = graph.library.function.add()
+    body.CopyFrom(branch)
+    signature = body.signature
+    signature.name = name
+    body.attr.pop("_input_shapes", None)
+    stop = add_constant(body.node_def, "fedexec_stop", False, tf.bool)
+    results = [*(argument.name for argument in signature.input_arg), stop]
+    results += [branch.ret[result.name] for result in signature.output_arg]
+    for index, dtype in enumerate([_BOOL, *(result.type for result in signature.output_arg)]):
+        signature.input_arg.add(name=f"fedexec_carried_{index}", type=dtype)
+    signature.ClearField("output_arg")
+    body.ClearField("ret")
+    for index, (argument, tensor) in enumerate(zip(signature.input_arg, results)):
+        signature.output_arg.add(name=f"fedexec_result_{index}", type=argument.type)
+        body.ret[f"fedexec_result_{index}"] = tensor
+    return body
+
+
+def put_loops_last(graph: GraphDef, main: FunctionDef) -> bool:
+    """Lets whatever can fail do so before a loop that may never end.
+
+    On one thread nothing else runs while a loop does, so a failure beside it would never be seen.
+
+    Returns False if no order will do, because a check waits for one loop beside another.
+    """
+    library = functions_by_name(graph)
+    pending, seen = [main.signature.name], set()
+    while pending:
+        if (name := pending.pop()) in library and name not in seen:
+            seen.add(name)
+            if not _order(library[name], library):
+                return False
+            for node in library[name].node_def:
+                pending += callees(node) if node.op in CALL_OPS else [node.op]
+    return True
+
+
+def _order(function: FunctionDef, library: Mapping[str, FunctionDef]) -> bool:
+    nodes = needed_nodes(function)
+    loops = {name for name, node in nodes.items() if _has(node, _MAY_NOT_END, library)}
+    # To wait for a node of a branch that is not taken is never to run.
+    if not loops or any(node.op == "Switch" for node in nodes.values()):
+        return True
+    checks = {name for name, node in nodes.items() if _has(node, _CHECKS, library)}
+    users: dict[str, NodeDef] = {name: NodeDef() for name in nodes}
+    for name, node in nodes.items():
+        for source in filter(nodes.__contains__, map(producer, node.input)):
+            users[source].input.append(name)
+    waits = {}
+    for loop in loops:
+        before = ancestors([loop], nodes)
+        late = ancestors(loops - before | {loop}, users)
+        if checks & late - ancestors([loop], users):
+            return False
+        early = nodes.keys() - late
+        last = [name for name in early - before if early.isdisjoint(users[name].input)]
+        waits[loop] = sorted(f"^{name}" for name in last if nodes[name].op != "Const")
+    for loop, controls in waits.items():
+        nodes[loop].input.extend(controls)
+    return True
+
+
+def _has(node: NodeDef, ops: Container[str], library: Mapping[str, FunctionDef]) -> bool:
+    inner = (library[name].node_def for name in reachable_functions([node], library))
+    return node.op in ops or any(each.op in ops for body in inner for each in body)

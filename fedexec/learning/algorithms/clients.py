@@ -9,7 +9,7 @@ import numpy as np
 
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
-from fedexec.language.specs import to_type
+from fedexec.language.arguments import to_type
 from fedexec.learning.keras.tracing import specs_of
 
 # The metadata fields that override a setting, with the dtype that it has and its least value.

@@ -12,7 +12,7 @@ import numpy as np
 
 from fedexec._tff import tf, tff
 from fedexec.coordinator.contexts import AsyncExecutionContext, ExecutionContext
-from fedexec.coordinator.remote_factory import RemoteExecutorFactory
+from fedexec.coordinator.factories import RemoteExecutorFactory
 from fedexec.errors import ArgumentError, ComputationError
 from fedexec.learning import call_reports, option_checks, result_warnings
 from fedexec.learning.algorithms import private

@@ -9,12 +9,11 @@ from typing import Any
 import numpy as np
 
 from fedexec._tff import Executor, ExecutorValue, tff
-from fedexec.executors.base import LayerValue, named_elements, struct_type, type_of
+from fedexec.executors.base import LayerValue, Traits, named_elements, struct_type, type_of
 from fedexec.executors.federating import FederatingExecutor
 from fedexec.executors.reference_resolving import ReferenceResolvingExecutor
 from fedexec.executors.strategies import plan
 from fedexec.executors.strategies.strategy import Strategy
-from fedexec.executors.traits import Traits
 from fedexec.language import datasets
 
 

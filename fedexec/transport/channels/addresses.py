@@ -6,6 +6,11 @@ import contextlib
 import ipaddress
 import os
 import re
+import secrets
+import socket
+import struct
+import sys
+import tempfile
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,6 +24,11 @@ MESSAGE_SIZE_OPTIONS = [
     ("grpc.max_receive_message_length", 2**31 - 1),
     ("grpc.max_send_message_length", 2**31 - 1),
 ]
+# Linux's abstract names leave no file behind, but have no permissions either.
+ABSTRACT = sys.platform == "linux"
+
+# The addresses of the `LocalCluster`s that this process has started, or that it is a worker of.
+OF_OWN_CLUSTERS: set[str] = set()
 
 
 class ClusterAddress(str):
@@ -128,3 +138,33 @@ def of_channel(channel: grpc.Channel) -> str:
         return channel._channel.target().decode().removeprefix("dns:///")
     except AttributeError:  # An intercepted channel does not say.
         return f"channel-{id(channel):x}"
+
+
+class PrivateSocket:
+    """A name for one.
+
+    Attributes:
+        address: What gRPC calls it.
+        path: What Python calls it.
+    """
+
+    def __init__(self) -> None:
+        if ABSTRACT:
+            name = f"fedexec-{secrets.token_hex(16)}"
+            self.address, self.path = f"unix-abstract:{name}", f"\0{name}"
+        else:
+            # Only its owner can enter it, and it lasts as long as this object.
+            self._folder = tempfile.TemporaryDirectory(prefix="fedexec-")
+            self.path = os.path.join(self._folder.name, "socket")
+            self.address = f"unix:{self.path}"
+
+    def close(self) -> None:
+        if not ABSTRACT:
+            self._folder.cleanup()
+
+
+def is_from_us(connection: socket.socket) -> bool:
+    if not ABSTRACT:
+        return True
+    caller = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+    return struct.unpack("3i", caller)[0] == os.getpid()

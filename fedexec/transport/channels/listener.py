@@ -18,8 +18,8 @@ from fedexec.errors import ArgumentError
 from fedexec.pki.certificates import Certificate
 from fedexec.pki.folders import MemberFolder
 from fedexec.transport.channels import addresses, tls, tunnel
+from fedexec.transport.channels.addresses import PrivateSocket, is_from_us
 from fedexec.transport.channels.endpoints import Certified, NoChannel
-from fedexec.transport.channels.private_sockets import PrivateSocket, is_from_us
 
 _GREETING_SECONDS = 5.0
 _MOST_GREETING = 1024

@@ -17,11 +17,10 @@ from fedexec.errors import FedexecError
 from fedexec.graphs.speed import speedups
 from fedexec.transport import wire_errors
 from fedexec.transport.channels import addresses
-from fedexec.transport.connection import Connection
+from fedexec.transport.connection import ComputeRequest, Connection, Stub, ValueRequest
 from fedexec.transport.streaming import encoding, framing
 from fedexec.transport.streaming.conversation import Conversation, Traffic
 from fedexec.transport.streaming.protocol_pb2 import Hello, Message, Operation
-from fedexec.transport.stub import ComputeRequest, Stub, ValueRequest
 
 
 class StreamingConnection(Connection):

@@ -16,10 +16,10 @@ from fedexec.concurrency import cancellation
 from fedexec.display import printable
 from fedexec.errors import FedexecError, PolicyError, facts
 from fedexec.transport import wire_errors
-from fedexec.transport.streaming.argument_cache import ArgumentCache
+from fedexec.transport.streaming.encoding import ArgumentCache
 from fedexec.transport.streaming.framing import Link, Received
+from fedexec.transport.streaming.merge_window import PlaceInWindow
 from fedexec.transport.streaming.protocol_pb2 import Hello, Message
-from fedexec.transport.streaming.turns import Turn
 
 REMINDER_SECONDS = 60.0
 _MOST_DIGESTS = 2**14
@@ -39,7 +39,7 @@ class Traffic:
     interrupted: bool = False
     distress: str = ""
     # Set for each attempt by the default stack, which merges the workers' results in order.
-    turn: Turn | None = None
+    place: PlaceInWindow | None = None
 
 
 def remind(worker: str, started: float) -> None:
@@ -74,10 +74,10 @@ class Conversation:
         answer: queue.SimpleQueue = queue.SimpleQueue()
         self.link.check_size(sum(map(len, blobs)))
         message.id = self.new_id()
-        if (turn := traffic.turn) and message.HasField("batch"):
-            message.hold_over = turn.turns.most_bytes(turn.place)
+        if (place := traffic.place) and message.HasField("batch"):
+            message.hold_over = place.window.most_bytes(place.index)
         # Kept until the reply, so that all the workers of an attempt get one copy of the model.
-        parcel = self.link.pack(blobs, turn and turn.turns)
+        copy = self.link.pack(blobs, place and place.window)
         with self._lock:
             self._waiting[message.id] = answer, traffic
             traffic.distress, traffic.unanswered = "", True
@@ -85,10 +85,10 @@ class Conversation:
                 answer.put(self._ended)
         try:
             with cancellation.current().calling(lambda: answer.put(cancellation.Cancelled())):
-                traffic.bytes_sent += self.link.send(message, blobs, parcel=parcel)
+                traffic.bytes_sent += self.link.send(message, blobs, copy=copy)
                 reply = self._wait(answer, traffic)
-                if turn and isinstance(reply, Received) and reply.message.waiting_bytes:
-                    reply = self._fetch(reply.message, turn, answer, traffic)
+                if place and isinstance(reply, Received) and reply.message.waiting_bytes:
+                    reply = self._fetch(reply.message, place, answer, traffic)
         finally:
             with self._lock:
                 del self._waiting[message.id]
@@ -109,10 +109,10 @@ class Conversation:
         return reply
 
     def _fetch(
-        self, notice: Message, turn: Turn, answer: queue.SimpleQueue, traffic: Traffic
+        self, notice: Message, place: PlaceInWindow, answer: queue.SimpleQueue, traffic: Traffic
     ) -> Any:
         """The worker has done its part, so until its turn it is neither late nor slow."""
-        turn.turns.when_due(turn.place, notice.waiting_bytes, lambda: answer.put(None))
+        place.window.when_due(place.index, notice.waiting_bytes, lambda: answer.put(None))
         if (reply := answer.get()) is not None:
             return reply
         traffic.unanswered = True

@@ -1,24 +1,30 @@
-"""Values on the stream. Large tensors travel beside the message, straight from their memory."""
+"""Values on the stream. Large tensors travel beside the message, and known ones not at all."""
 
 from __future__ import annotations
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fedexec._tff import computation_pb2, tff
+from fedexec.cache import Cache
 from fedexec.errors import ArgumentError
+from fedexec.graphs.serialized import SerializedDataset
 from fedexec.language import datasets, read_only, syntax, values
 from fedexec.limits import MAX_NESTING, TOO_DEEP, Limits
-from fedexec.transport.streaming.argument_cache import ArgumentCache, Key, Missing
 from fedexec.transport.streaming.framing import ProtocolError
 from fedexec.transport.streaming.protocol_pb2 import Leaf, Value
 from fedexec.transport.streaming.shared_memory import for_keeping
 
+# A dataset's number, or the digest of a read-only array.
+Key = int | bytes
+
+# What an entry takes beyond its content, so that tiny ones are bounded too.
+_BYTES_PER_ENTRY = 1024
 _INLINE_BYTES = 2**14
 # Protobuf stops at 2 GiB, and long before that it holds up every other thread, heartbeats too.
 _INLINE_BYTES_IN_ALL = 2**25
@@ -26,6 +32,44 @@ _INLINE_BYTES_IN_ALL = 2**25
 _LEAST_CACHED_BYTES = 128
 _DIGEST_BYTES = 32
 _LENGTH = np.dtype("<u8")
+
+
+class Missing(Exception):
+    """A batch names a computation, a dataset or an array that is not at the worker."""
+
+
+class ArgumentCache:
+    """The datasets and the read-only arrays that were used last, each kind up to a size.
+
+    The worker has one, in which each stream is the `owner` of its entries and can name no others.
+    A coordinator has one for each worker, without owners and holding only sizes, and puts it
+    through the same steps to know what that worker still has.
+    """
+
+    def __init__(self, dataset_bytes: int, array_bytes: int) -> None:
+        self._kinds: dict[type, Cache] = {int: Cache(dataset_bytes), bytes: Cache(array_bytes)}
+
+    def has_room_for_array(self, size: int) -> bool:
+        return size + _BYTES_PER_ENTRY <= self._kinds[bytes].capacity
+
+    def get(self, key: Key, owner: object = None) -> Any:
+        return self._kinds[type(key)].get((owner, key))
+
+    def note(self, used: Mapping[Key, Any], owner: object = None) -> None:
+        """Comes after a whole batch, so that its new values do not displace those it names."""
+        for key, value in used.items():
+            size = len(value.graph) if isinstance(value, SerializedDataset) else value.nbytes
+            kept = True if owner is None else value
+            self._kinds[type(key)].put((owner, key), kept, size + _BYTES_PER_ENTRY)
+
+    def forget(self, owner: object) -> None:
+        for cache in self._kinds.values():
+            cache.drop(lambda key: key[0] is owner)
+
+    def expect_less(self, doubted: Iterable[Key]) -> None:
+        """For a worker that has lost some: other coordinators have a share of its room."""
+        for kind in set(map(type, doubted)):
+            self._kinds[kind] = Cache(self._kinds[kind].capacity // 2)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -25,7 +25,7 @@ from fedexec.errors import PolicyError
 from fedexec.limits import Limits
 from fedexec.machine import free_memory
 from fedexec.tensor_memory import aligned_bytes, tend_spares
-from fedexec.transport.channels.private_sockets import OF_OWN_CLUSTERS
+from fedexec.transport.channels.addresses import OF_OWN_CLUSTERS
 from fedexec.transport.streaming import shared_memory
 from fedexec.transport.streaming.protocol_pb2 import Hello, Message
 
@@ -82,7 +82,7 @@ class Link:
         self._queue: collections.deque[tuple[int, Iterator[bytes]]] = collections.deque()
         self._closed = False
         is_near = shared_memory.AVAILABLE and address in OF_OWN_CLUSTERS
-        self._neighbour = shared_memory.Neighbour() if is_near else None
+        self._peer = shared_memory.LocalPeer() if is_near else None
         # By the id of a batch: the size above which its result must wait, and then that result.
         self._hold_over: dict[int, int] = {}
         self._held: dict[int, list[memoryview]] = {}
@@ -93,10 +93,10 @@ class Link:
         blobs: Sequence[Any] = (),
         *,
         urgent: bool = False,
-        parcel: shared_memory.Parcel | None = None,
+        copy: shared_memory.SharedCopy | None = None,
     ) -> int:
         """Queues a message and returns its size. The blobs must not change until they are sent."""
-        if self._neighbour and message.HasField("hello") and (probe := self._neighbour.probe()):
+        if self._peer and message.HasField("hello") and (probe := self._peer.probe()):
             message.hello.probe.CopyFrom(probe)
         parts = [memoryview(part) for part in (message.SerializeToString(), *blobs)]
         size = sum(map(len, parts))
@@ -108,21 +108,21 @@ class Link:
             if size > self._hold_over.pop(message.id, size) and message.HasField("result"):
                 self._held[message.id] = parts
                 parts = [memoryview(Message(id=message.id, waiting_bytes=size).SerializeToString())]
-        self._enqueue(message.id, parts, parcel)
+        self._enqueue(message.id, parts, copy)
         return size
 
-    def pack(self, blobs: Sequence[Any], call: object = None) -> shared_memory.Parcel | None:
+    def pack(self, blobs: Sequence[Any], call: object = None) -> shared_memory.SharedCopy | None:
         """Copies blobs into shared memory, if they are to go that way."""
-        return self._neighbour.pack(blobs, call) if self._neighbour else None
+        return self._peer.pack(blobs, call) if self._peer else None
 
     def _enqueue(
         self,
         message_id: int,
         parts: Sequence[memoryview],
-        parcel: shared_memory.Parcel | None = None,
+        copy: shared_memory.SharedCopy | None = None,
     ) -> None:
-        if len(parts[0]) < _LONGEST_FRAME // 2 and (parcel := parcel or self.pack(parts[1:])):
-            frames = self._shared_frame(parts[0], parcel)
+        if len(parts[0]) < _LONGEST_FRAME // 2 and (copy := copy or self.pack(parts[1:])):
+            frames = self._shared_frame(parts[0], copy)
         else:
             frames = self._frames(message_id, parts)
         with self._changed:
@@ -153,8 +153,8 @@ class Link:
             if not flush:
                 self._queue.clear()
             self._changed.notify()
-        if self._neighbour and not flush:
-            self._neighbour.closed = True
+        if self._peer and not flush:
+            self._peer.closed = True
             shared_memory.drop_idle_segments(0)
             tend_spares(last=True)
 
@@ -175,21 +175,17 @@ class Link:
                     return
                 else:
                     frame = HEARTBEAT
-            if self._neighbour:
+            if self._peer:
                 shared_memory.drop_idle_segments()
                 tend_spares()
             yield frame
 
     def _shared_frame(
-        self, serialized: memoryview, parcel: shared_memory.Parcel
+        self, serialized: memoryview, copy: shared_memory.SharedCopy
     ) -> Iterator[bytes]:
-        assert self._neighbour is not None
+        assert self._peer is not None
         # Protobuf reads two messages in a row as one.
-        yield (
-            WHOLE
-            + serialized
-            + Message(shared=parcel.address_to(self._neighbour)).SerializeToString()
-        )
+        yield (WHOLE + serialized + Message(shared=copy.address_to(self._peer)).SerializeToString())
 
     def _frames(self, message_id: int, parts: Sequence[memoryview]) -> Iterator[bytes]:
         size = self.chunk_bytes
@@ -207,8 +203,8 @@ class Link:
             message = received.message
             if message.fetch:
                 self._send_held(message.id)
-            elif message.reads_shared and self._neighbour:
-                self._neighbour.reads_ours = True
+            elif message.reads_shared and self._peer:
+                self._peer.reads_ours = True
             else:
                 if message.HasField("hello"):
                     self._meet(message)
@@ -218,21 +214,21 @@ class Link:
             del received, message  # They may hold a model, and the next may be long in coming.
 
     def _meet(self, first: Message) -> None:
-        if self._neighbour is None or self._neighbour.process:
+        if self._peer is None or self._peer.process:
             return
-        if self._neighbour.meet(first.hello.probe):
+        if self._peer.meet(first.hello.probe):
             self.send(Message(reads_shared=True), urgent=True)
         else:  # So a worker shows its probe only to a process of its own user and machine.
-            self._neighbour = None
+            self._peer = None
 
     def _unpacked(self, received: Received) -> Received:
         message = received.message
-        if self._neighbour is None or not self._neighbour.process:
+        if self._peer is None or not self._peer.process:
             raise ProtocolError("a reference to shared memory, which was not agreed on")
         size = received.size + sum(message.shared.sizes)
         try:
             # First, so that the sender has its receipt even for a message that is refused.
-            blobs = self._neighbour.unpack(message.shared)
+            blobs = self._peer.unpack(message.shared)
             self.check_size(size)
         except PolicyError as refusal:
             return Received(Message(id=message.id), refusal=refusal)

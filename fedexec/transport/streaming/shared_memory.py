@@ -49,8 +49,8 @@ class _Segment:
         os.posix_fallocate(self.file, 0, size)
         fcntl.fcntl(self.file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
         self.bytes = np.frombuffer(mmap.mmap(self.file, size), np.uint8)
-        self.parcel: Any = lambda: None
-        self.receivers: list[Neighbour] = []
+        self.copy: Any = lambda: None
+        self.receivers: list[LocalPeer] = []
         self.last_used = time.monotonic()
 
     def describe(self) -> SharedBlobs:
@@ -58,11 +58,11 @@ class _Segment:
 
     def is_needed(self) -> bool:
         """Whether a receiver may yet come to open it."""
-        return self.parcel() is not None or not all(each.closed for each in self._absent())
+        return self.copy() is not None or not all(each.closed for each in self._absent())
 
     def is_free(self) -> bool:
         # A receiver that was given up on may only be frozen, and would read it when it thaws.
-        if self.parcel() is not None or self._absent():
+        if self.copy() is not None or self._absent():
             return False
         try:
             fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -71,11 +71,11 @@ class _Segment:
         fcntl.flock(self.file, fcntl.LOCK_UN)
         return True
 
-    def _absent(self) -> list[Neighbour]:
+    def _absent(self) -> list[LocalPeer]:
         return [each for index, each in enumerate(self.receivers) if not self.bytes[index]]
 
 
-class Parcel:
+class SharedCopy:
     """Blobs in a segment, which stays as it is while this lives."""
 
     def __init__(self, blobs: Sequence[np.ndarray]) -> None:
@@ -93,7 +93,7 @@ class Parcel:
                     segment.bytes[start : start + len(blob)] = blob
                 self._segment = segment
 
-    def address_to(self, receiver: Neighbour) -> SharedBlobs:
+    def address_to(self, receiver: LocalPeer) -> SharedBlobs:
         """For a message that is now certain to be sent."""
         assert self._segment is not None
         shared = self._segment.describe()
@@ -110,9 +110,9 @@ class _Pool:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.segments: list[_Segment] = []
-        self.parcels: weakref.WeakValueDictionary[Any, Parcel] = weakref.WeakValueDictionary()
+        self.copies: weakref.WeakValueDictionary[Any, SharedCopy] = weakref.WeakValueDictionary()
 
-    def take(self, size: int, parcel: Parcel) -> _Segment:
+    def take(self, size: int, copy: SharedCopy) -> _Segment:
         with self.lock:
             fitting = [each for each in self.segments if size <= len(each.bytes) <= 2 * size]
             if segment := next(filter(_Segment.is_free, fitting), None):
@@ -127,7 +127,7 @@ class _Pool:
                 raise MemoryError
             segment = _Segment(size)
         segment.bytes[:_RECEIPTS] = 0
-        segment.parcel, segment.receivers = weakref.ref(parcel), []
+        segment.copy, segment.receivers = weakref.ref(copy), []
         segment.last_used = time.monotonic()
         with self.lock:
             self.segments.append(segment)
@@ -143,7 +143,7 @@ _pool = _Pool()
 os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
 
 
-class Neighbour:
+class LocalPeer:
     """The process at the other end of one stream. Each end shows the other a segment to try.
 
     Attributes:
@@ -167,21 +167,21 @@ class Neighbour:
             self.process = probe.process
         return bool(self.process)
 
-    def pack(self, blobs: Sequence[Any], call: object = None) -> Parcel | None:
+    def pack(self, blobs: Sequence[Any], call: object = None) -> SharedCopy | None:
         """None if the socket is to take them. The messages of one `call` may share a copy."""
         if not (self.process and self.reads_ours) or sum(map(len, blobs)) < LEAST_BYTES:
             return None
         arrays = [np.frombuffer(blob, np.uint8) for blob in blobs]
         key = (call or object(), *[(array.ctypes.data, len(array)) for array in arrays])
         with _pool.lock:
-            if (parcel := _pool.parcels.get(key)) is None or parcel.takers == _RECEIPTS:
-                parcel = _pool.parcels[key] = Parcel(arrays)
-            parcel.takers += 1
+            if (copy := _pool.copies.get(key)) is None or copy.takers == _RECEIPTS:
+                copy = _pool.copies[key] = SharedCopy(arrays)
+            copy.takers += 1
         try:
-            parcel.fill()
+            copy.fill()
         except (OSError, MemoryError):
             return None
-        return parcel
+        return copy
 
     def unpack(self, shared: SharedBlobs) -> list[np.ndarray]:
         """Raises `OSError`, or `ValueError` if the segment is not as described."""

@@ -10,7 +10,7 @@ from fedexec.language import read_only
 from fedexec.limits import Limits
 from fedexec.tensor_memory import aligned_bytes
 from fedexec.transport.streaming import encoding
-from fedexec.transport.streaming.argument_cache import ArgumentCache
+from fedexec.transport.streaming.encoding import ArgumentCache
 from fedexec.transport.streaming.protocol_pb2 import Batch, Value
 from tests.end_to_end.failures.peers import RawCoordinator
 

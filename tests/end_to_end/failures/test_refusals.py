@@ -11,9 +11,9 @@ import tensorflow_federated as tff
 import fedexec
 from fedexec._tff import computation_pb2, executor_pb2
 from fedexec._version import __version__
+from fedexec.transport import tff_protocol
 from fedexec.transport.channels import addresses
 from fedexec.transport.streaming import encoding, framing
-from fedexec.transport.tff_protocol import client
 from harness.processes import PATIENCE
 from tests.end_to_end.failures.peers import RawCoordinator, echo_batch, raw_worker, whole
 from tests.end_to_end.failures.programs import expected, sum_given, summarise
@@ -157,12 +157,12 @@ def test_a_message_that_breaks_off_leaves_nothing_behind(start_worker):
 def test_the_plain_protocol_refuses_nonsense_too(method, sites):
     with addresses.open_channel(sites[0].address) as channel:
         with pytest.raises(grpc.RpcError) as raised:
-            channel.unary_unary(f"/{client.SERVICE}/{method}")(b"\xff\xff", timeout=PATIENCE)
+            channel.unary_unary(f"/{tff_protocol.SERVICE}/{method}")(b"\xff\xff", timeout=PATIENCE)
         assert raised.value.code() == grpc.StatusCode.INTERNAL
-        reply = channel.unary_unary(f"/{client.SERVICE}/GetExecutor")(b"", timeout=PATIENCE)
+        reply = channel.unary_unary(f"/{tff_protocol.SERVICE}/GetExecutor")(b"", timeout=PATIENCE)
         executor = executor_pb2.GetExecutorResponse.FromString(reply).executor
         disposal = executor_pb2.DisposeExecutorRequest(executor=executor).SerializeToString()
-        channel.unary_unary(f"/{client.SERVICE}/DisposeExecutor")(disposal, timeout=PATIENCE)
+        channel.unary_unary(f"/{tff_protocol.SERVICE}/DisposeExecutor")(disposal, timeout=PATIENCE)
         assert executor.id
 
 

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from fedexec.transport.streaming import conversation, turns
+from fedexec.transport.streaming import conversation, merge_window
 from harness.processes import wait_for
 from tests.end_to_end.failures import programs
 
@@ -22,8 +22,8 @@ def large_total(gate, client_ids):
 @pytest.fixture
 def arrived(monkeypatch):
     """With room for one total, lists what each worker has answered."""
-    monkeypatch.setattr(turns, "AT_ONCE", 1)
-    monkeypatch.setattr(turns, "ROOM_BYTES", 10_000)
+    monkeypatch.setattr(merge_window, "AT_ONCE", 1)
+    monkeypatch.setattr(merge_window, "ROOM_BYTES", 10_000)
     deliver, seen = conversation.Conversation.deliver, []
 
     def noted(self, received):
@@ -50,7 +50,7 @@ def test_totals_come_in_their_turn_and_add_up_to_the_same_bits(
 
     assert programs.summarise(gate.path, CLIENTS) == programs.expected(CLIENTS)
     assert federation.last_call.round_trips == 1  # Small totals never wait.
-    monkeypatch.setattr(turns, "AT_ONCE", 3)
+    monkeypatch.setattr(merge_window, "AT_ONCE", 3)
     assert np.array_equal(large_total(gate.path, CLIENTS), total)
     assert federation.last_call.round_trips == 1
 

@@ -16,7 +16,7 @@ AT_ONCE = 4
 ROOM_BYTES = 2**26
 
 
-class Turns:
+class MergeWindow:
     """How far the merging of a call's current stage has come."""
 
     def __init__(self) -> None:
@@ -44,8 +44,8 @@ class Turns:
 
 
 @dataclasses.dataclass(frozen=True)
-class Turn:
+class PlaceInWindow:
     """One worker's place in one attempt at a call."""
 
-    turns: Turns
-    place: int
+    window: MergeWindow
+    index: int

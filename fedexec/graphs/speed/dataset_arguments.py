@@ -1,23 +1,61 @@
-"""Cuts the batches of `from_tensor_slices(...).batch(n)` when the dataset is built.
-
-On every pass, tf.data would copy each example out of its tensor and then into its batch.
-
-Condition: the tensors, the size and `drop_remainder` are constants, and the lengths are equal.
-"""
+"""Builds a dataset that came as an argument once, with its batches ready."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
+from fedexec._tensorflow import op_definition
 from fedexec._tff import tf
-from fedexec.graphs.nodes import AttrValue, GraphDef, NodeDef, add_node, producer, types_attr
+from fedexec.graphs.nodes import (
+    CALL_OPS,
+    AttrValue,
+    GraphDef,
+    NodeDef,
+    add_node,
+    all_nodes,
+    producer,
+    types_attr,
+)
+from fedexec.graphs.safety import files
 
+# Not shuffle or cache: their datasets remember earlier passes.
+_FORGETFUL = frozenset(
+    f"{name}Dataset{version}"
+    for name in (
+        *("Tensor", "TensorSlice", "List", "Range", "Batch", "PaddedBatch", "Unbatch", "Map"),
+        *("ParallelMap", "FlatMap", "Filter", "Take", "Skip", "Repeat", "Zip", "Concatenate"),
+        *("Prefetch", "Options"),
+    )
+    for version in ("", "V2")
+)
+_HANDLES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
 # Each is a tensor of its own, so the gain has a price in memory and in time to build.
 _MOST_BATCHES = 4096
 _INT64 = AttrValue(type=tf.int64.as_datatype_enum)
 
 
+def is_unchanging(dataset: GraphDef) -> bool:
+    """Whether a dataset yields the same elements on every pass, whatever happens meanwhile."""
+    return all(map(_is_pure, all_nodes(dataset)))
+
+
+def _is_pure(node: NodeDef) -> bool:
+    if node.op in _FORGETFUL or node.op in CALL_OPS or node.op == "_Retval":
+        return True
+    if node.op == "Const":
+        return "dtype" in node.attr and node.attr["dtype"].type not in _HANDLES
+    definition = op_definition(node.op)
+    outside = node.op in files.READS or "Dataset" in node.op or "PyFunc" in node.op
+    return definition is not None and not definition.is_stateful and not outside
+
+
 def cut_batches(dataset: GraphDef) -> None:
+    """Cuts the batches of `from_tensor_slices(...).batch(n)` when the dataset is built.
+
+    On every pass, tf.data would copy each example out of its tensor and then into its batch.
+
+    Condition: the tensors, the size and `drop_remainder` are constants, and the lengths are equal.
+    """
     if any(node.op == "GlobalShuffleDataset" for node in dataset.node):  # It indexes the examples.
         return
     nodes = {node.name: node for node in dataset.node}

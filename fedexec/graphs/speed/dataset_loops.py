@@ -1,15 +1,10 @@
-"""Rewrites `ReduceDataset` as an iterator and a `While` loop.
-
-The op instantiates its function anew on every run, which can take longer than a client's training.
-A loop is instantiated once, with the graph around it.
-
-Condition: none. The loop takes each element after the step before it, as the op does.
-"""
+"""Makes loops over datasets cheap to start."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
+from fedexec._tensorflow import DatasetOptions
 from fedexec._tff import tf
 from fedexec.graphs.nodes import (
     AttrValue,
@@ -31,9 +26,21 @@ from fedexec.graphs.speed.speedups import Draft
 _RESOURCE = tf.resource.as_datatype_enum
 _VARIANT = tf.variant.as_datatype_enum
 BODY = "_reduction_body"
+_OPTIONS = DatasetOptions(
+    autotune_options={"enabled": False},
+    optimization_options={"apply_default_optimizations": False},
+).SerializeToString()
+_ANY_TYPES = types_attr([tf.int64.as_datatype_enum])
 
 
 def rewrite_reductions(draft: Draft) -> None:
+    """Rewrites `ReduceDataset` as an iterator and a `While` loop.
+
+    The op instantiates its function anew on every run, which can take longer than a client's
+    training. A loop is instantiated once, with the graph around it.
+
+    Condition: none. The loop takes each element after the step before it, as the op does.
+    """
     library = functions_by_name(draft.graph)
     for function in library.values():
         reductions = [node for node in function.node_def if node.op == "ReduceDataset"]
@@ -116,3 +123,31 @@ class _Loop:
         new_state = [f"step:output:{index}" for index in range(len(state))]
         results = [iterator, "next:optional:0", *new_state, *captured]
         return finish_function(function, results, self._carried, effect="step")
+
+
+def skip_dataset_tuning(draft: Draft) -> None:
+    """Iterates over datasets as they were written.
+
+    By default tf.data rewrites a pipeline and starts a tuning thread for every iterator. On one
+    client's examples that costs more than it saves.
+
+    Condition: none. The options that it sets choose how elements are made, and not which.
+    """
+    for function in draft.graph.library.function:
+        declared = {
+            n.name: n.attr["output_types"] for n in function.node_def if "output_types" in n.attr
+        }
+        for node in [node for node in function.node_def if node.op == "MakeIterator"]:
+            name = f"{node.name}/fedexec_options"
+            # The op takes the real types from its input, but TensorFlow warns if these differ.
+            types = declared.get(node.input[1].partition(":")[0], _ANY_TYPES)
+            add_node(
+                function.node_def,
+                name,
+                "OptionsDataset",
+                node.input[:1],
+                serialized_options=AttrValue(s=_OPTIONS),
+                output_types=types,
+                output_shapes=unknown_shapes_attr(len(types.list.type)),
+            )
+            node.input[0] = f"{name}:handle:0"

@@ -19,7 +19,7 @@ from fedexec.graphs.nodes import (
 _LOOPS = frozenset({"While", "StatelessWhile", "For"})
 
 
-def hand_down(graph: GraphDef, tensor: str, dtype: int) -> None:
+def pass_to_functions(graph: GraphDef, tensor: str, dtype: int) -> None:
     """`tensor` names a node of the graph, and becomes the last argument of those functions."""
     library = functions_by_name(graph)
     takers = _takers(graph, library, tensor)

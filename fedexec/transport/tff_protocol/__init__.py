@@ -1,1 +1,0 @@
-"""TFF's own protocol, with a request for each operation."""
