@@ -8,7 +8,7 @@ from typing import Any
 from fedexec._tff import Executor, ExecutorValue, tff
 from fedexec.errors import ArgumentError, ComputationError
 from fedexec.executors.base import LayerValue, named_elements, struct_type, type_of
-from fedexec.executors.strategies import plan
+from fedexec.executors.strategies import intrinsics, plan
 from fedexec.executors.strategies.strategy import Strategy
 from fedexec.language import syntax, values
 from fedexec.language.arguments import conform
@@ -43,16 +43,18 @@ class FederatingExecutor(Executor):
     async def create_call(self, comp: LayerValue, arg: LayerValue | None = None) -> ExecutorValue:
         function, argument = comp.content, None if arg is None else arg.content
         type_ = comp.type_signature
-        if isinstance(function.value, syntax.Intrinsic) and plan.is_placed(function.value.uri):
-            node = plan.placed_call(function.value.uri, argument, type_.result)
+        if isinstance(function.value, syntax.Intrinsic) and intrinsics.is_placed(
+            function.value.uri
+        ):
+            node = intrinsics.placed_call(function.value.uri, argument, type_.result)
         elif values.contains(type_.result, tff.FederatedType):
-            plan.check_supported(function.value)
+            intrinsics.check_supported(function.value)
             raise ComputationError(
                 "A FederatingExecutor cannot call a federated lambda by itself. Wrap it in a "
                 "ReferenceResolvingExecutor."
             )
         else:
-            node = plan.unplaced_call(function, argument)
+            node = intrinsics.unplaced_call(function, argument)
         if not node.functions and _prints(argument, function):
             self._printing.append(node)
         return self._handle(node, type_.result)

@@ -18,7 +18,7 @@ from typing import Any, cast
 
 from fedexec._tff import tf, tff, types_made
 from fedexec.errors import ComputationError
-from fedexec.executors.strategies import plan
+from fedexec.executors.strategies import intrinsics
 from fedexec.language import datasets, syntax
 
 _lowered: weakref.WeakKeyDictionary[syntax.Function, syntax.Function | None]
@@ -46,13 +46,13 @@ def lower(function: syntax.Function, declared: tff.Type | None = None) -> syntax
 
 
 def _expand(function: syntax.Function, records: Container[Names]) -> syntax.Function:
-    if all(map(plan.is_supported, syntax.walk(function))):
+    if all(map(intrinsics.is_supported, syntax.walk(function))):
         return function
     block = tff.framework.ComputationBuildingBlock.from_proto(function.proto)
     block, _ = tff.framework.transform_postorder(block, lambda b: _lower_sequence_sum(b, records))
     block, _ = tff.tensorflow.replace_intrinsics_with_bodies(block)
     result = syntax.as_function(block.proto)
-    plan.check_supported(result)
+    intrinsics.check_supported(result)
     return cast(syntax.Function, result)
 
 

@@ -1,4 +1,4 @@
-"""Operations that are recorded to run together later, and what each intrinsic adds to them.
+"""Operations that have been recorded, to be run together later.
 
 A node is either shared or per client. Placement is otherwise only a matter of types: a broadcast
 is the same node, and a zip is a struct.
@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from fedexec._tff import Executor, ExecutorValue, tff
-from fedexec.errors import ComputationError
-from fedexec.executors.strategies import secure_sums
 from fedexec.language import syntax
 from fedexec.language.values import struct_of
 
@@ -183,94 +181,3 @@ async def embed(executor: Executor, root: Node, known: dict[Node, ExecutorValue]
     for node in pending([root], known):
         known[node] = await apply(executor, node, [await place(source) for source in node.inputs])
     return await place(root)
-
-
-def _parts(argument: Node, count: int) -> list[Node]:
-    return [pick(argument, index) for index in range(count)]
-
-
-def _shared(node: Node) -> Node:
-    """Only a sink may bring the clients' values together, whatever a computation's types claim."""
-    if node.per_client:
-        raise ComputationError("A value that differs between clients was used as a single one.")
-    return node
-
-
-def _call(function: Node, argument: Node | None, placement: Any) -> Node:
-    if argument is not None and placement is not tff.CLIENTS:
-        _shared(argument)
-    if argument and isinstance(function.value, syntax.Lambda) and function.value.only_rearranges:
-        return _rearranged(function.value.body, argument)
-    return Call(_shared(function), argument, placement)
-
-
-def _rearranged(expression: syntax.Expression, argument: Node) -> Node:
-    if isinstance(expression, syntax.Selection):
-        return pick(_rearranged(expression.source, argument), expression.index)
-    if isinstance(expression, syntax.Struct):
-        return Pack(expression.names, [_rearranged(e, argument) for e in expression.elements])
-    return argument
-
-
-def _map(placement: Any) -> Callable[[Node], Node]:
-    return lambda argument: _call(pick(argument, 0), pick(argument, 1), placement)
-
-
-def _aggregate(argument: Node) -> Node:
-    value, *rest = _parts(argument, 5)
-    zero, accumulate, merge, report = map(_shared, rest)
-    return _call(report, Aggregate(value, zero, accumulate, merge), tff.SERVER)
-
-
-def _select(argument: Node, result: tff.Type) -> Node:
-    keys, _, value, function = _parts(argument, 4)
-    slices = Slices(Gather(keys), _shared(value), _shared(function), result)
-    return Scatter(slices, slices.type.member)
-
-
-_PLACED: dict[str, Callable[[Any], Node]] = {
-    "federated_aggregate": _aggregate,
-    "federated_apply": _map(tff.SERVER),
-    "federated_broadcast": _shared,
-    "federated_eval_at_clients": lambda function: _call(function, None, tff.CLIENTS),
-    "federated_eval_at_server": lambda function: _call(function, None, tff.SERVER),
-    "federated_map": _map(tff.CLIENTS),
-    "federated_map_all_equal": _map(None),
-    "federated_value_at_clients": _shared,
-    "federated_value_at_server": _shared,
-    "federated_zip_at_clients": lambda argument: argument,
-    "federated_zip_at_server": _shared,
-    **{uri: secure_sums.planner(uri) for uri in secure_sums.BOUNDS},
-}
-_UNPLACED = frozenset({"sequence_map", "sequence_reduce", *secure_sums.OPERATIONS})
-
-
-def is_placed(uri: str) -> bool:
-    return uri in _PLACED or uri == "federated_select"
-
-
-def placed_call(uri: str, argument: Any, result: tff.Type) -> Node:
-    return _select(argument, result) if uri == "federated_select" else _PLACED[uri](argument)
-
-
-def unplaced_call(function: Node, argument: Node | None) -> Node:
-    return Call(_shared(function), argument and _shared(argument))
-
-
-def is_supported(part: syntax.Expression) -> bool:
-    return not isinstance(part, syntax.Intrinsic) or is_placed(part.uri) or part.uri in _UNPLACED
-
-
-def check_supported(expression: Any) -> None:
-    """Raises `ComputationError` if a computation uses an intrinsic that cannot run."""
-    for part in syntax.walk(expression):
-        if isinstance(part, syntax.Intrinsic) and not is_supported(part):
-            if "secure" in part.uri:
-                raise ComputationError(
-                    f"{part.uri} cannot run: fedexec has no secure protocol for it, and never "
-                    "imitates one in the clear. Use the plain intrinsic if that is acceptable."
-                )
-            raise ComputationError(
-                f"{part.uri} cannot run by itself. Call it inside a tff.federated_computation, "
-                "on a stack whose top is a ReferenceResolvingExecutor."
-            )
