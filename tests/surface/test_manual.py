@@ -107,16 +107,12 @@ def test_the_readme(start_as_written):
 
 
 @pytest.mark.slow
-def test_the_guide_and_the_errors_page(follow):
+def test_the_guide_and_the_pages_that_continue_it(follow):
     *guide, finish = steps("docs/guide.md")
-    follow([*guide, *steps("docs/errors.md"), finish])
-
-
-@pytest.mark.slow
-def test_the_failures_page(follow):
-    follow(steps("docs/guide.md")[:-1])
+    follow([*guide, *steps("docs/errors.md")])
     with pytest.warns(RuntimeWarning, match=r"1 of 3 clients were dropped \('cy'\)"):
         follow(steps("docs/failures.md"))
+    follow([finish])
 
 
 @pytest.mark.slow
