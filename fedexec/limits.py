@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
 from fedexec.errors import ArgumentError, PolicyError
+from fedexec.validation import Count, Model
 
 GIB = 2**30
 # Not a setting: protobuf cannot parse structures nested much deeper.
@@ -16,40 +17,33 @@ TOO_DEEP = (
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Limits:
-    value_bytes: int = 64 * GIB
-    computation_bytes: int = GIB
-    graph_nodes: int = 2_000_000
-    buffer_elements: int = 2**26
-    clients: int = 1_000_000
-    workers: int = 1024
-    running_calls: int = 16
-    waiting_calls: int = 256
-    coordinators: int = 256
-    graph_cache_bytes: int = 2 * GIB
-    data_cache_bytes: int = 2 * GIB
-    array_cache_bytes: int = 2 * GIB
-    line_bytes: int = 64 * 2**20
-    row_bytes: int = 256 * 2**20
-    expanded_bytes: int = GIB
-    image_pixels: int = 2**27
-    json_depth: int = 100
-    proposal_bytes: int = 256 * 2**20
-    pending_studies: int = 32
-    # Zero stands for the protocol's own default.
-    idle_seconds: int = 0
-    call_seconds: int = 24 * 60 * 60
+class Limits(Model):
+    noun = "limit"
     # How a user raises a limit at this end, for error messages.
-    setting: str = 'connect(..., limits={{"{name}": N}})'
+    setting: ClassVar[str] = 'connect(..., limits={{"{name}": N}})'
 
-    @classmethod
-    def for_coordinator(cls, overrides: Mapping[str, object] | None) -> Limits:
-        return cls()._with(overrides or {}, _AT_COORDINATOR)
-
-    @classmethod
-    def for_worker(cls, overrides: Mapping[str, object]) -> Limits:
-        return cls(setting="the worker's --limit {name}=N")._with(overrides, _AT_WORKER)
+    value_bytes: Count = 64 * GIB
+    computation_bytes: Count = GIB
+    graph_nodes: Count = 2_000_000
+    buffer_elements: Count = 2**26
+    clients: Count = 1_000_000
+    workers: Count = 1024
+    running_calls: Count = 16
+    waiting_calls: Count = 256
+    coordinators: Count = 256
+    graph_cache_bytes: Count = 2 * GIB
+    data_cache_bytes: Count = 2 * GIB
+    array_cache_bytes: Count = 2 * GIB
+    line_bytes: Count = 64 * 2**20
+    row_bytes: Count = 256 * 2**20
+    expanded_bytes: Count = GIB
+    image_pixels: Count = 2**27
+    json_depth: Count = 100
+    proposal_bytes: Count = 256 * 2**20
+    pending_studies: Count = 32
+    # Zero stands for the protocol's own default.
+    idle_seconds: Count = 0
+    call_seconds: Count = 24 * 60 * 60
 
     @property
     def dataset_cache_bytes(self) -> int:
@@ -63,43 +57,27 @@ class Limits:
                 f"Raise it with {self.setting.format(name=name)}."
             )
 
-    def _with(self, overrides: Mapping[str, object], known: frozenset[str]) -> Limits:
-        if not isinstance(overrides, Mapping):
-            raise ArgumentError(f"limits must map names to numbers, but is {overrides!r}.")
-        for name, value in overrides.items():
-            if name not in known:
-                hint = " That one is a worker's: set it with --limit." * (name in _AT_WORKER)
-                names = ", ".join(sorted(known))
-                raise ArgumentError(f"There is no limit {name!r} here.{hint} Choose from {names}.")
-            if isinstance(value, bool) or not isinstance(value, int) or value < 1:
-                raise ArgumentError(f"The limit {name} must be a whole number above 0: {value!r}.")
-        return dataclasses.replace(self, **overrides)  # type: ignore[arg-type]
+
+class CoordinatorLimits(Limits):
+    @classmethod
+    def known_keys(cls, given: Mapping[Any, Any]) -> Sequence[str]:
+        known = (
+            *("value_bytes", "computation_bytes", "graph_nodes", "buffer_elements", "clients"),
+            *("workers", "graph_cache_bytes", "call_seconds"),
+        )
+        for name in given:
+            if name in cls.model_fields and name not in known:
+                raise ArgumentError(f"The limit {name} is a worker's: set it with --limit.")
+        return known
 
 
-_AT_BOTH = frozenset(
-    {
-        "value_bytes",
-        "computation_bytes",
-        "graph_nodes",
-        "buffer_elements",
-        "clients",
-        "graph_cache_bytes",
-    }
-)
-_AT_COORDINATOR = _AT_BOTH | {"workers", "call_seconds"}
-_AT_WORKER = _AT_BOTH | {
-    "running_calls",
-    "waiting_calls",
-    "coordinators",
-    "data_cache_bytes",
-    "array_cache_bytes",
-    "line_bytes",
-    "row_bytes",
-    "expanded_bytes",
-    "image_pixels",
-    "json_depth",
-    "proposal_bytes",
-    "pending_studies",
-    "idle_seconds",
-    "call_seconds",
-}
+class WorkerLimits(Limits):
+    setting = "the worker's --limit {name}=N"
+
+    @staticmethod
+    def spell(key: str) -> str:
+        return f"--limit {key}"
+
+    @classmethod
+    def known_keys(cls, given: Mapping[Any, Any]) -> Sequence[str]:
+        return [name for name in cls.model_fields if name != "workers"]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import difflib
+import json
 import numbers
 import os
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, ClassVar, Self, TypeVar, get_args
 
 import pydantic
 from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
@@ -68,24 +69,72 @@ class Model(pydantic.BaseModel):
         except ValidationError as error:
             raise _refusal(error, cls.spell) from None
 
+    @classmethod
+    def received(cls, text: bytes, what: str, maker: str) -> Self:
+        """Checks JSON that came from the network, which `maker` should have written."""
+        try:
+            return cls.model_validate(json.loads(text))
+        except (ValueError, RecursionError) as error:
+            cause = explain(error) if isinstance(error, ValidationError) else "it is not JSON"
+            raise ArgumentError(
+                f"The worker does not understand {what}: {cause.rstrip('.')}. Make it with "
+                f"{maker}, from the worker's version of fedexec."
+            ) from None
+
+    def replace(self, **changes: Any) -> Self:
+        return self.of({**vars(self), **changes})
+
     @staticmethod
     def spell(key: str) -> str:
         """How a user writes the key."""
         return key
 
+    @classmethod
+    def known_keys(cls, given: Mapping[Any, Any]) -> Sequence[str]:
+        """A model may allow only some of its fields, here or beside the others that are given."""
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
     @pydantic.model_validator(mode="before")
     @classmethod
-    def _known_keys(cls, given: Any) -> Any:
+    def _check_keys(cls, given: Any) -> Any:
         """Comes before the fields' checks: a misspelt key is also a missing one."""
-        known = [field.alias or name for name, field in cls.model_fields.items()]
-        for key in given if isinstance(given, Mapping) else ():
+        if not isinstance(given, Mapping):
+            return given
+        known = cls.known_keys(given)
+        for key in given:
             if key not in known:
                 near = difflib.get_close_matches(str(key), known, n=1)
                 hint = f"write {near[0]}, or " if near else ""
                 raise ValueError(
                     f"there is no {cls.noun} {key!r}: {hint}choose from {', '.join(known)}"
                 )
-        return given
+        return dict(given)
+
+
+class Flags(Model):
+    """Options of a command. `cli.flags` makes a flag and a variable of each `option`."""
+
+    noun = "option"
+
+    @staticmethod
+    def spell(key: str) -> str:
+        return f"--{key.replace('_', '-')}"
+
+    @classmethod
+    def kind(cls, key: str) -> type:
+        """`bool`, `int`, `str`, or `tuple` for a flag that may be repeated."""
+        field = cls.model_fields[key]
+        if isinstance(field.default, (bool, tuple)):
+            return type(field.default)
+        return int if _has_int(field.annotation) else str
+
+
+def option(default: Any, text: str, metavar: str | None = None) -> Any:
+    return Field(default, description=text, title=metavar)
+
+
+def _has_int(annotation: Any) -> bool:
+    return annotation is int or any(map(_has_int, get_args(annotation)))
 
 
 def explain(
@@ -130,7 +179,7 @@ def must_be(needed: str, test: Callable[[Any], object] = lambda value: True) -> 
         try:
             if test(checked := checks_before(value)):
                 return checked
-        except (ValidationError, OverflowError):
+        except (ValueError, OverflowError):
             pass
         raise PydanticCustomError("must_be", "must be {needed}", {"needed": needed})
 

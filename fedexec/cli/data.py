@@ -118,7 +118,7 @@ def run_split(arguments: argparse.Namespace) -> int:
     flags = ("sites", "clients", "client_column", "label", "alpha", "seed")
     plan = Plan(**{flag: getattr(arguments, flag) for flag in flags})
     given = {option: getattr(arguments, option) for option in FILE_OPTIONS}
-    options = DataOptions(arguments.data, limit=arguments.limit or (), **given)
+    options = DataOptions(data=arguments.data, limit=arguments.limit or (), **given)
     rows = []
     for site, clients in split(options, plan, Path(arguments.out)).items():
         sizes = clients.values()

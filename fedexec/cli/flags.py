@@ -3,55 +3,53 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import os
 from collections.abc import Container
 from typing import Any, TypeVar
 
 from fedexec.errors import ArgumentError
+from fedexec.validation import Flags
 
-Options = TypeVar("Options")
+Options = TypeVar("Options", bound=Flags)
 _BOOLEANS = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
+_ACTIONS: dict[type, dict[str, Any]] = {
+    bool: {"action": "store_true"},
+    tuple: {"action": "append"},
+    int: {"type": int},
+    str: {},
+}
 
 
-def add_flags(parser: argparse.ArgumentParser, options: Any, skip: Container[str] = ()) -> None:
-    for field in dataclasses.fields(options):
-        if field.name in skip:
-            continue
-        settings: dict[str, Any] = {"action": "store_true"}
-        if not isinstance(field.default, bool):
-            settings = {
-                "action": "append" if isinstance(field.default, tuple) else "store",
-                "type": field.metadata.get("type", str),
-                "metavar": field.metadata["metavar"],
-            }
-        text = field.metadata["help"] + (f" (default: {field.default})" if field.default else "")
-        parser.add_argument(
-            f"--{field.name.replace('_', '-')}", default=None, help=text, **settings
-        )
+def add_flags(
+    parser: argparse.ArgumentParser, options: type[Flags], skip: Container[str] = ()
+) -> None:
+    for name, field in options.model_fields.items():
+        if name not in skip:
+            metavar = {"metavar": field.title} if field.title else {}
+            settings = _ACTIONS[options.kind(name)] | metavar
+            default = f" (default: {field.default})" if field.default else ""
+            text = f"{field.description}{default}"
+            parser.add_argument(options.spell(name), default=None, help=text, **settings)
 
 
 def read_flags(namespace: argparse.Namespace, options: type[Options]) -> Options:
     """A flag wins over its variable, and that over the default."""
     given = {}
-    for field in dataclasses.fields(options):  # type: ignore[arg-type]
-        value = getattr(namespace, field.name, None)
-        variable = f"FEDEXEC_{field.name.upper()}"
+    for name in options.model_fields:
+        value, variable = getattr(namespace, name, None), f"FEDEXEC_{name.upper()}"
         if value is None and os.environ.get(variable):
-            value = _from_variable(variable, field)
+            value = _from_variable(variable, options.kind(name))
         if value is not None:
-            given[field.name] = value
+            given[name] = value
     return options(**given)
 
 
-def _from_variable(variable: str, field: dataclasses.Field) -> Any:
+def _from_variable(variable: str, kind: type) -> Any:
     text = os.environ[variable]
-    if isinstance(field.default, tuple):
+    if kind is tuple:
         return text.split(",")
     try:
-        if isinstance(field.default, bool):
-            return _BOOLEANS[text.lower()]
-        return field.metadata.get("type", str)(text)
+        return _BOOLEANS[text.lower()] if kind is bool else kind(text)
     except (KeyError, ValueError):
-        wanted = "true or false" if isinstance(field.default, bool) else "a whole number"
+        wanted = "true or false" if kind is bool else "a whole number"
         raise ArgumentError(f"{variable} must be {wanted}, not {text!r}.") from None

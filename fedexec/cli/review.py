@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import dataclasses
 import datetime
 import io
 import sys
@@ -12,7 +11,6 @@ from typing import Any
 
 from fedexec.cli import format_table
 from fedexec.cli.flags import add_flags, read_flags
-from fedexec.data.data_options import option
 from fedexec.display import printable
 from fedexec.errors import ArgumentError, facts
 from fedexec.policy.consent.review import (
@@ -25,10 +23,10 @@ from fedexec.policy.consent.review import (
 from fedexec.policy.consent.study import DAMAGED, Study, Unreadable
 from fedexec.policy.consent.study_text import NO_NAME, full_text, minute, one_line, short_title
 from fedexec.policy.ledger import Ledger
+from fedexec.validation import Flags, option
 
 
-@dataclasses.dataclass(frozen=True)
-class SitePaths:
+class SitePaths(Flags):
     state_dir: str | None = option(None, "the worker's --state-dir", "DIR")
     policy: str | None = option(None, "the worker's --policy; by default its last", "FILE")
     audit_log: str | None = option(None, "the worker's --audit-log; by default its last", "FILE")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import os
 import shutil
@@ -70,7 +69,7 @@ class LocalCluster(Cluster):
             if forking.CAN_FORK and len(logs) > 1:
                 forked = forkers.enter_context(contextlib.closing(forking.Forker(logs))).processes
             for index, (name, options) in enumerate(planned.items()):
-                options = dataclasses.replace(options, host=f"unix:{folder}/{index}.sock")
+                options = options.replace(host=f"unix:{folder}/{index}.sock")
                 OF_OWN_CLUSTERS.add(options.host)
                 self.workers.append(LocalWorker(name, options, logs[index], forked[index]))
             for worker in self.workers:
@@ -172,7 +171,7 @@ class LocalWorker:
             "parent": os.getpid(),
             "folder": str(self.log_path.parent),
             "path": self._import_path,
-            "options": dataclasses.asdict(self._options),
+            "options": self._options.model_dump(),
         }
         assert self._process.stdin is not None
         with contextlib.suppress(ConnectionError):  # It has ended, and its log says why.

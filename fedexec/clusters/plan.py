@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-import dataclasses
-import difflib
-import numbers
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from fedexec.errors import ArgumentError
 from fedexec.limits import Limits
 from fedexec.machine import usable_cores
+from fedexec.validation import Count, Model, must_be
 from fedexec.worker.worker_options import WorkerOptions
 
 _Path = str | os.PathLike
 Data = _Path | Sequence[_Path] | None
 _NETWORK_OPTIONS = ("host", "port", "insecure", "join")
+_MOST = Limits().workers
+
+
+class _Size(Model):
+    workers: (
+        Annotated[Count, must_be(f"a whole number from 1 to {_MOST}", lambda n: n <= _MOST)] | None
+    )
 
 
 def plan_workers(
@@ -52,10 +57,7 @@ def plan_workers(
 
 
 def _paths(data: Any, workers: int | None) -> list[str | None]:
-    if workers is not None and not (_is_whole(workers) and 1 <= workers <= Limits.workers):
-        raise ArgumentError(
-            f"workers must be a whole number from 1 to {Limits.workers}, not {workers!r}."
-        )
+    workers = _Size(workers=workers).workers
     if data is None:
         return [None] * (workers or 1)
     try:
@@ -82,10 +84,6 @@ def _dictionaries(given: Any, workers: int) -> list[str | None]:
     return [path and os.path.abspath(os.path.expanduser(path)) for path in each]
 
 
-def _is_whole(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
 def _names(paths: Sequence[str | None]) -> list[str]:
     stems = [Path(path).stem if path else "worker" for path in paths]
     stems = [stem if stem and stem.isprintable() else "worker" for stem in stems]
@@ -96,30 +94,18 @@ def _names(paths: Sequence[str | None]) -> list[str]:
 
 def _settings(given: Mapping[str, Any]) -> dict[str, Any]:
     """Takes the forms that come naturally in Python: paths, lists, a mapping of limits."""
-    fields = {field.name: field for field in dataclasses.fields(WorkerOptions)}
     settings: dict[str, Any] = {}
     for name, value in given.items():
         if name in _NETWORK_OPTIONS:
             raise ArgumentError(
                 f"A cluster chooses where its workers listen, so it takes no {name}."
             )
-        if name not in fields:
-            close = difflib.get_close_matches(name, fields, n=1)
-            hint = f"Did you mean {close[0]!r}?" if close else "See: fedexec worker --help."
-            raise ArgumentError(f"Workers have no option {name!r}. {hint}")
-        default = fields[name].default
-        if value is None:
-            continue
-        if isinstance(value, Mapping):
-            value = [f"{key}={number}" for key, number in value.items()]
-        several = [str(part) for part in (value if isinstance(value, (list, tuple)) else [value])]
-        if isinstance(default, tuple):
-            settings[name] = several
-        elif isinstance(default, bool) or "type" in fields[name].metadata:
-            kind = fields[name].metadata.get("type", bool)
-            if not (_is_whole(value) if kind is int else isinstance(value, kind)):
-                raise ArgumentError(f"{name} must be of type {kind.__name__}, not {value!r}.")
-            settings[name] = kind(value)
-        else:
-            settings[name] = ",".join(several)
+        if name not in WorkerOptions.model_fields:
+            settings[name] = value  # For `WorkerOptions` to refuse.
+        elif value is not None:
+            if isinstance(value, Mapping):
+                value = [f"{key}={number}" for key, number in value.items()]
+            parts = list(map(str, value if isinstance(value, (list, tuple)) else [value]))
+            forms = {tuple: parts, str: ",".join(parts)}
+            settings[name] = forms.get(WorkerOptions.kind(name), value)
     return settings

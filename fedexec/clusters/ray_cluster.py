@@ -165,7 +165,7 @@ class _DriverProcess:
             self._workers.append(RayWorker(name, endpoint, self._folder / f"{index}.log", restart))
         self._reader = start_thread(self._read, name="ray")
         workers = [
-            {"name": name, "options": dataclasses.asdict(options), "certs": certs}
+            {"name": name, "options": options.model_dump(), "certs": certs}
             for (name, options), certs in zip(planned.items(), files)
         ]
         settings = {"workers": workers, "request": request, "folder": str(self._folder)}

@@ -8,7 +8,6 @@ and news goes to standard output, as lines of JSON.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import json
 import math
 import os
@@ -145,8 +144,7 @@ class WorkerActor:
         self._folder = Path(tempfile.mkdtemp(prefix="fedexec-"))
         for name, text in worker["certs"].items():
             (self._folder / name).write_text(text)
-        options = dataclasses.replace(
-            WorkerOptions(**worker["options"]),
+        options = WorkerOptions(**worker["options"]).replace(
             host=ray.util.get_node_ip_address(),
             port=0,
             certs=str(self._folder),

@@ -12,7 +12,6 @@ import grpc
 from fedexec.coordinator.connect_options import Options
 from fedexec.errors import ArgumentError, WorkerUnavailableError
 from fedexec.executors.remote import connection_class
-from fedexec.limits import Limits
 from fedexec.pki.certificates import COORDINATOR
 from fedexec.pki.folders import MemberFolder
 from fedexec.transport.channels import addresses
@@ -28,7 +27,7 @@ class Connections:
         self, endpoints: Sequence[Endpoint], options: Options, listener: Listener | None = None
     ) -> None:
         self.options, self._listener = options, listener
-        self.limits = Limits.for_coordinator(options.limits)
+        self.limits = options.limits
         kind = connection_class(options.rpc_mode)
         namesakes: dict[str, set[str]] = {}
         self.workers: list[Connection] = [
@@ -121,7 +120,7 @@ def _check_targets(
     targets: Sequence[str | grpc.Channel], options: Options, others: int = 0
 ) -> None:
     count = len(targets) + others
-    Limits.for_coordinator(options.limits).check("workers", count, "The number of workers")
+    options.limits.check("workers", count, "The number of workers")
     for index, target in enumerate(targets):
         if isinstance(target, str):
             addresses.check(target, options.insecure or options.certs is not None)

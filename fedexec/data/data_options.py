@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, model_validator
 
 from fedexec.errors import ArgumentError
-from fedexec.limits import Limits
+from fedexec.limits import WorkerLimits
+from fedexec.validation import Flags, Items, PathText, Whole, must_be, option
 
 # The options that say how a file is written.
 FILE_OPTIONS = (
@@ -20,16 +21,42 @@ FILE_OPTIONS = (
 )
 
 
-def option(default: Any, text: str, metavar: str | None = None, **extra: Any) -> Any:
-    """A field of an options class, from which `cli.flags` makes a flag and a variable."""
-    return field(default=default, metadata={"help": text, "metavar": metavar, **extra})
+def _is_encoding(name: str) -> bool:
+    try:
+        "".encode(name)
+    except LookupError:
+        return False
+    return True
 
 
-@dataclass(frozen=True)
-class DataOptions:
+def _not_empty(text: str) -> str:
+    """An unset shell variable must not drop a safeguard."""
+    if not text:
+        raise ValueError("the value is empty: give it one")
+    return text
+
+
+Safeguard = Annotated[PathText, AfterValidator(_not_empty)]
+_Encoding = Annotated[str, must_be("the name of an encoding, such as cp1250", _is_encoding)]
+_Separator = Annotated[
+    str,
+    must_be("text without quotes or line breaks", lambda t: t and not set(t) & set('"\r\n')),
+]
+_Row = Annotated[
+    Whole,
+    must_be(
+        "a row that counts from 1 (for a file without a header, pass --csv-columns)",
+        lambda row: 1 <= row < 2**31,
+    ),
+]
+
+
+class DataOptions(Flags):
     """Each field is a flag of `fedexec worker`."""
 
-    data: str | None = option(None, "a folder with one entry per client, or a single file", "PATH")
+    data: PathText | None = option(
+        None, "a folder with one entry per client, or a single file", "PATH"
+    )
     client_column: str | None = option(
         None, "cut the single file into one client for each value of this column", "NAME"
     )
@@ -42,39 +69,25 @@ class DataOptions:
     loader: str | None = option(
         None, "a Python object with client_ids and load(client_id, split)", "MODULE:OBJECT"
     )
-    encoding: str | None = option(None, "the encoding of text files, such as cp1250", "NAME")
-    csv_separator: str | None = option(None, r"what stands between cells; \t is a tab", "TEXT")
-    csv_header_row: int | None = option(
-        None, "the row of a CSV file or workbook that names the columns, from 1", "N", type=int
+    encoding: _Encoding | None = option(None, "the encoding of text files, such as cp1250", "NAME")
+    csv_separator: _Separator | None = option(
+        None, r"what stands between cells; \t is a tab", "TEXT"
+    )
+    csv_header_row: _Row | None = option(
+        None, "the row of a CSV file or workbook that names the columns, from 1", "N"
     )
     sheet: str | None = option(None, "which sheet of a workbook to read", "NAME")
-    dictionary: str | None = option(
+    dictionary: Safeguard | None = option(
         None, "what the columns mean and which of them can be read, as JSON", "FILE"
     )
-    limit: Sequence[str] = option((), "change one of the limits", "NAME=VALUE")
+    limit: Items[str] = option((), "change one of the limits", "NAME=VALUE")
 
-    def __post_init__(self) -> None:
+    @model_validator(mode="after")
+    def _check_limits(self) -> Self:
         self.limits()
-        if self.dictionary == "":  # An unset shell variable must not drop a safeguard.
-            raise ArgumentError("--dictionary is empty. Give it a value.")
-        if self.csv_header_row is not None and not 1 <= self.csv_header_row < 2**31:
-            raise ArgumentError(
-                f"--csv-header-row counts from 1, but is {self.csv_header_row}. For a file without "
-                "a header, pass --csv-columns."
-            )
-        separator = self.csv_separator
-        if separator is not None and (not separator or set(separator) & set('"\r\n')):
-            raise ArgumentError(
-                f"--csv-separator must be text without quotes or line breaks, not {separator!r}."
-            )
-        try:
-            "".encode("utf-8" if self.encoding is None else self.encoding)
-        except (LookupError, ValueError):
-            raise ArgumentError(
-                f"--encoding must name an encoding, such as cp1250, not {self.encoding!r}."
-            ) from None
+        return self
 
-    def limits(self) -> Limits:
+    def limits(self) -> WorkerLimits:
         overrides = {}
         for setting in self.limit:
             name, _, value = setting.partition("=")
@@ -83,4 +96,4 @@ class DataOptions:
                     f"--limit takes NAME=NUMBER, as in clients=500, not {setting!r}."
                 )
             overrides[name] = int(value)
-        return Limits.for_worker(overrides)
+        return WorkerLimits.of(overrides)

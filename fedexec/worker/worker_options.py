@@ -2,66 +2,62 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Sequence
 from pathlib import Path
+from typing import Annotated, Self
 
-from fedexec.data.data_options import FILE_OPTIONS, DataOptions, option
+from pydantic import Field, model_validator
+
+from fedexec.data.data_options import FILE_OPTIONS, DataOptions, Safeguard
 from fedexec.errors import ArgumentError
 from fedexec.machine import usable_cores
 from fedexec.transport.channels import addresses
+from fedexec.validation import Items, PathText, Whole, must_be, option
+
+_HOST, _PORT = "127.0.0.1", 8470
+_Port = Annotated[Whole, must_be("from 0 to 65535", lambda port: 0 <= port < 2**16)]
+_Cores = Annotated[Whole, Field(ge=1)]
+_Name = Annotated[
+    str, must_be("printable text without a slash", lambda t: t and t.isprintable() and "/" not in t)
+]
 
 
-@dataclasses.dataclass(frozen=True)
 class WorkerOptions(DataOptions):
     shared: bool = option(False, "this worker is a replica: others serve the same clients")
-    state_dir: str | None = option(None, "where clients' state and approvals are kept", "DIR")
-    keep_rounds: int | None = option(None, "keep each client's last N rounds there", "N", type=int)
-    host: str = option("127.0.0.1", "the address to listen on, or unix:PATH", "HOST")
-    port: int = option(8470, "the port to listen on; 0 picks a free one", "PORT", type=int)
-    name: str | None = option(None, "what coordinators call this worker", "NAME")
-    certs: str | None = option(
+    state_dir: PathText | None = option(None, "where clients' state and approvals are kept", "DIR")
+    keep_rounds: Whole | None = option(None, "keep each client's last N rounds there", "N")
+    host: str = option(_HOST, "the address to listen on, or unix:PATH", "HOST")
+    port: _Port = option(_PORT, "the port to listen on; 0 picks a free one", "PORT")
+    name: _Name | None = option(None, "what coordinators call this worker", "NAME")
+    certs: Safeguard | None = option(
         None, "a worker's folder of certificates: see `fedexec certs`", "DIR"
     )
     insecure: bool = option(False, "go beyond this machine without TLS, open to all")
-    join: str | None = option(None, "dial this coordinator, and open no port", "HOST:PORT")
+    join: Safeguard | None = option(None, "dial this coordinator, and open no port", "HOST:PORT")
     metrics_port: str | None = option(None, "serve /metrics and /healthz", "[HOST:]PORT")
-    allow_read: Sequence[str] = option((), "a further folder that graphs may read", "DIR")
+    allow_read: Items[PathText] = option((), "a further folder that graphs may read", "DIR")
     allow_dataset_export: bool = option(False, "let datasets, and so raw examples, leave")
     share_schema: bool = option(False, "without a dictionary, show the columns and their levels")
     share_errors: bool = option(False, "send whole error messages, which may quote data")
-    policy: str | None = option(None, "the site's rules, as JSON", "FILE")
-    audit_log: str | None = option(None, "append a line of JSON for each request", "FILE")
-    threads: int | None = option(None, "how many cores to use; all by default", "N", type=int)
+    policy: Safeguard | None = option(None, "the site's rules, as JSON", "FILE")
+    audit_log: Safeguard | None = option(None, "append a line of JSON for each request", "FILE")
+    threads: _Cores | None = option(None, "how many cores to use; all by default", "N")
     device: str | None = option(None, "where graphs run, such as GPU:0 or CPU", "DEVICE")
 
-    def __post_init__(self) -> None:
-        if self.threads is not None and self.threads < 1:
-            raise ArgumentError(f"--threads must be at least 1, not {self.threads}.")
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
         if self.keep_rounds is not None and (self.state_dir is None or self.keep_rounds < 2):
             raise ArgumentError(
                 "--keep-rounds needs --state-dir, and must be at least 2 so that a round can be "
                 "run again."
             )
-        if not 0 <= self.port < 2**16:
-            raise ArgumentError(f"--port must be from 0 to 65535, not {self.port}.")
-        if self.name is not None and not (
-            self.name.isprintable() and self.name and "/" not in self.name
-        ):
-            raise ArgumentError(
-                f"--name must be printable text without a slash, not {self.name!r}."
-            )
         if not self.has_data:
             for flag in ("shared", "client_column", "dictionary", "share_schema", *FILE_OPTIONS):
                 if getattr(self, flag):
-                    raise ArgumentError(f"--{flag.replace('_', '-')} needs --data.")
-        for flag in ("certs", "policy", "audit_log", "join"):
-            if getattr(self, flag) == "":  # An unset shell variable must not drop a safeguard.
-                raise ArgumentError(f"--{flag.replace('_', '-')} is empty. Give it a value.")
+                    raise ArgumentError(f"{self.spell(flag)} needs --data.")
         self._check_network()
         self._check_out_of_reach()
         self.metrics_address()
-        super().__post_init__()
+        return self
 
     def _check_network(self) -> None:
         if self.insecure and self.certs:
@@ -70,7 +66,7 @@ class WorkerOptions(DataOptions):
         if self.join is not None:
             if not addresses.is_host_and_port(self.join):
                 raise ArgumentError(f"--join takes HOST:PORT, not {self.join!r}.")
-            if (self.host, self.port) != (WorkerOptions.host, WorkerOptions.port):
+            if (self.host, self.port) != (_HOST, _PORT):
                 raise ArgumentError("With --join a worker opens no port: drop --host and --port.")
             local, where = addresses.is_local(self.join), f"--join {self.join}"
         if not (local or self.insecure or self.certs):
@@ -88,14 +84,14 @@ class WorkerOptions(DataOptions):
             path = getattr(self, flag)
             if path and any(real(path, inside).is_relative_to(root) for root in readable):
                 raise ArgumentError(
-                    f"--{flag.replace('_', '-')} is inside --data or --allow-read, where any "
+                    f"{self.spell(flag)} is inside --data or --allow-read, where any "
                     "computation could read it. Move it out."
                 )
 
     def metrics_address(self) -> tuple[str, int] | None:
         if self.metrics_port is None:
             return None
-        host, _, port = str(self.metrics_port).rpartition(":")
+        host, _, port = self.metrics_port.rpartition(":")
         if not (port.isdecimal() and int(port) < 2**16):
             raise ArgumentError(f"--metrics-port takes [HOST:]PORT, not {self.metrics_port!r}.")
         return host.strip("[]") or "127.0.0.1", int(port)

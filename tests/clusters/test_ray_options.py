@@ -59,7 +59,7 @@ def test_requests_follow_threads_and_device(request_of, options, expected):
         ({"num_gpus": 0, "device": "GPU"}, "Raise num_gpus"),
         ({"certs": "mine"}, "makes its own certificates"),
         ({"insecure": True}, "takes no insecure"),
-        ({"thread": 2}, "Did you mean 'threads'"),
+        ({"thread": 2}, "no option 'thread': write threads"),
         ({"workers": 0}, "workers must be"),
     ],
 )

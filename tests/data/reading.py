@@ -20,7 +20,7 @@ SECRET = "s3cr3t"
 
 
 def open_site(path=None, *, name=None, cache_bytes=2**28, **options):
-    return Site(DataOptions(path and str(path), **options), name=name, cache_bytes=cache_bytes)
+    return Site(DataOptions(data=path, **options), name=name, cache_bytes=cache_bytes)
 
 
 def dataset(site, client, spec, *, columns=None, classes=None, **options):

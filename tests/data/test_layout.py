@@ -57,7 +57,7 @@ def test_a_single_file_is_csv_and_is_named_after_the_worker_or_itself(tmp_path):
         (".", {"client_column": "v"}, "single file"),
         ("c.jsonl", {"csv_missing": "-9"}, "CSV and Excel"),
         ("c.jsonl", {"sheet": "a"}, "for workbooks"),
-        (".", {"encoding": "base64"}, "name an encoding"),
+        (".", {"encoding": "base64"}, "name of an encoding"),
         (".", {"csv_separator": ""}, "without quotes"),
         (".", {"csv_header_row": 0}, "counts from 1"),
         (".", {"csv_columns": "a,,a"}, "different names"),

@@ -31,7 +31,7 @@ def main() -> None:
     path, encoding, limit, columns = json.load(sys.stdin)
     fields = None if columns is None else list(map(Field.any, columns))
     try:
-        table = _parse(Path(path), DataOptions(path, encoding=encoding, limit=limit), fields)
+        table = _parse(Path(path), DataOptions(data=path, encoding=encoding, limit=limit), fields)
     except Fault as fault:
         print(json.dumps(dataclasses.asdict(fault)))
         sys.exit(REFUSED)

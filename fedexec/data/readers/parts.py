@@ -89,7 +89,7 @@ class PartsFolder:
             file = f"{self._name}/{'*/' * len(values)}{as_text(path.name)}".removeprefix("./")
             options = self._options
             if name_key(options.client_column or "") in map(name_key, values):
-                options = dataclasses.replace(options, client_column=None)
+                options = options.replace(client_column=None)
             read = functools.partial(formats.read_stored, path, self.reader, options)
             try:
                 for batch in read(_without(fields, values)):

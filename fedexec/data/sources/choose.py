@@ -33,7 +33,7 @@ def data_path(options: DataOptions) -> Path | None:
     path = Path(options.data).expanduser().absolute()
     if not options.data or not (path.is_dir() or path.is_file()):
         raise ArgumentError(
-            f"--data must name a folder or a file, but {str(options.data)!r} is neither."
+            f"--data must name a folder or a file, but {options.data!r} is neither."
         )
     return path
 
@@ -55,7 +55,9 @@ def _stored_source(options: DataOptions, name: str | None, cache_bytes: int) -> 
     if options.loader is not None:
         for option in ("client_column", *FILE_OPTIONS):
             if getattr(options, option) is not None:
-                raise ArgumentError(f"--loader reads its own data, so leave out {_flag(option)}.")
+                raise ArgumentError(
+                    f"--loader reads its own data, so leave out {options.spell(option)}."
+                )
         from fedexec.data.sources.loader import Loader
 
         return Loader(options.loader)
@@ -86,8 +88,4 @@ def check_file_options(path: Path, options: DataOptions) -> None:
         readers, kinds = _APPLIES_TO.get(option, (formats.GRIDS, "CSV and Excel files"))
         with located(None, path.name):
             if formats.reader_for(path, formats.DELIMITED) not in readers:
-                raise ArgumentError(f"{_flag(option)} is for {kinds}, not {path.name!r}.")
-
-
-def _flag(option: str) -> str:
-    return f"--{option.replace('_', '-')}"
+                raise ArgumentError(f"{options.spell(option)} is for {kinds}, not {path.name!r}.")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import os
 import shutil
@@ -72,7 +71,7 @@ def split(options: DataOptions, plan: Plan, out: Path) -> dict[str, dict[str, in
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ArgumentError(f"--out must be a new or empty folder, but {str(out)!r} is neither.")
     check_file_options(path, options)
-    options = dataclasses.replace(options, client_column=plan.client_column)
+    options = options.replace(client_column=plan.client_column)
     whole = read_steadily(
         None, lambda: data_table(path, options), lambda t: _read_whole(t, plan.client_column)
     )

@@ -114,12 +114,12 @@ def test_the_worker_starts_serves_answers_its_probe_and_stops(
 
 def test_ports_versions_and_grace_agree_with_the_worker():
     ports = {port["name"]: port["containerPort"] for port in CONTAINER["ports"]}
-    assert ports["grpc"] == int(instruction("EXPOSE")) == WorkerOptions.port
+    assert ports["grpc"] == int(instruction("EXPOSE")) == WorkerOptions().port
     assert POD_VARIABLES["FEDEXEC_METRICS_PORT"] == f"0.0.0.0:{ports['metrics']}"
     graces = [POD["terminationGracePeriodSeconds"], *settings("TimeoutStopSec")]
     for service in SERVICES.values():
         assert service["image"] == f"fedexec:{fedexec.__version__}"
-        assert service["ports"][0].endswith(f":{WorkerOptions.port}")
+        assert service["ports"][0].endswith(f":{WorkerOptions().port}")
         graces.append(service["stop_grace_period"].removesuffix("s"))
     assert min(map(int, graces)) > GRACE_SECONDS
     (image,) = yaml.safe_load((DEPLOY / "kubernetes/kustomization.yaml").read_text())["images"]

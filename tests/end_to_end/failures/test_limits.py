@@ -149,11 +149,11 @@ def test_nesting(sites, connect):
 @pytest.mark.parametrize(
     ("limits", "reason"),
     [
-        ({"client": 1}, "no limit 'client' here. Choose from .*clients"),
+        ({"client": 1}, "no limit 'client': write clients, or choose from"),
         ({"running_calls": 1}, "a worker's: set it with --limit"),
-        ({"clients": 0}, "above 0"),
-        ({"clients": True}, "above 0"),
-        ([("clients", 1)], "must map names to numbers"),
+        ({"clients": 0}, "clients must be a whole number from 1"),
+        ({"clients": True}, "clients must be a whole number from 1"),
+        ([("clients", 1)], "limits must be a mapping of names"),
     ],
 )
 def test_a_wrong_limit_is_an_error(limits, reason, sites, connect):
@@ -167,7 +167,7 @@ def test_the_manual_has_every_limit_with_its_default():
     rows = re.findall(r"^\| `(\w+)` \| ([\d,]+)( [GM]iB)? \|", tables, re.M)
     units = {"": 1, " MiB": 2**20, " GiB": GIB}
     listed = {name: int(n.replace(",", "")) * units[unit] for name, n, unit in rows}
-    defaults = {name: value for name, value in vars(Limits()).items() if name != "setting"}
+    defaults = dict(Limits())
     assert listed == {**defaults, "idle_seconds": framing.IDLE_SECONDS}
 
 
