@@ -47,7 +47,7 @@ def save(path, rows, columns):
 
 def convert(path, columns):
     names = tuple(f"x{index}" for index in range(columns))
-    request = Request((Field("x", "float32", (columns,), names),))
+    request = Request(fields=[Field(name="x", dtype="float32", shape=[columns], columns=names)])
     batches = formats.read(path, formats.reader_for(path), DataOptions(), request.fields)
     return sum(len(values.data) for (values,) in to_examples(batches, request, "c"))
 

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
+from pydantic import ValidationError
 
 from fedexec._tff import tf, tff
 from fedexec.data.request import (
@@ -23,6 +22,7 @@ from fedexec.data.request import (
 from fedexec.errors import ArgumentError
 from fedexec.graphs.site_calls import site_call
 from fedexec.language.arguments import to_type
+from fedexec.validation import explain
 
 
 class _SiteComputation(tff.framework.ConcreteComputation):
@@ -87,10 +87,14 @@ def client_dataset(
         ArgumentError: If the spec or an option is wrong.
     """
     structure, fields = example_fields(element_spec, columns, classes)
-    request = Request(fields, split, missing, holdout, seed, holdout_by).to_json()
-    if isinstance(seed, bool):
-        message = f"seed should be an integer. {seed} holds out other rows than {int(seed)} does."
-        warnings.warn(message, stacklevel=2)
+    request = Request(
+        fields=fields,
+        split=split,
+        missing=missing,
+        holdout=holdout,
+        seed=seed,
+        holdout_by=holdout_by,
+    ).to_json()
 
     @_SiteComputation
     def client_dataset(client_id: tf.Tensor) -> tf.data.Dataset:
@@ -112,7 +116,7 @@ def client_metadata(spec: Any) -> tff.Computation:
         DataError: From a call, if the client has no metadata or it does not fit.
     """
     structure = _structure(to_type(spec, "spec"))
-    request = Request(tuple(tf.nest.flatten(_metadata_fields(structure, ())))).to_json()
+    request = Request(fields=tf.nest.flatten(_metadata_fields(structure, ()))).to_json()
     leaves = tf.nest.flatten(structure)
 
     @_SiteComputation
@@ -191,7 +195,15 @@ def _metadata_fields(structure: Any, path: tuple[str, ...]) -> Any:
 
 
 def _field(name: str, spec: tf.TensorSpec, columns: Iterable[str]) -> Field:
-    return Field(name, spec.dtype.name, tuple(spec.shape.as_list()), tuple(columns))
+    shape = spec.shape.as_list()
+    return _checked({"name": name, "dtype": spec.dtype.name, "shape": shape, "columns": [*columns]})
+
+
+def _checked(field: dict[str, Any]) -> Field:
+    try:
+        return Field.model_validate(field)
+    except ValidationError as error:
+        raise ArgumentError(f"In the field {field['name']!r}, {explain(error)}.") from None
 
 
 def _with_classes(fields: list[Field], classes: Iterable[str]) -> list[Field]:
@@ -209,7 +221,7 @@ def _with_classes(fields: list[Field], classes: Iterable[str]) -> list[Field]:
             'classes needs one integer field to number. Give the spec one named "label" or "y".'
         )
     return [
-        dataclasses.replace(field, classes=names, numbers_too=len(labels) > 1)
+        _checked(dict(field, classes=names, numbers_too=len(labels) > 1))
         if field in labels
         else field
         for field in fields

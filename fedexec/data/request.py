@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import math
-import numbers
-from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Literal, Self
 
 import numpy as np
+from pydantic import model_validator
 
 from fedexec.errors import ArgumentError
+from fedexec.validation import Count, Items, Model, Number, Whole, must_be
 
 DATASET_SERVICE = "data/1"
 METADATA_SERVICE = "metadata/1"
@@ -23,9 +22,10 @@ DTYPES = ("bool", *INTEGERS, *FLOATS, "string")
 # The names of a tuple's parts, in a spec and in what a loader returns.
 KERAS_NAMES = ("x", "y", "sample_weight")
 
+Share = Annotated[Number, must_be("a fraction between 0 and 1", lambda share: 0 < share < 1)]
 
-@dataclass(frozen=True)
-class Field:
+
+class Field(Model):
     """One tensor of an example.
 
     Attributes:
@@ -36,45 +36,32 @@ class Field:
     """
 
     name: str
-    dtype: str
-    shape: tuple[int | None, ...]
-    columns: tuple[str, ...]
-    classes: tuple[str, ...] = ()
+    dtype: Annotated[str, must_be(f"one of {', '.join(DTYPES)}", lambda name: name in DTYPES)]
+    shape: Items[Count | None]
+    columns: Annotated[Items[str], must_be("a column's name or a list of names", len)]
+    classes: Items[str] = ()
     numbers_too: bool = False
 
-    def __post_init__(self) -> None:
-        if self.dtype not in DTYPES:
-            raise ArgumentError(
-                f"Field {self.name!r} has the type {self.dtype}. Use one of {', '.join(DTYPES)}."
-            )
-        if not all(size is None or (type(size) is int and size > 0) for size in self.shape):
-            raise ArgumentError(f"The sizes of field {self.name!r} must be positive, or None.")
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
         if math.prod(size or 1 for size in self.shape) >= 2**31:
-            raise ArgumentError(f"Field {self.name!r} must have fewer than 2**31 values.")
-        if not self.columns or not all(isinstance(column, str) for column in self.columns):
-            raise ArgumentError(
-                f"columns must give field {self.name!r} a column's name or a list of names, but "
-                f"gives {list(self.columns)!r}."
-            )
+            raise ValueError("there must be fewer than 2**31 values")
         count = len(self.columns)
         if count > 1 and self.shape != (None,) and self.size != count:
-            raise ArgumentError(
-                f"Field {self.name!r} has the shape {list(self.shape)}, which its {count} columns "
-                f"do not fill. Give it the shape [{count}]."
+            raise ValueError(
+                f"{count} columns do not fill the shape {list(self.shape)}: make it [{count}]"
             )
-        names = {name for name in self.classes if isinstance(name, str)}
-        if len(names) != len(self.classes):
-            raise ArgumentError("classes must list each name once.")
-        if names and (self.dtype not in INTEGERS or len(names) - 1 > np.iinfo(self.dtype).max):
-            raise ArgumentError(
-                f"Field {self.name!r}, a {self.dtype}, cannot number {len(names)} classes. "
-                "Make it an int32."
-            )
+        count = len(self.classes)
+        if len(set(self.classes)) != count:
+            raise ValueError("classes must list each name once")
+        if count and (self.dtype not in INTEGERS or count - 1 > np.iinfo(self.dtype).max):
+            raise ValueError(f"a {self.dtype} cannot number {count} classes: make it an int32")
+        return self
 
     @classmethod
     def any(cls, column: str) -> Field:
         """Asks a reader for a column as it is stored."""
-        return cls(column, "string", (), (column,))
+        return cls(name=column, dtype="string", shape=(), columns=(column,))
 
     @property
     def size(self) -> int | None:
@@ -83,47 +70,27 @@ class Field:
         return math.prod(known) if len(known) == len(self.shape) else None
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(Model):
     """The arguments of `client_dataset`, with the fields in `tf.nest`'s order."""
 
-    fields: tuple[Field, ...]
-    split: str = "train"
-    missing: str = "error"
-    holdout: float | None = None
-    seed: int = 0
-    holdout_by: str | None = None
+    fields: Items[Field]
+    split: Annotated[str, must_be('a name such as "train"', len)] = "train"
+    missing: Literal["error", "drop", "nan"] = "error"
+    holdout: Share | None = None
+    seed: Whole = 0
+    holdout_by: Annotated[str, must_be("text that names one column", len)] | None = None
 
-    def __post_init__(self) -> None:
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
         if not self.fields:
             raise ArgumentError("The spec must have at least one field.")
-        if not isinstance(self.split, str) or not self.split:
-            raise ArgumentError(f'split must be a name such as "train", but is {self.split!r}.')
-        # An array of one word has always passed for the word.
-        missing = (
-            self.missing.squeeze().tolist() if type(self.missing) is np.ndarray else self.missing
-        )
-        if not isinstance(missing, str) or missing not in ("error", "drop", "nan"):
-            raise ArgumentError(
-                f'missing must be "error", "drop" or "nan", but is {self.missing!r}.'
-            )
-        if not isinstance(self.seed, numbers.Integral):
-            raise ArgumentError(f"seed must be an integer, but is {self.seed!r}.")
-        names_column = isinstance(self.holdout_by, str) and self.holdout_by
-        if self.holdout_by is not None and (not names_column or self.holdout is None):
-            raise ArgumentError(
-                'holdout_by names one column and needs holdout, as in holdout=0.2, holdout_by="id".'
-            )
-        if self.holdout is None:
-            return
-        if not isinstance(self.holdout, numbers.Real) or not 0 < self.holdout < 1:
-            raise ArgumentError(
-                f"holdout must be a fraction between 0 and 1, but is {self.holdout!r}."
-            )
-        if self.split not in ("train", "test"):
+        if self.holdout is None and self.holdout_by is not None:
+            raise ArgumentError('holdout_by needs holdout, as in holdout=0.2, holdout_by="id".')
+        if self.holdout is not None and self.split not in ("train", "test"):
             raise ArgumentError(
                 f'holdout makes the splits "train" and "test", but split is {self.split!r}.'
             )
+        return self
 
     @property
     def stored_split(self) -> str:
@@ -137,28 +104,9 @@ class Request:
         return (*self.fields, Field.any(self.holdout_by))
 
     def to_json(self) -> str:
-        settings = dataclasses.asdict(self)
-        if self.holdout_by is None:  # Fingerprints cover this text, and older workers read it.
-            del settings["holdout_by"]
-        settings["holdout"] = self.holdout and float(self.holdout)
-        # The only values that JSON does not know here are NumPy's scalars.
-        return json.dumps(settings, default=lambda number: number.item())
+        """Fingerprints cover this text, so it names holdout_by only where that is used."""
+        return json.dumps(self.model_dump(exclude=None if self.holdout_by else {"holdout_by"}))
 
     @classmethod
     def from_json(cls, text: bytes) -> Request:
-        """Checks a request that came from the network."""
-        try:
-            settings = json.loads(text)
-            fields = tuple(Field(**_with_tuples(field)) for field in settings.pop("fields"))
-            return cls(fields, **settings)
-        except ArgumentError:
-            raise
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise ArgumentError(
-                "The worker does not understand this request for data. Make it with "
-                "client_dataset or client_metadata, from the worker's version of fedexec."
-            ) from error
-
-
-def _with_tuples(members: dict[str, Any]) -> dict[str, Any]:
-    return {key: tuple(value) if type(value) is list else value for key, value in members.items()}
+        return cls.received(text, "this request for data", "client_dataset or client_metadata")

@@ -81,7 +81,7 @@ def log_left_out(failures: Sequence[str], client_id: str) -> None:
 
 
 def sound_examples(table: Table, request: Request, client_id: str) -> PeopleRows:
-    whole = dataclasses.replace(request, holdout=None, holdout_by=None)
+    whole = request.replace(holdout=None, holdout_by=None)
 
     def convert(batch: Batch, rows_before: int) -> PeopleRows:
         numbered = dataclasses.replace(batch, people=np.arange(len(batch.rows)))

@@ -4,18 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import numbers
-from typing import Any
+from typing import Annotated, Any
 
 from fedexec.errors import ArgumentError
 from fedexec.privacy import accounting
+from fedexec.validation import Model, Number, Whole, must_be
 
-# Beyond these, the sums would overflow or the accountant lose its precision.
-_RANGES = {
-    "clip_norm": (1e-12, 1e12),
-    "noise_multiplier": (1e-3, 1e3),
-    "sampling_rate": (1e-6, 1.0),
-}
+
+class _Settings(Model):
+    """Beyond these ranges, the sums would overflow or the accountant lose its precision."""
+
+    clip_norm: Annotated[
+        Number, must_be("a number from 1e-12 to 1e12", lambda n: 1e-12 <= n <= 1e12)
+    ]
+    noise_multiplier: Annotated[
+        Number, must_be("0, or a number from 0.001 to 1000", lambda n: n == 0 or 1e-3 <= n <= 1e3)
+    ]
+    sampling_rate: Annotated[
+        Number, must_be("a number from 1e-6 to 1", lambda n: 1e-6 <= n <= 1)
+    ] = 1.0
+
+
+class _Calls(Model):
+    rounds: Annotated[Whole, must_be("a whole number from 0", lambda n: n >= 0)]
+    delta: Annotated[Number, must_be("a number between 0 and 1", lambda n: 0 < n < 1)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,23 +49,13 @@ class Privacy:
     sampling_rate: float = 1.0
 
     def __post_init__(self) -> None:
-        for name, (least, most) in _RANGES.items():
-            value, may_be_zero = getattr(self, name), name == "noise_multiplier"
-            if not (_is_number(value) and (least <= value <= most or (may_be_zero and value == 0))):
-                raise ArgumentError(
-                    f"{name} must be {'0, or ' * may_be_zero}a number from {least:g} to {most:g}, "
-                    f"not {value!r:.40}."
-                )
-            object.__setattr__(self, name, float(value))
+        vars(self).update(_Settings(**vars(self)))
 
     def epsilon(self, rounds: int, delta: float) -> float:
         """What that many calls will cost at a site that has spent nothing yet."""
-        if not (_is_number(rounds) and isinstance(rounds, numbers.Integral) and int(rounds) >= 0):
-            raise ArgumentError(f"rounds must be a whole number from 0, not {rounds!r}.")
-        if not (_is_number(delta) and 0 < delta < 1):
-            raise ArgumentError(f"delta must be a number between 0 and 1, not {delta!r}.")
+        calls = _Calls(rounds=rounds, delta=delta)
         cost = accounting.cost(self.noise_multiplier, self.sampling_rate)
-        return accounting.Spending(latest=cost, repeats=int(rounds)).epsilon(delta)
+        return accounting.Spending(latest=cost, repeats=calls.rounds).epsilon(calls.delta)
 
 
 def checked(privacy: Any) -> Privacy:
@@ -71,17 +73,4 @@ def to_json(privacy: Privacy) -> str:
 
 
 def from_json(text: bytes) -> Privacy:
-    """Checks settings that came from the network."""
-    try:
-        return Privacy(**json.loads(text))
-    except ArgumentError:
-        raise
-    except (ValueError, TypeError, RecursionError):
-        raise ArgumentError(
-            "The worker does not understand these privacy settings. Make them with "
-            "fedexec.Privacy, from the worker's version of fedexec."
-        ) from None
-
-
-def _is_number(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return Privacy(**dict(_Settings.received(text, "this setting of privacy", "fedexec.Privacy")))

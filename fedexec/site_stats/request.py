@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
-from typing import Any
+from typing import Annotated, Literal, Self
 
+from pydantic import Field, model_validator
+
+from fedexec.data.request import Share
 from fedexec.errors import ArgumentError
 from fedexec.site_stats.expressions import Expression, columns_in
+from fedexec.validation import Count, Model, Whole, must_be
 
 STATISTIC_SERVICE = "data/statistic/1"
 FEATURES_SERVICE = "data/features/1"
@@ -27,10 +30,11 @@ STEPS = {
     "log_rank": ("distinct", "at_times"),
     "features": ("sums",),
 }
+_Levels = Annotated[list[str], Field(min_length=1, max_length=MAX_LEVELS)]
+_Kind = Annotated[Literal["number", "date", "boolean"] | _Levels, must_be("a type or its levels")]
 
 
-@dataclasses.dataclass(frozen=True)
-class Request:
+class Request(Model):
     """One step of a statistic. Raises `ArgumentError` if it is malformed or past a limit.
 
     Attributes:
@@ -46,47 +50,42 @@ class Request:
 
     statistic: str
     step: str
-    columns: dict[str, Any]
+    columns: dict[str, _Kind]
     where: Expression = None
-    needs: list[str] = dataclasses.field(default_factory=list)
-    values: list[Expression] = dataclasses.field(default_factory=list)
+    needs: list[str] = []
+    values: list[Expression] = []
     group: str | None = None
     outcome: Expression = None
     event: Expression = None
     offset: Expression = 0
     family: str = "gaussian"
-    length: int = 1
-    holdout: float | None = None
-    seed: int = 0
+    length: Count = 1
+    holdout: Share | None = None
+    seed: Whole = 0
     held_out: bool = False
 
-    def __post_init__(self) -> None:
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
         optional = [part for part in (self.where, self.outcome, self.event) if part is not None]
         used = {*columns_in([*self.values, self.offset, *optional]), *self.needs}
         has_outcome = (
             self.step not in ("sums", "ranks", "bins", "distinct") or self.event is not None
         )
         sound = (
-            self.step in STEPS[self.statistic]
-            and type(self.needs) is type(self.values) is list
-            # A list would be compared row by row, and so choose rows by their position.
-            and type(self.held_out) is bool
-            and all(map(_is_kind, self.columns.values()))
+            self.step in STEPS.get(self.statistic, ())
             and used <= self.columns.keys()
-            and (self.group is None or self.columns[self.group] not in ("number", "date"))
             and (self.group is None or self.group in self.needs)
+            and (self.group is None or self.columns[self.group] not in ("number", "date"))
             and (self.outcome is not None or not has_outcome)
             and (self.event is not None or not has_outcome or self.step == "glm")
             and (self.step != "bins" or len(self.values) == 1)
             and self.family in FAMILIES
-            and type(self.length) is type(self.seed) is int
-            and self.length > 0
-            and (self.holdout is None or 0 < self.holdout < 1)
         )
         if not sound:
-            raise ArgumentError(_NOT_UNDERSTOOD)
+            raise ValueError("its parts do not fit together")
         if self.statistic in ("glm", "cox") and len(self.values) > MAX_TERMS:
             raise ArgumentError(f"A model may have {MAX_TERMS} terms, not {len(self.values)}.")
+        return self
 
     @property
     def groups(self) -> int:
@@ -101,26 +100,8 @@ class Request:
 
     @classmethod
     def from_json(cls, text: bytes) -> Request:
-        """Checks a request that came from the network."""
         _check_size(text)
-        try:
-            return cls(**json.loads(text))
-        except ArgumentError:
-            raise
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-            raise ArgumentError(_NOT_UNDERSTOOD) from None
-
-
-_NOT_UNDERSTOOD = (
-    "The worker does not understand this request for a statistic. Make it with fedexec.stats, "
-    "from the worker's version of fedexec."
-)
-
-
-def _is_kind(kind: Any) -> bool:
-    if isinstance(kind, list):
-        return 0 < len(kind) <= MAX_LEVELS and all(isinstance(level, str) for level in kind)
-    return kind in ("number", "date", "boolean")
+        return cls.received(text, "this request for a statistic", "fedexec.stats")
 
 
 def _check_size(text: str | bytes) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fedexec._tff import tf, tff
+from fedexec.data.request import Share
 from fedexec.errors import ArgumentError
 from fedexec.graphs.site_calls import site_call
 from fedexec.site_stats.expressions import columns_in
@@ -19,6 +19,12 @@ from fedexec.site_stats.service import standardised
 from fedexec.stats import parsing
 from fedexec.stats.columns import Kind
 from fedexec.stats.query import Query
+from fedexec.validation import Model, Whole
+
+
+class _Sides(Model):
+    holdout: Share
+    seed: Whole
 
 
 class Features:
@@ -33,10 +39,7 @@ class Features:
     def __init__(self, query: Query, x: Any, y: Any, holdout: Any, seed: Any) -> None:
         if isinstance(x, str) or not isinstance(x, (Sequence, pd.Index)) or not len(x):
             raise ArgumentError(f'x must list columns, as in ["age", "sex"], but is {x!r}.')
-        if not isinstance(holdout, numbers.Real) or not 0 < float(holdout) < 1:
-            raise ArgumentError(f"holdout must be a fraction between 0 and 1, not {holdout!r}.")
-        if isinstance(seed, bool) or not isinstance(seed, numbers.Integral):
-            raise ArgumentError(f"seed must be an integer, not {seed!r}.")
+        sides = _Sides(holdout=holdout, seed=seed)
         label = parsing.parse(y, query.kinds, "y")
         self.names: list[str] = []
         self._values, scaled = [], []
@@ -52,7 +55,7 @@ class Features:
                 self.names.append(text)
                 self._values.append(tree)
         self._kinds = {name: query.kinds[name] for name in columns_in(self._values)}
-        query = query.needing(label.tree, holdout=float(holdout), seed=int(seed))
+        query = query.needing(label.tree, **dict(sides))
         count, mean, squares = (
             a[0, 1:] for a in query.moments([1, *(self._values[i] for i in scaled)])
         )

@@ -66,7 +66,8 @@ class Query:
             name: list(map(str, kind)) if isinstance(kind := self.kinds[name], list) else kind
             for name in (*self.needs, *columns_in(tree for tree in trees if tree is not None))
         }
-        return Request(self.statistic, step, kinds, self.where, self.needs, **fields)
+        fields |= {"columns": kinds, "where": self.where, "needs": self.needs}
+        return Request(statistic=self.statistic, step=step, **fields)
 
     def ask(self, step: str, parameters: Any = (), **fields: Any) -> np.ndarray:
         """One round trip. Returns the sum over the clients."""

@@ -25,7 +25,7 @@ def open_site(path=None, *, name=None, cache_bytes=2**28, **options):
 
 def dataset(site, client, spec, *, columns=None, classes=None, **options):
     structure, fields = example_fields(spec, columns, classes)
-    request = Request(fields, **options).to_json()
+    request = Request(fields=fields, **options).to_json()
     (variant,) = site.services[DATASET_SERVICE](tf.constant(request), tf.constant(client))
     return tf.data.experimental.from_variant(variant, structure)
 

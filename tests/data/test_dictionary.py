@@ -114,7 +114,7 @@ def test_nothing_else_can_be_read(site, column):
 
 def test_metadata_images_and_arrays_are_refused(site, tmp_path):
     write(tmp_path / "data/c.json", '{"beds": 3}')
-    request = Request((Field.any("beds"),)).to_json()
+    request = Request(fields=[Field.any("beds")]).to_json()
     with refused("has a dictionary", "no metadata"):
         site.services[METADATA_SERVICE](tf.constant(request), tf.constant("c"))
     Image.new("L", (1, 1)).save(write(tmp_path / "data/scans/train/cat/1.png", ""))
@@ -208,7 +208,7 @@ def test_a_change_applies_at_once_and_a_mistake_closes_the_site(site, tmp_path):
         ('"scale"', '"scales"', "write scale"),
         ("38.67", '"38,67"', "scale must be a number"),
         ("38.67", "NaN", "scale must be a number"),
-        ("38.67", "0", "must not be 0"),
+        ("38.67", "0", "scale must be a number other than 0, not 0"),
         ('["0"]', '"0"', "must be a list"),
         (', "levels": ["I", "II", "III"]', "", "levels must list"),
         ('"II",', '"I ",', "stands twice"),

@@ -86,8 +86,8 @@ def test_a_gap_in_holdout_by_follows_missing(tmp_path):
 def test_only_a_request_that_uses_holdout_by_names_it():
     fields = (Field.any("a"),)
     keys = ["fields", "split", "missing", "holdout", "seed"]
-    assert list(json.loads(Request(fields, holdout=0.5).to_json())) == keys
-    request = Request(fields, holdout=0.5, holdout_by="id")
+    assert list(json.loads(Request(fields=fields, holdout=0.5).to_json())) == keys
+    request = Request(fields=fields, holdout=0.5, holdout_by="id")
     assert Request.from_json(request.to_json().encode()) == request
     for options in ({"holdout_by": "id"}, {"holdout": 0.5, "holdout_by": ["id"]}):
         with pytest.raises(fedexec.ArgumentError, match="holdout_by"):
@@ -101,7 +101,8 @@ def test_people_are_those_behind_a_requests_examples(tmp_path):
     assert set(site.people("c", None)) == set(frame.index) and frame.index.nunique() == 200
     held = frame[is_held_out(frame.index, 0.3, 5)].dropna()
     assert set(held["who"]) == HELD - {min(HELD)}
-    request = Request((Field("who", "int32", (), ("who",)),), "test", "drop", 0.3, 5)
+    who = Field(name="who", dtype="int32", shape=[], columns=["who"])
+    request = Request(fields=[who], split="test", missing="drop", holdout=0.3, seed=5)
     assert list(site.people("c", request)) == sorted(set(held.index))
 
 
@@ -110,7 +111,7 @@ def test_without_a_person_each_row_of_each_client_is_one(tmp_path, small_batches
         VISITS.to_csv(tmp_path / f"{name}.csv")
     site = open_site(tmp_path)
     assert len({*site.people("a", None), *site.people("b", None)}) == 1200
-    request = Request((Field.any("visit"),), "test", holdout=0.3)
+    request = Request(fields=[Field.any("visit")], split="test", holdout=0.3)
     rows = read(site, "a", {"visit": tf.int32}, split="test", holdout=0.3)["visit"]
     assert set(site.people("a", request)) == set(site.table("a", {}).index[rows])
 

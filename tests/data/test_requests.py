@@ -8,7 +8,8 @@ import pytest
 import tensorflow as tf
 
 import fedexec
-from fedexec.data.request import DATASET_SERVICE, Field, Request
+from fedexec.data.computations import example_fields
+from fedexec.data.request import DATASET_SERVICE, Request
 from tests.data.reading import SECRET, dataset, open_site, read, read_file, refused, write
 
 V = {"v": tf.int32}
@@ -70,6 +71,9 @@ def test_holdout_is_complementary_and_fixed_by_seed_client_and_row(tmp_path):
         (V, {"holdout": 0.2, "split": "valid"}, "holdout makes"),
         (V, {"split": ""}, "split must"),
         (V, {"seed": 0.5}, "seed must"),
+        (V, {"seed": True}, "seed must be a whole number, not True"),
+        (V, {"missing": np.array("drop")}, "missing must be 'error', 'drop' or 'nan'"),
+        (V, {"columns": {"v": 3}}, "In the field 'v', columns must be a column's name"),
         (V, {"seed": np.True_}, "seed must"),
         (V, {"missing": np.array(["drop", "nan"])}, "missing must"),
         (V, {"missing": tf.constant("drop")}, "missing must"),
@@ -88,19 +92,17 @@ def test_bad_arguments_are_refused_before_any_worker_is_asked(spec, options, phr
         fedexec.client_dataset(spec, **options)
 
 
-def test_other_types_of_the_same_value_make_the_same_request():
-    fields = (Field.any("v"),)
-    plain = Request(fields, "test", "drop", 0.25, 3).to_json()
-    assert Request(fields, "test", "drop", Fraction(1, 4), 3).to_json() == plain
-    assert (
-        Request(fields, "test", np.array("drop"), np.float32(0.25), np.int8(3)).to_json() == plain
+@pytest.mark.parametrize("holdout", [0.25, Fraction(1, 4), np.float32(0.25)])
+def test_a_requests_text_stays_as_fingerprints_know_it(holdout):
+    _, fields = example_fields({"é": tf.TensorSpec([None, 2], tf.int8)}, None, np.array(["a"]))
+    request = Request(fields=fields, missing=np.str_("drop"), holdout=holdout, seed=np.int8(3))
+    text = (
+        r'{"fields": [{"name": "\u00e9", "dtype": "int8", "shape": [null, 2], "columns": '
+        r'["\u00e9"], "classes": ["a"], "numbers_too": false}], "split": "train", '
+        '"missing": "drop", "holdout": 0.25, "seed": 3'
     )
-
-
-def test_a_bool_for_seed_warns_at_the_callers_line():
-    with pytest.warns(UserWarning, match="True holds out other rows than 1") as caught:
-        fedexec.client_dataset(V, holdout=0.2, seed=True)
-    assert caught[0].filename == __file__
+    assert request.to_json() == text + "}"
+    assert request.replace(holdout_by="id").to_json() == text + ', "holdout_by": "id"}'
 
 
 @pytest.mark.parametrize("settings", ["{", "[]", json.dumps({"fields": [{"name": "v"}]})])

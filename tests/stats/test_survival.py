@@ -132,7 +132,11 @@ def test_distinct_values_come_back_from_a_sum_or_not_at_all():
         parts = [values[::2], values[::3], values[1::2]]
         for slots, fits in ((max(64, count), True), (count // 8 + 1, count < 2)):
             request = Request(
-                "glm", "distinct", {"x": "number"}, values=[["column", "x"]], length=slots
+                statistic="glm",
+                step="distinct",
+                columns={"x": "number"},
+                values=[["column", "x"]],
+                length=slots,
             )
             (table,) = sum(distinct.tables(Rows({"x": x}, x), request, None) for x in parts)
             found = distinct.values_in(table)

@@ -72,7 +72,8 @@ def _floats(batch: Batch, name: str, kind: str) -> np.ndarray:
     column = levels.for_booleans(batch, name) if kind == "boolean" else batch.column(name)
     if kind == "date":
         return np.floor(batch.accepted(dates.to_days(column), name).values)
-    field = Field(name, "bool" if kind == "boolean" else "float64", (), (name,))
+    dtype = "bool" if kind == "boolean" else "float64"
+    field = Field(name=name, dtype=dtype, shape=(), columns=(name,))
     found = batch.accepted(cells.convert(column, field, batch.decimal_mark), name)
     values = np.where(found.missing, np.nan, found.values)
     batch.refuse(np.isinf(values), _INFINITE, name)

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
-import sys
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from fedexec.data.batches import name_key
 from fedexec.data.convert.dates import is_whole_date
 from fedexec.data.convert.levels import level_key
-from fedexec.operator_file import check_names, once_each, versioned_object
+from fedexec.operator_file import once_each, parse_versioned
+from fedexec.validation import Items, Model, Number, must_be
 
 VERSION = 1
-_ALWAYS = ("type", "from", "missing", "unit")
-# What each type takes beside those.
+# What each type takes beside the keys that all do.
 _KEYS = {
     "number": ("scale", "offset"),
     "category": ("levels",),
@@ -25,116 +31,104 @@ _KEYS = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Column:
+def _is_text(text: Any) -> bool:
+    return isinstance(text, str) and bool(_spelled(text).strip())
+
+
+def _spelled(value: Any) -> Any:
+    # JSON can spell half of a character, which could not be sent.
+    return str(value).encode().decode() if type(value) in (str, int, float) else value
+
+
+# The key may be left out, but not be null.
+_Text = Annotated[str | None, must_be("text", _is_text)]
+_Type = Annotated[str, must_be(f"one of {', '.join(_KEYS)}", lambda name: name in _KEYS)]
+_Code = Annotated[
+    str, BeforeValidator(_spelled), must_be("text or a number"), AfterValidator(level_key)
+]
+
+
+class Column(Model):
     """One column of the study.
 
     Attributes:
+        name: Its key among the dictionary's columns.
         source: Its name in the site's files.
         missing: The `level_key` of each further spelling of a missing value.
         codes: From the `level_key` of a cell to its level, or to a boolean.
     """
 
-    name: str
-    type: str
-    source: str
-    unit: str | None = None
-    missing: tuple[str, ...] = ()
-    scale: float = 1.0
-    offset: float = 0.0
-    codes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    format: str | None = None
+    name: str = ""
+    type: _Type = Field(None, validate_default=True)
+    source: Annotated[str, must_be("text", _is_text)] = Field("", alias="from")
+    unit: _Text = None
+    missing: Items[_Code] = ()
+    scale: Annotated[Number, must_be("a number other than 0", bool)] = 1.0
+    offset: Number = 0.0
+    codes: dict[str, Any] = Field({}, alias="levels")
+    format: _Text = None
 
     @property
     def levels(self) -> list[str] | None:
         return list(dict.fromkeys(self.codes.values())) if self.type == "category" else None
 
+    @classmethod
+    def known_keys(cls, given: Mapping[Any, Any]) -> Sequence[str]:
+        own = _KEYS.get(str(given.get("type")), ("scale", "offset", "levels", "format"))
+        return ("type", "from", "missing", "unit", *own)
 
-@dataclasses.dataclass(frozen=True)
-class Dictionary:
-    columns: tuple[Column, ...]
-    person: str | None = None
+    @field_validator("codes", mode="plain")
+    @classmethod
+    def _to_codes(cls, levels: Any, info: ValidationInfo) -> dict[str, Any]:
+        if info.data.get("type") == "boolean":
+            if not isinstance(levels, dict) or set(map(type, levels.values())) != {bool}:
+                raise ValueError('map cells to true or false, as in {"ja": true}')
+            return once_each((level_key(cell), truth) for cell, truth in levels.items())
+        if not isinstance(levels, (dict, list)):
+            return {}
+        given = levels.items() if isinstance(levels, dict) else zip(levels, levels)
+        pairs = [(_spelled(cell), _spelled(level)) for cell, level in given]
+        if not all(_is_text(level) for _, level in pairs):
+            raise ValueError("each level must be a number, or text that is not empty")
+        return once_each((level_key(cell), level) for cell, level in pairs)
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.type == "category" and not self.codes:
+            raise ValueError('levels must list them, or map cells to them as in {"w": "female"}')
+        if both := set(self.missing) & set(self.codes):
+            raise ValueError(f"{min(both)!r} is both missing and one of the levels")
+        if self.format is not None and not is_whole_date(self.format):
+            raise ValueError(
+                'format must give the day, the month and the whole year, as "%d.%m.%Y"'
+            )
+        return self
+
+
+class Dictionary(Model):
+    """`columns` has each under the `name_key` of its name."""
+
+    person: _Text = None
+    columns: dict[str, Column] = Field({}, validate_default=True)
 
     @classmethod
     def parse(cls, content: bytes) -> Dictionary:
         """Raises `ValueError`, with what to fix."""
-        given = versioned_object(content, VERSION)
-        check_names(given, ("version", "person", "columns"), "key")
-        if not isinstance(entries := given.get("columns"), dict) or not entries:
-            raise ValueError('columns must describe some, as in {"age": {"type": "number"}}')
-        person = _text(given, "person")
-        columns: dict[str, Column] = {}
-        for name, entry in entries.items():
-            try:
-                column = _column(name, entry)
-                if columns.setdefault(name_key(name), column) is not column:
-                    raise ValueError("another has the same name but for case or spaces")
-                if person is not None and name_key(column.source) == name_key(person):
-                    raise ValueError("it is the person's, which no study may read: remove it")
-            except ValueError as error:
-                raise ValueError(f"in the column {name!r}, {error}") from None
-        return cls(tuple(columns.values()), person)
+        return parse_versioned(cls, content, VERSION)
 
-
-def _column(name: str, entry: Any) -> Column:
-    if not name.strip() or not name.isprintable():
-        raise ValueError("the name must be printable text")
-    kind = entry.get("type") if isinstance(entry, dict) else None
-    if not isinstance(kind, str) or kind not in _KEYS:
-        raise ValueError(f"type must be one of {', '.join(_KEYS)}, not {json.dumps(kind)}")
-    check_names(entry, (*_ALWAYS, *_KEYS[kind]), "key")
-    if not isinstance(missing := entry.get("missing", []), list):
-        raise ValueError('missing must be a list, such as ["-9"]')
-    column = Column(
-        name,
-        kind,
-        source=_text(entry, "from") or name,
-        unit=_text(entry, "unit"),
-        missing=tuple(level_key(_spelled(code, "missing")) for code in missing),
-        scale=_number(entry, "scale", 1.0),
-        offset=_number(entry, "offset", 0.0),
-        codes=_codes(entry.get("levels"), kind) if "levels" in entry or kind == "category" else {},
-        format=_text(entry, "format"),
-    )
-    if column.scale == 0:
-        raise ValueError("scale must not be 0")
-    if both := set(column.missing) & set(column.codes):
-        raise ValueError(f"{min(both)!r} is both missing and one of the levels")
-    if column.format is not None and not is_whole_date(column.format):
-        raise ValueError('format must give the day, the month and the whole year, as "%d.%m.%Y"')
-    return column
-
-
-def _codes(levels: Any, kind: str) -> dict[str, Any]:
-    if kind == "boolean":
-        if not isinstance(levels, dict) or {type(value) for value in levels.values()} != {bool}:
-            raise ValueError('levels must map cells to true or false, as in {"ja": true}')
-        pairs = list(levels.items())
-    elif isinstance(levels, (dict, list)) and levels:
-        given = levels.items() if isinstance(levels, dict) else zip(levels, levels)
-        pairs = [(_spelled(cell, "levels"), _spelled(level, "levels")) for cell, level in given]
-        if not all(level.strip() for _, level in pairs):
-            raise ValueError("a level must not be empty")
-    else:
-        raise ValueError('levels must list them, or map cells to them as in {"w": "female"}')
-    return once_each((level_key(cell), level) for cell, level in pairs)
-
-
-def _text(given: Mapping[str, Any], key: str) -> str | None:
-    if key in given and not (isinstance(given[key], str) and given[key].strip()):
-        raise ValueError(f"{key} must be text, not {json.dumps(given[key])}")
-    return _spelled(given[key], key) if key in given else None
-
-
-def _number(given: Mapping[str, Any], key: str, default: float) -> float:
-    value = given.get(key, default)
-    if type(value) not in (int, float) or not abs(value) <= sys.float_info.max:
-        raise ValueError(f"{key} must be a number, not {json.dumps(value)}")
-    return float(value)
-
-
-def _spelled(value: Any, key: str) -> str:
-    if type(value) not in (str, int, float):
-        raise ValueError(f"{key} takes text or numbers, not {json.dumps(value)}")
-    # JSON can spell half of a character, which could not be sent.
-    return str(value).encode().decode()
+    @field_validator("columns")
+    @classmethod
+    def _named(cls, given: dict[str, Column], info: ValidationInfo) -> dict[str, Column]:
+        if not given:
+            raise ValueError('describe some, as in {"age": {"type": "number"}}')
+        person, columns = info.data.get("person"), {}
+        for name, column in given.items():
+            source = column.source or name
+            if not name.strip() or not name.isprintable():
+                raise ValueError(f"the name {name!r} must be printable text")
+            if name_key(name) in columns:
+                raise ValueError(f"another has the same name as {name!r} but for case or spaces")
+            if person is not None and name_key(source) == name_key(person):
+                raise ValueError(f"{name!r} is the person's, which no study may read: remove it")
+            columns[name_key(name)] = column.model_copy(update={"name": name, "source": source})
+        return columns

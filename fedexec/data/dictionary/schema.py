@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from fedexec.data.data_options import DataOptions
 from fedexec.data.dictionary.draft import draft
@@ -19,13 +19,13 @@ class SiteSchema:
         self._source, self._options = source, options
         self._survey: Survey | None = None
 
-    def columns(self) -> Sequence[Column]:
+    def columns(self) -> Iterable[Column]:
         """Raises `DataError` if no file can be read, and `PolicyError` for a wrong dictionary."""
         if isinstance(self._source, DescribedSource):
-            return self._source.file.current().columns
+            return self._source.file.current().columns.values()
         if (survey := self._survey) is None or not survey.is_current():
             survey = self._survey = Survey(self._source, self._options)
         if survey.failures and not survey.splits:
             raise survey.failures[0]
         text = draft(survey, self._options.client_column)
-        return Dictionary.parse(text.encode()).columns if text else ()
+        return Dictionary.parse(text.encode()).columns.values() if text else ()

@@ -42,7 +42,7 @@ class DescribedSource:
             read=functools.partial(_read, stored, dictionary),
             read_with=functools.partial(_read, stored, dictionary),
             is_current=is_current if stored.is_current else None,
-            levels={name_key(c.name): c.levels for c in dictionary.columns if c.levels},
+            levels={key: c.levels for key, c in dictionary.columns.items() if c.levels},
         )
 
     def metadata(self, client_id: str) -> Table | None:
@@ -83,9 +83,9 @@ def _read(
 
 
 def _select(dictionary: Dictionary, fields: Sequence[Field] | None) -> list[Column]:
+    known = dictionary.columns
     if fields is None:
-        return list(dictionary.columns)
-    known = {name_key(column.name): column for column in dictionary.columns}
+        return list(known.values())
     wanted = {name_key(name): name for field in fields for name in field.columns}
     for key, name in wanted.items():
         if key not in known:
@@ -96,7 +96,7 @@ def _select(dictionary: Dictionary, fields: Sequence[Field] | None) -> list[Colu
                 column=name,
             )
     # Where only the rows are to be counted, any column will do.
-    return [known[key] for key in wanted] or [dictionary.columns[0]]
+    return [known[key] for key in wanted] or [next(iter(known.values()))]
 
 
 def _rename(fault: Fault, columns: Sequence[Column], person: str | None) -> None:

@@ -19,7 +19,7 @@ from fedexec.data.sources.entries import as_text, is_stray, require_inside
 
 # Annotations. Any other file is taken for an image, so that none is left out unnoticed.
 _SIDECARS = (".txt", ".md", ".csv", ".json", ".xml", ".xmp", ".yaml", ".yml")
-_AS_STORED = Field("image", "uint8", (None, None, None), ("image",))
+_AS_STORED = Field(name="image", dtype="uint8", shape=(None, None, None), columns=("image",))
 
 
 class ImageFolder:
