@@ -140,10 +140,11 @@ def test_labels_survive_being_cut_into_clients(tmp_path):
         assert read(site, "2", {"sex": tf.string}) == {"sex": ["female"] * 2}
 
 
-def test_an_export_is_read_in_place_of_the_file_beside_it(tmp_path):
+def test_an_export_beside_its_original_is_refused(tmp_path):
     write_labelled(tmp_path / "c.dta")
     write(tmp_path / "c.csv", "age\n1\n")
-    assert read(open_site(tmp_path), "c", {"age": tf.int32}) == {"age": [1]}
+    with refused("'c.csv' and 'c.dta' could each be meant. Keep one"):
+        read(open_site(tmp_path), "c", {"age": tf.int32})
 
 
 @pytest.mark.parametrize("name", ["c.dta", "c.sav", "c.zsav", "c.xpt"])

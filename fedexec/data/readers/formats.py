@@ -64,10 +64,6 @@ def is_known(name: str) -> bool:
     return split_extension(name)[1] in _READERS
 
 
-def is_labelled(name: str) -> bool:
-    return split_extension(name)[1] in LABELLED
-
-
 def catalogs(path: Path) -> list[Path]:
     """Where SAS may keep a file's labels, the likelier first."""
     if path.suffix.lower() != ".sas7bdat":

@@ -102,8 +102,7 @@ class Folder:
         data = [path for path in paths if not _is_json(path)] or paths
         # A workbook's own notes, or an archive beside its contents, do not compete with data.
         known = [path for path in data if path.is_dir() or formats.is_known(path.name)]
-        # Nor does the file of Stata, SPSS or SAS that a table was exported from.
-        entry = self._only([p for p in known if not formats.is_labelled(p.name)] or known or data)
+        entry = self._only(known or data)
         self._require_inside(entry)
         return entry
 
