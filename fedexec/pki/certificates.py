@@ -9,12 +9,13 @@ from __future__ import annotations
 import contextlib
 import datetime
 import ipaddress
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from cryptography.x509 import verification
 
@@ -25,6 +26,19 @@ ROLE_PREFIX = "urn:fedexec:v1:"
 # How long before it is signed a certificate of ours begins, since sites' clocks differ.
 BACKDATING = datetime.timedelta(days=1)
 REISSUE = "Get a new one with: fedexec certs sign"
+# What cryptography raises for a damaged certificate, request or list.
+UNREADABLE = (
+    ValueError,
+    TypeError,
+    LookupError,
+    UnsupportedAlgorithm,
+    x509.InvalidVersion,
+    x509.DuplicateExtension,
+    x509.UnsupportedGeneralNameType,
+)
+# Extensions that constrain no path, even when they are critical. `fault` checks the uses itself.
+_DESCRIPTIVE = (x509.SubjectAlternativeName, x509.ExtendedKeyUsage, x509.CertificatePolicies)
+_USUAL_DEPTH = 8  # The verifier also limits a path's length.
 
 
 def now() -> datetime.datetime:
@@ -40,7 +54,7 @@ class Certificate:
             self.leaf = self.chain[0]
             names = extension(self.leaf, x509.SubjectAlternativeName)
             common = self.leaf.subject.get_attributes_for_oid(x509.NameOID.COMMON_NAME)
-        except (x509.InvalidVersion, x509.DuplicateExtension, TypeError, KeyError) as error:
+        except UNREADABLE as error:
             raise ValueError(error) from None
         # Written anew, since TLS is stricter about a file's form.
         self.pem = b"".join(each.public_bytes(serialization.Encoding.PEM) for each in self.chain)
@@ -101,8 +115,13 @@ class Certificate:
                     f"{_kind_of_key(each)}, which gRPC's TLS cannot use. Issue it again "
                     "with a key of P-256, P-384 or RSA"
                 )
-        if breach := _breach(path, now()):
-            return f"breaks the rules of its chain ({breach}). Ask its authority for another"
+        if breach := _breach(path):
+            return (
+                f"fails the check of its chain's constraints ({breach}). Ask its authority for one "
+                "that keeps to them. A chain with constraints must be of version 3, signed with "
+                "ECDSA or with RSA of 2048 bits or more, and limit names only to IP ranges or to "
+                "domains without a leading dot"
+            )
         return None
 
 
@@ -172,74 +191,44 @@ def _issued(issuer: x509.Certificate, certificate: x509.Certificate) -> bool:
     return constraints is not None and constraints.ca
 
 
-def _breach(path: Sequence[x509.Certificate], time: datetime.datetime) -> str | None:
-    """What is wrong with a path from a member to its authority, each signed by the next.
-
-    The verifier knows only the forms of the public web. Private authorities use others that TLS
-    takes: version 1, Ed25519, `.example.org` as a constraint. So before a path is refused, the
-    verifier is shown what it says in the web's form.
-    """
-    try:
-        return _refusal(path, time) and _refusal(_restated(path), time)
-    except (ValueError, x509.DuplicateExtension, x509.UnsupportedGeneralNameType) as error:
-        return str(error)
-
-
-def _refusal(path: Sequence[x509.Certificate], time: datetime.datetime) -> str | None:
+def _breach(path: Sequence[x509.Certificate]) -> str | None:
+    """Why the verifier refuses a path from a member to its authority, each signed by the next."""
     either = verification.Criticality.AGNOSTIC
     anything = verification.ExtensionPolicy.permit_all()
     issuers = anything.require_present(x509.BasicConstraints, either, None)
     issuers = issuers.may_be_present(x509.KeyUsage, either, _require_signing)
-    builder = verification.PolicyBuilder().store(verification.Store([path[-1]])).time(time)
+    builder = verification.PolicyBuilder().store(verification.Store([path[-1]])).time(now())
     builder = builder.extension_policies(ca_policy=issuers, ee_policy=anything)
     try:
-        builder.build_client_verifier().verify(path[0], list(path[1:-1]))
-    except verification.VerificationError as error:
-        return str(error).partition(" (encountered")[0].rpartition("exhausted: ")[2]
+        if any(_has_constraint(each, depth) for depth, each in enumerate(path)):
+            builder.build_client_verifier().verify(path[0], list(path[1:-1]))
+    except (verification.VerificationError, *UNREADABLE) as error:
+        reason = re.split(r" \(encountered|: AlgorithmIdentifier", str(error))[0]
+        return re.split(r"(?:exhausted|failed|[Ee]rror): ", reason)[-1]
     return None
+
+
+def _has_constraint(certificate: x509.Certificate, depth: int) -> bool:
+    """Whether it leaves the verifier anything to decide, at so many steps from the member.
+
+    The verifier refuses forms that TLS takes and private authorities use, such as version 1 and
+    Ed25519. So it is not asked about a path that its signatures and dates settle.
+    """
+    for each in certificate.extensions:
+        value = each.value
+        if isinstance(value, x509.BasicConstraints):
+            binds = value.path_length is not None and value.path_length < depth - 1
+        elif isinstance(value, x509.KeyUsage):
+            binds = depth > 0 and not value.key_cert_sign
+        else:
+            binds = isinstance(value, x509.NameConstraints) or (
+                each.critical and not isinstance(value, _DESCRIPTIVE)
+            )
+        if binds:
+            return True
+    return depth > _USUAL_DEPTH or not certificate.issuer
 
 
 def _require_signing(_: Any, __: x509.Certificate, usage: x509.KeyUsage | None) -> None:
     if usage is not None and not usage.key_cert_sign:
         raise ValueError("an issuer's key is not for signing certificates")
-
-
-def _restated(path: Sequence[x509.Certificate]) -> list[x509.Certificate]:
-    """The same names, dates and constraints, under keys that are thrown away."""
-    keys = [ec.generate_private_key(ec.SECP256R1()) for _ in path]
-    copies = []
-    for index, (each, key, signer) in enumerate(zip(path, keys, [*keys[1:], keys[-1]])):
-        builder = x509.CertificateBuilder(each.issuer, each.subject, key.public_key(), 1 + index)
-        builder = builder.not_valid_before(each.not_valid_before_utc)
-        builder = builder.not_valid_after(each.not_valid_after_utc)
-        for part in each.extensions:
-            value = part.value
-            if isinstance(value, x509.NameConstraints):
-                value = _restated_constraints(value, [below.subject for below in path[:index]])
-            if value is not None and not isinstance(value, x509.CertificatePolicies):
-                builder = builder.add_extension(value, part.critical)
-        copies.append(builder.sign(signer, hashes.SHA256()))
-    return copies
-
-
-def _restated_constraints(
-    constraints: x509.NameConstraints, subjects: Sequence[x509.Name]
-) -> x509.NameConstraints | None:
-    """Those on subjects, which the verifier has no form for, are settled here."""
-    restated = []
-    for names, wanted in (
-        (constraints.permitted_subtrees or [], True),
-        (constraints.excluded_subtrees or [], False),
-    ):
-        starts = [name.value.rdns for name in names if isinstance(name, x509.DirectoryName)]
-        for subject in subjects if starts else ():
-            if any(subject.rdns[: len(start)] == start for start in starts) != wanted:
-                raise ValueError("a subject lies outside its issuer's name constraints")
-        restated.append(
-            [
-                x509.DNSName(name.value.lstrip(".")) if isinstance(name, x509.DNSName) else name
-                for name in names
-                if not isinstance(name, x509.DirectoryName)
-            ]
-        )
-    return x509.NameConstraints(restated[0] or None, restated[1] or None) if any(restated) else None

@@ -10,27 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from fedexec.errors import ArgumentError
 from fedexec.pki import folders
-from fedexec.pki.certificates import KEY_FILE
+from fedexec.pki.certificates import KEY_FILE, UNREADABLE
 from fedexec.pki.folders import key_to_pem
 
 REQUEST_FILE = "request.pem"
 _LARGEST_BYTES = 2**16
 _RSA_BITS = range(2048, 8192 + 1)
-_UNREADABLE = (
-    ValueError,
-    TypeError,
-    KeyError,
-    UnsupportedAlgorithm,
-    x509.InvalidVersion,
-    x509.DuplicateExtension,
-    x509.UnsupportedGeneralNameType,
-)
 _HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
 _LONGEST_NAME = 64
 
@@ -80,7 +70,7 @@ class Request:
                 raise ValueError
             signed = x509.load_pem_x509_csr(pem)
             request, is_intact = cls._of(signed), signed.is_signature_valid
-        except _UNREADABLE:
+        except UNREADABLE:
             raise ArgumentError(
                 f"{path} is not a request in PEM form. Ask for the {REQUEST_FILE} that "
                 "`fedexec certs request` writes."

@@ -14,7 +14,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 
 from fedexec.pki import certificates
@@ -25,16 +24,6 @@ VERSION = 1
 # Under 2.25 any UUID is an identifier, which needs no registration (ITU-T X.667).
 _NAMES = x509.ObjectIdentifier("2.25.158954803029620413207377850566073769981")
 _BEGIN = b"-----BEGIN X509 CRL-----"
-_UNREADABLE = (
-    ValueError,
-    TypeError,
-    LookupError,
-    AttributeError,
-    UnsupportedAlgorithm,
-    x509.InvalidVersion,
-    x509.DuplicateExtension,
-    x509.UnsupportedGeneralNameType,
-)
 
 
 class UnusableList(Exception):
@@ -59,7 +48,7 @@ class Revocations:
         try:
             for block in pem.split(_BEGIN)[1:] or [b""]:
                 found._add(x509.load_pem_x509_crl(_BEGIN + block), issuers)
-        except _UNREADABLE:
+        except (*certificates.UNREADABLE, AttributeError):
             raise UnusableList("is damaged") from None
         return found
 
