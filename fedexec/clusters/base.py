@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import subprocess
 import sys
 import tempfile
 import weakref
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import fedexec
+from fedexec.display import release_outputs
 
-_Self = TypeVar("_Self", bound="Cluster")
 _LONGEST_SOCKET_PATH = 107
 
 
@@ -26,7 +27,7 @@ class Cluster:
         """Ends the workers and all that was started for them, and removes their files."""
         self._finalizer()
 
-    def __enter__(self: _Self) -> _Self:
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -35,8 +36,30 @@ class Cluster:
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.workers}>"
 
+    @contextlib.contextmanager
+    def _starting(self) -> Iterator[contextlib.ExitStack]:
+        """For the block that starts `workers`. It ends once they are listening.
+
+        What it puts on the stack is undone by `close`, and must not refer to the cluster.
+        """
+        release_outputs(type(self))
+        ending = contextlib.ExitStack()
+        self._finalizer = weakref.finalize(self, _end, ending, os.getpid())
+        try:
+            yield ending
+            for worker in self.workers:
+                worker._wait_until_ready()
+        except BaseException:
+            self.close()
+            raise
+
     def _relay_output(self) -> None:
         """Prints what the workers have printed so far, unless that is done as it arrives."""
+
+
+def _end(ending: contextlib.ExitStack, owner: int) -> None:
+    if os.getpid() == owner:  # Or a forked child is exiting.
+        ending.close()
 
 
 def folder_for_sockets(depth: int) -> Path:

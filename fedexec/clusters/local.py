@@ -9,7 +9,6 @@ import shutil
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,7 @@ from fedexec.clusters.base import Cluster, folder_for_sockets, start_program
 from fedexec.clusters.forking import ForkedProcess
 from fedexec.clusters.plan import Data, plan_workers
 from fedexec.concurrency.threads import Job, start_thread
-from fedexec.display import html_table, release_outputs
+from fedexec.display import html_table
 from fedexec.errors import ArgumentError, FedexecError, WorkerUnavailableError
 from fedexec.transport.channels.addresses import OF_OWN_CLUSTERS, ClusterAddress
 from fedexec.worker.worker_options import WorkerOptions
@@ -54,29 +53,24 @@ class LocalCluster(Cluster):
         workers: int | None = None,
         **worker_options: Any,
     ) -> None:
-        release_outputs(LocalCluster)
         planned = plan_workers(data, workers, worker_options)
-        folder = folder_for_sockets(depth=20)
         self.workers: list[LocalWorker] = []
-        closed, forkers = threading.Event(), contextlib.ExitStack()
-        relay = start_thread(_relay, self.workers, closed, name="output")
-        self._finalizer = weakref.finalize(
-            self, _end, self.workers, forkers, folder, closed, relay, os.getpid()
-        )
-        try:
+        with self._starting() as ending:
+            folder = folder_for_sockets(depth=20)
+            ending.callback(shutil.rmtree, folder, ignore_errors=True)
+            closed = threading.Event()
+            relay = start_thread(_relay, self.workers, closed, name="output")
+            ending.callback(_finish_relay, relay, self.workers, closed)
             logs = [folder / f"{index}.log" for index in range(len(planned))]
             forked: Sequence[forking.ForkedProcess | None] = [None] * len(logs)
             if forking.CAN_FORK and len(logs) > 1:
-                forked = forkers.enter_context(contextlib.closing(forking.Forker(logs))).processes
+                forked = ending.enter_context(contextlib.closing(forking.Forker(logs))).processes
             for index, (name, options) in enumerate(planned.items()):
                 options = options.replace(host=f"unix:{folder}/{index}.sock")
                 OF_OWN_CLUSTERS.add(options.host)
+                ending.callback(OF_OWN_CLUSTERS.discard, options.host)
                 self.workers.append(LocalWorker(name, options, logs[index], forked[index]))
-            for worker in self.workers:
-                worker._wait_until_ready()
-        except BaseException:
-            self.close()
-            raise
+                ending.callback(self.workers[-1]._kill)
 
     @property
     def addresses(self) -> list[str]:
@@ -98,25 +92,11 @@ def _relay(workers: Sequence[LocalWorker], closed: threading.Event) -> None:
             worker._relay_output()
 
 
-def _end(
-    workers: Sequence[LocalWorker],
-    forkers: contextlib.ExitStack,
-    folder: Path,
-    closed: threading.Event,
-    relay: Job,
-    owner: int,
-) -> None:
-    if os.getpid() != owner:  # A forked child is exiting.
-        return
+def _finish_relay(relay: Job, workers: Sequence[LocalWorker], closed: threading.Event) -> None:
     closed.set()
-    for worker in workers:
-        OF_OWN_CLUSTERS.discard(worker.address)
-        worker._kill()
-    forkers.close()
     if relay.join(5):
         for worker in workers:
             worker._relay_output()
-    shutil.rmtree(folder, ignore_errors=True)
 
 
 class LocalWorker:

@@ -17,7 +17,6 @@ import socket
 import subprocess
 import sys
 import tempfile
-import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -26,7 +25,7 @@ from fedexec.clusters.base import Cluster, command_for, folder_for_sockets
 from fedexec.clusters.plan import Data, plan_workers
 from fedexec.clusters.ray_worker import MovingEndpoint, RayWorker
 from fedexec.concurrency.threads import Job, start_thread
-from fedexec.display import html_table, release_outputs
+from fedexec.display import html_table
 from fedexec.errors import ArgumentError, WorkerUnavailableError
 from fedexec.pki import authority
 from fedexec.pki.certificates import COORDINATOR, WORKER
@@ -71,7 +70,6 @@ class RayCluster(Cluster):
         num_gpus: float | None = None,
         **worker_options: Any,
     ) -> None:
-        release_outputs(RayCluster)
         _check_request(num_cpus=num_cpus, num_gpus=num_gpus)
         if worker_options.get("certs") is not None:
             raise ArgumentError("A RayCluster makes its own certificates, so it takes no certs.")
@@ -80,15 +78,9 @@ class RayCluster(Cluster):
         session = RaySession.choose()
         self._planned = plan_workers(data, workers, worker_options, here=session.address is None)
         request = _request(next(iter(self._planned.values())), num_cpus, num_gpus)
-        driver = _DriverProcess(session)
-        self._finalizer = weakref.finalize(self, driver.close)
-        try:
+        with self._starting() as ending:
+            driver = ending.enter_context(contextlib.closing(_DriverProcess(session)))
             self.workers = driver.start(self._planned, request)
-            for worker in self.workers:
-                worker._wait_until_ready()
-        except BaseException:
-            self.close()
-            raise
 
     @property
     def addresses(self) -> list[str]:
@@ -139,13 +131,13 @@ class _DriverProcess:
     """The process that runs `ray_driver`. It knows nothing of the cluster, which may be freed."""
 
     def __init__(self, session: RaySession) -> None:
-        self._session, self._owner = session, os.getpid()
+        self._session = session
         self._workers: list[RayWorker] = []
         self._closing = False
         self._folder = folder = folder_for_sockets(depth=72)  # Ray's own.
         with (folder / "driver.log").open("wb") as log:
             self._process = subprocess.Popen(
-                [*command_for("fedexec.clusters.ray_driver"), str(self._owner), str(folder)],
+                [*command_for("fedexec.clusters.ray_driver"), str(os.getpid()), str(folder)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -176,8 +168,6 @@ class _DriverProcess:
         return list(self._workers)
 
     def close(self) -> None:
-        if os.getpid() != self._owner:  # A forked child is exiting.
-            return
         self._closing = True
         self._order(None)
         try:
