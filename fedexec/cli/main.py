@@ -1,4 +1,4 @@
-"""Parses the command line and runs one subcommand."""
+"""Parses the command line and runs one subcommand. `fedexec worker` is all flags, and is here."""
 
 from __future__ import annotations
 
@@ -9,12 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedexec._version import __version__
-from fedexec.cli import certs, data, demo, doctor, review, status, worker
+from fedexec.cli import certs, data, demo, doctor, review, status
+from fedexec.cli.flags import add_flags, read_flags
 from fedexec.errors import FedexecError
+from fedexec.worker.worker_options import WorkerOptions
 
 # Each has `register(subparsers)`, which sets the default `run`. None imports TensorFlow until it
 # runs, so that --help is quick.
-COMMANDS = (worker, demo, status, data, certs, review, doctor)
+COMMANDS = (demo, status, data, certs, review, doctor)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,6 +33,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"fedexec {__version__}")
     subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    _register_worker(subparsers)
     for command in COMMANDS:
         command.register(subparsers)
     return parser
@@ -46,3 +49,20 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _register_worker(subparsers: Any) -> None:
+    parser = subparsers.add_parser(
+        "worker",
+        help="serve a site's data to computations",
+        description="Runs computations beside a site's data. Each flag can also come from a "
+        "variable: --allow-read from FEDEXEC_ALLOW_READ, with commas between several values.",
+    )
+    add_flags(parser, WorkerOptions)
+    parser.set_defaults(run=_run_worker)
+
+
+def _run_worker(arguments: argparse.Namespace) -> int:
+    from fedexec.worker.server import serve
+
+    serve(read_flags(arguments, WorkerOptions))

@@ -171,10 +171,10 @@ class Membership:
     damage: str | None = None
 
     def revoked(self, certificate: Certificate) -> str | None:
-        """The rest of a sentence about it. Ask `trouble` first."""
+        """The rest of a sentence about it. Ask `why_unusable` first."""
         return self.listed.fault(certificate) if self.listed else None
 
-    def trouble(self) -> str | None:
+    def why_unusable(self) -> str | None:
         """Why this member must deal with nobody, in words that may be sent to the other end."""
         damage = self.damage
         if self.listed and (end := self.listed.ends) and end < certificates.now():
@@ -197,8 +197,8 @@ class MemberFolder:
         own = Credentials.load(folder, role)
         self._owners = {self._path.stat().st_uid, os.geteuid(), 0}
         self._current = _with_list(own, self._contents[-1])
-        if trouble := self._current.trouble():
-            raise ArgumentError(f"{folder} cannot be used: its {trouble}.")
+        if reason := self._current.why_unusable():
+            raise ArgumentError(f"{folder} cannot be used: its {reason}.")
 
     def current(self) -> Membership:
         """The same object for as long as the files stay the same."""

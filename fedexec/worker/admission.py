@@ -56,7 +56,7 @@ class Admission:
         if (certificate := caller.certificate) is None:
             raise PolicyError("The coordinator's certificate is missing.")
         member = self.credentials.current()
-        if trouble := member.trouble():
+        if trouble := member.why_unusable():
             raise PolicyError(f"The site's {trouble}.")
         if fault := member.revoked(certificate):
             raise PolicyError(f"The certificate of the coordinator {caller.name!r} {fault}.")

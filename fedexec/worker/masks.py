@@ -58,7 +58,7 @@ class Masker:
         self, parts: Sequence[np.ndarray], moduli: Sequence[int], offers: Sequence[bytes]
     ) -> list[np.ndarray]:
         member = self._credentials.current() if self._credentials else None
-        if member and (trouble := member.trouble()):
+        if member and (trouble := member.why_unusable()):
             raise PolicyError(f"The site's {trouble}.")
         peers = dict(_verify(offer, member) for offer in offers)
         own = [public for public in peers if public in self._keys]

@@ -152,9 +152,9 @@ def test_a_spoilt_list_closes_a_member(spoil, message):
     authority.revoke(Path("ca"), "north")
     shutil.copy("ca/crl.pem", "lab")
     running = MemberFolder("lab", "coordinator")
-    assert running.current().trouble() is None
+    assert running.current().why_unusable() is None
     spoil(Path("lab/crl.pem"))
-    assert message in running.current().trouble()
+    assert message in running.current().why_unusable()
     with pytest.raises(ArgumentError, match=f"crl.pem, .*{message}"):
         MemberFolder("lab", "coordinator")
 
@@ -178,7 +178,7 @@ def test_another_authoritys_lists_count_until_they_run_out(folder, monkeypatch):
     assert [name for name, fault in faults.items() if fault] == ["b", "c"]
     later = certificates.now() + 2 * DAY
     monkeypatch.setattr(certificates, "now", lambda: later)
-    assert "ran out" in member.trouble()
+    assert "ran out" in member.why_unusable()
 
 
 def test_a_member_keeps_what_it_has_until_a_renewal_is_whole(monkeypatch):

@@ -75,8 +75,8 @@ class Certified(Endpoint):
             return False
         now = self._folder.current()
         if now is before:
-            return pinned is not None and now.trouble() is not None  # A list can run out.
-        if now.own is not before.own or now.trouble() or before.trouble():
+            return pinned is not None and now.why_unusable() is not None  # A list can run out.
+        if now.own is not before.own or now.why_unusable() or before.why_unusable():
             return True
         if pinned is None:
             return bool(now.listed or before.listed)
@@ -85,7 +85,7 @@ class Certified(Endpoint):
     def _begin(self) -> Membership | None:
         member = self._folder.current() if self._folder else None
         self._attempt = member, None
-        if member and (trouble := member.trouble()):
+        if member and (trouble := member.why_unusable()):
             raise NoChannel(f"our {trouble}", permanent=True)
         return member
 

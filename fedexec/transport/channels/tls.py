@@ -44,7 +44,7 @@ def mismatch(member: Membership | None, worker: Certificate | None, host: str) -
     if worker is None:
         return "its certificate is missing: it does not speak TLS. Start it with --certs"
     own = member.own
-    if trouble := member.trouble():
+    if trouble := member.why_unusable():
         return f"our {trouble}"
     if fault := own.certificate.fault(own.authority, COORDINATOR):
         return f"our own certificate {fault}"
