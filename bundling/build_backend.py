@@ -11,7 +11,7 @@ import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,11 +39,11 @@ DOWNLOAD = [
 
 
 def build_wheel(wheel_directory: str, *args: Any, **kwargs: Any) -> str:
-    return _extend(wheel_directory, build_meta.build_wheel(wheel_directory, *args, **kwargs))
+    return _build(build_meta.build_wheel, wheel_directory, *args, **kwargs)
 
 
 def build_editable(wheel_directory: str, *args: Any, **kwargs: Any) -> str:
-    return _extend(wheel_directory, build_meta.build_editable(wheel_directory, *args, **kwargs))
+    return _build(build_meta.build_editable, wheel_directory, *args, **kwargs)
 
 
 def download(folder: str) -> None:
@@ -51,12 +51,13 @@ def download(folder: str) -> None:
         sys.exit(f"fedexec could not download the wheels that it packs. {_how_to_get_them()}")
 
 
-def _extend(folder: str, name: str) -> str:
+def _build(build: Callable[..., str], folder: str, *args: Any, **kwargs: Any) -> str:
     with tempfile.TemporaryDirectory() as scratch:
         wheels = os.environ.get(FOLDER_VARIABLE)
         if not wheels:
             download(scratch)
         added = dict(_added_files(Path(wheels or scratch)))
+    name = build(folder, *args, **kwargs)
     with WheelFile(Path(folder, name)) as plain:
         own = [(entry, plain.read(entry)) for entry in plain.infolist()]
     with WheelFile(Path(folder, name), "w") as wheel:

@@ -1,13 +1,11 @@
-"""Other Pythons, and other releases of fedexec."""
+"""Commands in other processes, and the last release of fedexec."""
 
 import os
 import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
-# `make test-slow` builds it: the first release's packages, without fedexec.
-OLD_PYTHON = ROOT / ".venv-2.14/bin/python"
-FIRST_RELEASE = "7063ea0"
+RELEASE, RELEASED_VERSION = "1ee74f4", "0.2.0"
 
 
 def variables(**added):
@@ -28,9 +26,3 @@ def run(*command, cwd, succeeds=True, **added):
     )
     assert (ran.returncode == 0) == succeeds, ran.stdout + ran.stderr
     return ran
-
-
-def source_of(commit, folder):
-    run("git", "clone", "--quiet", "--no-checkout", ROOT, folder, cwd=ROOT)
-    run("git", "checkout", "--quiet", commit, cwd=folder)
-    return folder

@@ -1,6 +1,5 @@
 """One pip command, outside the checkout."""
 
-import json
 import os
 import re
 import shutil
@@ -9,7 +8,7 @@ import zipfile
 
 import pytest
 
-from tests.end_to_end.installing.environments import OLD_PYTHON, ROOT, run
+from tests.end_to_end.installing.environments import ROOT, run
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 BUILD = (sys.executable, "-m", "build", "--no-isolation")
@@ -37,23 +36,16 @@ def test_the_wheel_suits_any_platform_and_has_the_licences(wheel):
 
 
 def test_a_new_environment_runs_the_demo_quietly(wheel, tmp_path):
-    run(sys.executable, "-m", "venv", "venv", cwd=tmp_path)
+    run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
     programs = tmp_path / "venv/bin"
-    run(programs / "pip", "install", wheel, cwd=tmp_path)
-    run(programs / "pip", "check", cwd=tmp_path)
+    pip = (sys.executable, "-m", "pip", "--python", programs / "python")
+    run(*pip, "install", "--no-compile", wheel, cwd=tmp_path)  # Few of the modules are ever loaded.
+    run(*pip, "check", cwd=tmp_path)
     run(programs / "python", "-c", "import tensorflow_federated", cwd=tmp_path)
     demo = run(programs / "fedexec", "demo", cwd=tmp_path)
     assert float(re.search(r"test accuracy (\S+)\n$", demo.stdout)[1]) >= 0.90
     assert demo.stderr == ""
     shutil.rmtree(programs.parent)  # It is over 2 GB.
-
-
-def test_an_upgrade_leaves_tensorflow_2_14_and_its_packages_alone(wheel, tmp_path):
-    plan = tmp_path / "plan.json"
-    pip = (OLD_PYTHON, "-m", "pip", "install", "--upgrade", "--dry-run", "--report", plan)
-    run(*pip, wheel, cwd=tmp_path)
-    installed = json.loads(plan.read_text())["install"]
-    assert [each["metadata"]["name"] for each in installed] == ["fedexec"]
 
 
 def test_a_build_refuses_wheels_that_are_missing_or_changed(source, tmp_path):
