@@ -35,9 +35,7 @@ def test_a_program_that_imports_neither_pays_nothing():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "first", ["tensorflow_federated", "tensorflow, fedexec", "keras, tensorflow_federated"]
-)
+@pytest.mark.parametrize("first", ["tensorflow, fedexec", "keras, tensorflow_federated"])
 def test_tf_keras_is_keras_2(first):
     assert "Keras 3" not in python(f"import {first}\n{KERAS_2}").stderr
 

@@ -116,7 +116,7 @@ REFUSED = {
         "Forbidden public key algorithm.*signed with ECDSA",
     ),
     "path length, in a rare form": (
-        lambda: chain(root={"path_length": 0, **edwards()}),
+        lambda: chain(root=edwards(), middle={"path_length": 0}, second=True),
         "Forbidden public key algorithm.*signed with ECDSA",
     ),
     "no signing": (
