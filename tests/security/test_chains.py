@@ -117,7 +117,7 @@ REFUSED = {
     ),
     "path length, in a rare form": (
         lambda: chain(root=edwards(), middle={"path_length": 0}, second=True),
-        "Forbidden public key algorithm.*signed with ECDSA",
+        "path length",
     ),
     "no signing": (
         lambda: chain(middle={"critical": [x509.KeyUsage(True, *[False] * 8)]}),
