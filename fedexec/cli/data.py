@@ -16,7 +16,7 @@ from fedexec.display import printable
 from fedexec.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from fedexec.data.tools.survey import Survey
+    from fedexec.data.survey import Survey
 
 
 def register(subparsers: Any) -> None:
@@ -64,9 +64,9 @@ def _register_split(commands: Any) -> None:
 
 
 def run_check(arguments: argparse.Namespace) -> int:
-    from fedexec.data.dictionary.schema import SiteSchema
+    from fedexec.data.schema import SiteSchema
     from fedexec.data.sources.choose import choose_source
-    from fedexec.data.tools.survey import Survey
+    from fedexec.data.survey import Survey
 
     options = read_flags(arguments, DataOptions)
     if arguments.write_dictionary is not None and options.dictionary is not None:
@@ -95,7 +95,7 @@ def run_check(arguments: argparse.Namespace) -> int:
 
 
 def _write_dictionary(survey: Survey, options: DataOptions, path: str) -> None:
-    from fedexec.data.dictionary.draft import draft
+    from fedexec.data.schema import draft
 
     if not (text := draft(survey, options.client_column)):
         raise ArgumentError("There is no dictionary to draft: no column has one value in each row.")
@@ -113,7 +113,7 @@ def _write_dictionary(survey: Survey, options: DataOptions, path: str) -> None:
 
 
 def run_split(arguments: argparse.Namespace) -> int:
-    from fedexec.data.tools.splitting import Plan, split
+    from fedexec.data.splitting import Plan, split
 
     flags = ("sites", "clients", "client_column", "label", "alpha", "seed")
     plan = Plan(**{flag: getattr(arguments, flag) for flag in flags})

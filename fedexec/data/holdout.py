@@ -13,7 +13,7 @@ import numpy as np
 
 from fedexec.data.batches import Batch
 from fedexec.data.convert import levels
-from fedexec.data.convert.ids import read_ids
+from fedexec.data.convert.spelling import read_ids
 from fedexec.data.faults import Fault
 from fedexec.data.request import Request
 

@@ -15,16 +15,15 @@ import pandas as pd
 from fedexec._tff import tf
 from fedexec.cache import Cache
 from fedexec.data.consistent_read import read_steadily, while_unchanged
-from fedexec.data.convert.datasets import DatasetMaker
-from fedexec.data.convert.examples import Values, to_examples, with_people
+from fedexec.data.convert.examples import DatasetMaker, Values, to_examples, with_people
 from fedexec.data.convert.frames import KINDS, Columns, read_columns
 from fedexec.data.data_options import DataOptions
-from fedexec.data.dictionary.schema import SiteSchema
-from fedexec.data.dictionary.source import DescribedSource
 from fedexec.data.faults import Fault, located
+from fedexec.data.readable_rows import PeopleRows, readable_columns, readable_examples
 from fedexec.data.request import DATASET_SERVICE, METADATA_SERVICE, Request
-from fedexec.data.sound_rows import PeopleRows, sound_columns, sound_examples
+from fedexec.data.schema import SiteSchema
 from fedexec.data.sources.choose import choose_source, data_path
+from fedexec.data.sources.described import DescribedSource
 from fedexec.data.sources.source import Catalogue, Table
 from fedexec.errors import ArgumentError
 from fedexec.graphs.failures import carried
@@ -139,15 +138,15 @@ class Site:
         source = self._source
         return isinstance(source, DescribedSource) and source.file.current().person is not None
 
-    def sound_examples(self, client_id: str, request: Request) -> PeopleRows:
+    def readable_examples(self, client_id: str, request: Request) -> PeopleRows:
         """A request's examples and their people, without the rows that cannot be read."""
-        read = functools.partial(sound_examples, request=request, client_id=client_id)
+        read = functools.partial(readable_examples, request=request, client_id=client_id)
         return self._read_once(request.to_json(), client_id, request.stored_split, read)
 
-    def sound_table(self, client_id: str, columns: Mapping[str, str]) -> pd.DataFrame:
+    def readable_table(self, client_id: str, columns: Mapping[str, str]) -> pd.DataFrame:
         """`table`, without the rows that cannot be read."""
         wanted = list(columns.items())
-        read = functools.partial(sound_columns, wanted=wanted, client_id=client_id)
+        read = functools.partial(readable_columns, wanted=wanted, client_id=client_id)
         return self._read_once(repr(wanted), client_id, "train", read).frame(wanted)
 
     def dataset_maker(self, request: Request) -> DatasetMaker:

@@ -14,11 +14,10 @@ import pandas as pd
 from absl import logging
 
 from fedexec._tff import tf, tff
-from fedexec.data.convert.datasets import DatasetMaker
-from fedexec.data.convert.examples import Values
+from fedexec.data.convert.examples import DatasetMaker, Values
+from fedexec.data.readable_rows import PeopleRows, log_left_out, readable_parts
 from fedexec.data.request import Field, Request
 from fedexec.data.site import Site
-from fedexec.data.sound_rows import PeopleRows, log_left_out, sound_parts
 from fedexec.display import printable
 from fedexec.errors import FedexecError
 from fedexec.executors.strategies import plan
@@ -103,7 +102,9 @@ class Mechanism:
             shared = list(map(tf.constant, asked.tensors(), map(datasets.tensor_dtype, types)))
             maker = self.site.dataset_maker(request)
             runs = _PersonRuns(graph, self._loader, request.fields, maker, shared, self._device)
-            parts = _draw(asked, lambda client: self.site.sound_examples(client, request), permit)
+            parts = _draw(
+                asked, lambda client: self.site.readable_examples(client, request), permit
+            )
             total = await runs.total(PeopleRows.join(request.fields, parts), self._cores)
         else:
             edges = _checked_edges(graph, request, asked.tensors())
@@ -112,7 +113,7 @@ class Mechanism:
             }
 
             def read(client_id: str) -> PeopleRows:
-                table = self.site.sound_table(client_id, kinds)
+                table = self.site.readable_table(client_id, kinds)
                 return _binned(table, request, edges, client_id)
 
             rows = _joined_bins(_draw(asked, read, permit))
@@ -248,7 +249,7 @@ def _binned(
         return PeopleRows([Values(numbers)], rows.people).keep(numbers >= 0)
 
     failures: list[str] = []
-    parts = list(sound_parts(len(table), attempt, failures))
+    parts = list(readable_parts(len(table), attempt, failures))
     log_left_out(failures, client_id)
     return _joined_bins(parts)
 

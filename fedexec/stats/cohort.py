@@ -13,10 +13,9 @@ from fedexec.privacy.settings import Privacy
 from fedexec.site_stats.expressions import Expression
 from fedexec.stats import description, parsing, survival
 from fedexec.stats.columns import settle
-from fedexec.stats.cox import fit_cox
 from fedexec.stats.features import Features
 from fedexec.stats.fit import Fit
-from fedexec.stats.glm import fit_glm
+from fedexec.stats.models import fit_cox, fit_glm
 from fedexec.stats.query import Query
 
 

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import datetime
 import difflib
+import itertools
+import sys
+import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,7 +18,6 @@ from fedexec.coordinator.factories import RemoteExecutorFactory
 from fedexec.coordinator.site_questions import ask_schema
 from fedexec.errors import ArgumentError, DataError
 from fedexec.site_stats.request import MAX_LEVELS
-from fedexec.stats.user_warnings import warn
 
 # "number", "date", "boolean", or a category's levels.
 Kind = str | list
@@ -122,3 +124,12 @@ def _refuse(differences: Sequence[str | None]) -> None:
             f"{'. '.join(found)}. Have the sites' dictionaries agree, or pass columns= with the "
             "other columns."
         )
+
+
+def warn(message: str) -> None:
+    """Points at the user's own line, however deep a statistic's steps go."""
+    modules = (
+        frame.f_globals.get("__package__") for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+    own = list(itertools.takewhile(lambda package: package == __package__, modules))
+    warnings.warn(message, RuntimeWarning, stacklevel=len(own) + 1)

@@ -19,8 +19,7 @@ from fedexec.site_stats import distinct
 from fedexec.site_stats.expressions import Expression, columns_in
 from fedexec.site_stats.request import STATISTIC_SERVICE, Request
 from fedexec.site_stats.service import HEADER, step_of
-from fedexec.stats.columns import Kind, kind_of
-from fedexec.stats.user_warnings import warn
+from fedexec.stats.columns import Kind, kind_of, warn
 
 _FIRST_SLOTS = 64
 

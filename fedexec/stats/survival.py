@@ -10,8 +10,8 @@ from scipy import stats
 
 from fedexec.errors import ArgumentError, DataError
 from fedexec.site_stats.expressions import Expression
-from fedexec.stats.cox import NO_EVENTS
 from fedexec.stats.description import rising
+from fedexec.stats.models import NO_EVENTS
 from fedexec.stats.query import Query
 
 if TYPE_CHECKING:

@@ -41,7 +41,7 @@ def read(site, client, spec, **options):
 
 def read_file(path, spec, *, flags=None, **options):
     # The site is used once, so it need not wait for the file system's clock to tick.
-    with mock.patch("fedexec.data.snapshots._TICK_SECONDS", 0):
+    with mock.patch("fedexec.data.consistent_read._TICK_SECONDS", 0):
         return read(open_site(path, name="c", **(flags or {})), "c", spec, **options)
 
 

@@ -27,7 +27,7 @@ CAPPED = """
 import resource, sys
 import psutil, python_calamine
 from fedexec.cli.main import main
-from fedexec.data.tools import survey
+from fedexec.data import survey
 from fedexec.data.data_options import DataOptions
 from fedexec.data.request import Field
 from fedexec.data.sources.choose import choose_source

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import fedexec
-from fedexec.data import snapshots
+from fedexec.data import consistent_read
 from fedexec.data.readers import delimited
 from tests.data.reading import SECRET, dataset, open_site, read, refused, write
 
@@ -76,18 +76,18 @@ def test_a_file_that_keeps_changing_is_refused(tmp_path, parses):
 def test_a_writer_that_pauses_is_waited_for(tmp_path, monkeypatch, flags):
     path = write(tmp_path / "ada.csv", "ward,v\nada,0\n")
     site = open_site(path, **flags)
-    monkeypatch.setattr(snapshots, "_PAUSE_SECONDS", 100)
+    monkeypatch.setattr(consistent_read, "_PAUSE_SECONDS", 100)
     with open(path, "wb", buffering=0) as file:
         # Nothing at all happens while the reader merely lets the clock tick.
         steps = [lambda: None, lambda: None, lambda: file.write(b"ada,2\n"), file.close]
-        monkeypatch.setattr(snapshots, "time", mock.Mock(wraps=time))
-        snapshots.time.sleep = lambda seconds: steps and steps.pop(0)()
+        monkeypatch.setattr(consistent_read, "time", mock.Mock(wraps=time))
+        consistent_read.time.sleep = lambda seconds: steps and steps.pop(0)()
         file.write(b"ward,v\nada,1\n")
         assert read(site, "ada", V) == {"v": [1, 2]}
 
 
 def test_a_file_that_is_left_open_is_read_after_a_pause(tmp_path, monkeypatch):
-    monkeypatch.setattr(snapshots, "_PAUSE_SECONDS", 0.1)
+    monkeypatch.setattr(consistent_read, "_PAUSE_SECONDS", 0.1)
     with open(tmp_path / "ada.csv", "wb", buffering=0) as file:
         file.write(b"v\n1\n")
         assert read(open_site(tmp_path), "ada", V) == {"v": [1]}

@@ -9,7 +9,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 
 from fedexec import ArgumentError, ComputationError, DataError
-from fedexec.stats import Cohort, newton
+from fedexec.stats import Cohort, models
 from tests.stats.study import CLIENTS, TRIAL
 
 FAMILIES = {
@@ -161,19 +161,19 @@ def test_several_rows_of_one_person_draw_a_warning(spread):
 
 
 def test_no_convergence_is_no_answer(cohort, monkeypatch):
-    monkeypatch.setattr(newton, "MAX_STEPS", 2)
+    monkeypatch.setattr(models, "MAX_STEPS", 2)
     with pytest.raises(ComputationError, match="did not converge in 2 steps"):
         cohort.glm("ill ~ age + sex", "binomial")
 
 
 def test_rows_that_change_between_steps_are_noticed(spread, sites, monkeypatch):
     rows = TRIAL[["id", "age", "dose"]]
-    cohort, check = spread(rows), newton.refuse_collinear
+    cohort, check = spread(rows), models.refuse_collinear
 
     def shrink(*arguments):
         sites[0].hold(cohort._clients[0], rows[:100])
         check(*arguments)
 
-    monkeypatch.setattr(newton, "refuse_collinear", shrink)
+    monkeypatch.setattr(models, "refuse_collinear", shrink)
     with pytest.raises(DataError, match="rows changed during glm"):
         cohort.glm("age ~ dose")

@@ -1,4 +1,4 @@
-"""Spells the cells of any type as text, in the same way for every format."""
+"""Spells cells of any type as text, or as IDs, in the same way for every format."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedexec.data.batches import is_text, to_mask
+from fedexec.data.batches import Batch, is_list, is_text, to_mask
 from fedexec.data.faults import Fault
 
 GARBLED = (
     "the file is not UTF-8, and its words are not those of Windows-1252 either. Name its encoding "
     "with --encoding, such as cp1250, or save it as UTF-8."
 )
+# As Excel saves a long number.
+_ROUNDED = r"^-?\d[.,]\d+[eE]\+\d+$"
 
 
 def not_ascii(text: pa.Array) -> np.ndarray:
@@ -49,3 +51,35 @@ def label_key(label: str) -> str:
 def wrong_kind(column: pa.Array, wanted: str) -> Fault:
     kind = "records" if pa.types.is_nested(column.type) else f"values of the type {column.type}"
     return Fault(f"it holds {kind}, which cannot be read as {wanted}. Change the spec's dtype.")
+
+
+def read_ids(batch: Batch, column: str, owner: str) -> pa.Array:
+    """Each row's ID, as it is written but for the spaces around it. A missing one is empty."""
+    cells = batch.column(column)
+    if is_list(cells):
+        raise Fault("it does not hold one ID in each row. Choose another.", column=column)
+    with batch.about(column):
+        ids = pc.utf8_trim_whitespace(to_text(cells)).fill_null("")
+    batch.refuse(
+        _is_rounded(cells, ids),
+        f"the {owner}'s ID is a long number that has lost digits, so that two may be the same. "
+        "Store IDs as text.",
+        column,
+    )
+    if batch.garbled:
+        batch.refuse(not_ascii(ids), GARBLED, column)
+    return ids
+
+
+def client_ids(batch: Batch, column: str) -> pa.Array:
+    ids = read_ids(batch, column, "client")
+    reason = "the client's ID is missing. Fill it in, or remove the row."
+    batch.refuse(to_mask(pc.equal(ids, "")), reason, column)
+    return ids
+
+
+def _is_rounded(cells: pa.Array, ids: pa.Array) -> np.ndarray:
+    if not pa.types.is_floating(cells.type):
+        return to_mask(pc.match_substring_regex(ids, _ROUNDED))
+    values = cells.to_numpy(zero_copy_only=False)
+    return np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)

@@ -2,29 +2,35 @@
 
 from __future__ import annotations
 
+import csv
 import dataclasses
 import functools
+import io
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from pyarrow import csv
+from pyarrow import csv as arrow_csv
 
 from fedexec.data.batches import Batch, batch_bytes
 from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, check_limit, quote, reading
 from fedexec.data.readers import grid
-from fedexec.data.readers.dialect import Dialect, sniff
 from fedexec.data.readers.text import TextFile
 from fedexec.data.request import Field
 
 # Stands in for a separator that is not one byte, which is all that Arrow takes.
 _STAND_IN = "\x1f"
 _QUOTED = r'"(?:[^"]|"")*"'
+# In order of precedence: a file cut by tabs or semicolons often has commas in its cells.
+_SEPARATORS = "\t;,|"
+_SEPARATOR_LINE = re.compile(r'"?sep=([\t -~])"?[\t;,]*(?:\r\n|\r|\n)', re.IGNORECASE)
+_ONE_COLUMN_OF_DECIMALS = re.compile(r"[^\r\n,]*[^\W\d][^\r\n,]*(?:[\r\n]+-?\d+(?:,\d+)?)+")
 
 
 def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> Iterator[Batch]:
@@ -63,7 +69,7 @@ def _read(
             first += lines
             if max(first.count(b"\n"), first.count(b"\r")) >= enough or len(first) > 2**22:
                 break
-        dialect = sniff(first, separator, options, grid.wanted_columns(options, fields))
+        dialect = _sniff(first, separator, options, grid.wanted_columns(options, fields))
         rows_before = dialect.layout.skip
         to_batch = functools.partial(
             grid.to_batch, layout=dialect.layout, options=options, mark=dialect.decimal_mark
@@ -94,7 +100,7 @@ def _read(
 
 
 def _whole_rows(
-    blocks: Iterable[bytes], dialect: Dialect, options: DataOptions
+    blocks: Iterable[bytes], dialect: _Dialect, options: DataOptions
 ) -> Iterator[bytes | None]:
     """Cuts text between rows. It ends with `None` at a row that is not properly quoted.
 
@@ -135,13 +141,13 @@ def _replace(text: bytes, pattern: str, replacement: str) -> bytes:
     return pc.replace_substring_regex(whole, pattern, replacement)[0].as_py()
 
 
-def _parse(block: bytes, dialect: Dialect, rows_before: int) -> tuple[pa.Table, np.ndarray, int]:
+def _parse(block: bytes, dialect: _Dialect, rows_before: int) -> tuple[pa.Table, np.ndarray, int]:
     """Returns the cells, their rows' numbers, and the number of the block's last row."""
     if dialect.padded:
         block = _replace(block, rf"({_QUOTED})| *(\x{ord(dialect.separator):02x}) *", r"\1\2")
     skipped, misshapen = [], []
 
-    def on_other_width(row: csv.InvalidRow) -> str:
+    def on_other_width(row: arrow_csv.InvalidRow) -> str:
         if re.fullmatch(rf'(?:[\s{re.escape(dialect.separator)}]|"")*', row.text):
             skipped.append(row.number - 1)
             return "skip"
@@ -154,16 +160,16 @@ def _parse(block: bytes, dialect: Dialect, rows_before: int) -> tuple[pa.Table, 
     lines = max(block.count(b"\n"), block.count(b"\r"))
     mostly_empty = lines * len(names) > 4 * len(block) + 2**22
     try:
-        table = csv.read_csv(
+        table = arrow_csv.read_csv(
             pa.BufferReader(block),
-            csv.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=names),
-            csv.ParseOptions(
+            arrow_csv.ReadOptions(use_threads=False, block_size=len(block) + 1, column_names=names),
+            arrow_csv.ParseOptions(
                 delimiter=dialect.separator,
                 newlines_in_values=True,
                 ignore_empty_lines=mostly_empty,
                 invalid_row_handler=on_other_width,
             ),
-            csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
         )
     except pa.ArrowInvalid as error:
         if not misshapen:
@@ -178,3 +184,93 @@ def _parse(block: bytes, dialect: Dialect, rows_before: int) -> tuple[pa.Table, 
         ) from error
     count = table.num_rows + len(skipped)
     return table, rows_before + 1 + np.delete(np.arange(count), skipped), rows_before + count
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    """How a file is written.
+
+    Attributes:
+        padded: A space follows each separator, and is not part of the cell.
+        start: The number of bytes above the data.
+    """
+
+    separator: str
+    padded: bool
+    decimal_mark: str
+    layout: grid.Layout
+    start: int
+
+
+def _sniff(block: bytes, separator: str | None, options: DataOptions, wanted: set[str]) -> _Dialect:
+    text = block.decode()
+    declared = _SEPARATOR_LINE.match(text)
+    hidden = 0
+    if declared:
+        # Emptied rather than removed, so that the rows below keep their numbers.
+        hidden, text = declared.end() - 1, "\n" + text[declared.end() :]
+    separator = separator or (declared[1] if declared else _separator(text, options))
+    head, ends = _head(text, separator, options)
+    layout = grid.find_layout(head, options, wanted)
+    first = max(layout.skip - 1, 0)
+    line = text[ends[first] : ends[first + 1]] if head else ""
+    padded = (
+        separator.strip(" ") != ""
+        and separator in line
+        and line.count(f"{separator} ") == line.count(separator)
+    )
+    if 0 < layout.skip < len(head) and len(layout.names) == layout.width - 1:
+        # R's write.table quotes its rows' names, and gives them no place in the header.
+        below = text[ends[layout.skip] : ends[layout.skip + 1]]
+        if line.count('"') == 2 * len(layout.names) and below.startswith(f'"1"{separator}'):
+            layout = dataclasses.replace(layout, names=["", *layout.names])
+    start = hidden + len(text[: ends[layout.skip]].encode())
+    return _Dialect(separator, padded, _decimal_mark(head[layout.skip :], separator), layout, start)
+
+
+def _head(text: str, separator: str, options: DataOptions) -> tuple[list[list[str]], list[int]]:
+    """The first rows, and the places in the text at which they begin and end."""
+    lines = io.StringIO(text, newline="")
+    reader = csv.reader(
+        iter(lines.readline, ""), delimiter=separator, skipinitialspace=separator != " "
+    )
+    rows, ends = [], [0]
+    try:
+        for row in itertools.islice(reader, grid.HEAD_ROWS + (options.csv_header_row or 0)):
+            rows.append(row)
+            ends.append(lines.tell())
+    except csv.Error:
+        pass  # The rows above a vast cell will do, and the parser judges the rest.
+    return rows, ends
+
+
+def _separator(text: str, options: DataOptions) -> str:
+    given = grid.given_columns(options)
+
+    def merit(separator: str) -> tuple[bool, float]:
+        head = _head(text, separator, options)[0][(options.csv_header_row or 1) - 1 :]
+        width = grid.usual_width(head)
+        if width < 2:
+            return False, 0
+        if given is not None:
+            return width == len(given), _share(head, width)
+        return not grid.is_data(head[grid.header_index(head)]), _share(head, width)
+
+    present = [separator for separator in _SEPARATORS if separator in text[: 2**16]]
+    if len(present) == 1 and present != [","]:
+        return present[0] if merit(present[0])[1] > 0.5 else ","
+    best = max(present, key=merit, default=",")
+    one_column = _ONE_COLUMN_OF_DECIMALS.fullmatch(text[: 2**12].rstrip(",\r\n"))
+    return ";" if best == "," and one_column and given is None else best
+
+
+def _share(head: grid.Rows, width: int) -> float:
+    rows = [row for row in head if any(row)]
+    return sum(len(row) == width for row in rows) / len(rows)
+
+
+def _decimal_mark(body: grid.Rows, separator: str) -> str:
+    if separator == ",":
+        return "."
+    # Semicolons come from places where 1.234 is more than a thousand.
+    return grid.decimal_mark(body, "" if separator == ";" else ".")

@@ -1,4 +1,4 @@
-"""What a loader returns: arrays, a data frame or a `tf.data.Dataset`."""
+"""Rows that are in memory or come through `tf.data`: what a loader returns, and parsed records."""
 
 from __future__ import annotations
 
@@ -14,7 +14,6 @@ from fedexec._tff import tf
 from fedexec.concurrency import cancellation
 from fedexec.data.batches import Batch, Header, from_numpy, from_objects, rows_per_batch
 from fedexec.data.faults import Fault
-from fedexec.data.readers.tensors import from_tensor, in_batches
 from fedexec.data.request import KERAS_NAMES, Field
 
 
@@ -82,3 +81,40 @@ def _to_column(name: str, values: Any) -> pa.Array:
     if not array.ndim:
         raise Fault("it is one value, not one for each example.", column=name)
     return from_numpy(array)
+
+
+def iterate(dataset: tf.data.Dataset) -> Iterator[Any]:
+    options = tf.data.Options()
+    # The graph that waits for these rows may hold every thread of the shared pool.
+    options.threading.private_threadpool_size = 1
+    options.autotune.enabled = False
+    return iter(dataset.with_options(options))
+
+
+def in_batches(examples: tf.data.Dataset) -> Iterator[Any]:
+    """Yields the examples' structure, with an Arrow column in the place of each tensor."""
+    first = next(iterate(examples), None)
+    if first is None:
+        return
+    leaves = tf.nest.flatten(first)
+    specs = tf.nest.flatten(examples.element_spec)
+    if any(spec.shape.rank is None for spec in specs):
+        examples = examples.map(lambda *parts: _with_ranks_of(first, parts))
+    size = rows_per_batch(sum(from_tensor(leaf[tf.newaxis]).nbytes for leaf in leaves))
+    uniform = all(spec.shape.is_fully_defined() for spec in specs)
+    for batch in iterate(examples.batch(size) if uniform else examples.ragged_batch(size)):
+        yield tf.nest.map_structure(from_tensor, batch)
+
+
+def _with_ranks_of(model: Any, example: Any) -> Any:
+    pairs = zip(tf.nest.flatten(example), tf.nest.flatten(model))
+    leaves = [tf.ensure_shape(leaf, [None] * known.shape.rank) for leaf, known in pairs]
+    return tf.nest.pack_sequence_as(model, leaves)
+
+
+def from_tensor(tensor: Any) -> pa.Array:
+    """One row for each index of the first axis."""
+    if isinstance(tensor, tf.RaggedTensor):
+        starts = tensor.row_splits.numpy().astype("int64")
+        return pa.LargeListArray.from_arrays(starts, from_tensor(tensor.values))
+    return from_numpy(tensor.numpy())

@@ -16,8 +16,8 @@ from fedexec.data.batches import Batch, name_key, with_late_columns
 from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, quote
 from fedexec.data.readers import formats
+from fedexec.data.readers.formats import as_text, is_stray, require_inside
 from fedexec.data.request import Field
-from fedexec.data.sources.entries import as_text, is_stray, require_inside
 
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _REFUSED = {

@@ -17,7 +17,7 @@ from fedexec.concurrency import cancellation
 from fedexec.data.batches import BATCH_BYTES, Batch, name_key, rows_per_batch, wanted_keys
 from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, Unread, check_limit, reading
-from fedexec.data.readers.tensors import from_tensor, iterate
+from fedexec.data.readers.in_memory import from_tensor, iterate
 from fedexec.data.request import Field
 from fedexec.limits import Limits
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 from pathlib import Path
 
 from fedexec.data.data_options import FILE_OPTIONS, DataOptions
-from fedexec.data.dictionary.file import DictionaryFile
-from fedexec.data.dictionary.source import DescribedSource
+from fedexec.data.dictionary import DictionaryFile
 from fedexec.data.faults import located
 from fedexec.data.readers import formats
+from fedexec.data.readers.formats import is_table
 from fedexec.data.readers.grid import given_columns
-from fedexec.data.sources.entries import is_table
-from fedexec.data.sources.folder import Folder
-from fedexec.data.sources.single_file import SingleFile
+from fedexec.data.sources.described import DescribedSource
+from fedexec.data.sources.files import Folder, SingleFile
 from fedexec.data.sources.source import Source
 from fedexec.errors import ArgumentError
 

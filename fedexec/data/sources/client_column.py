@@ -13,15 +13,14 @@ import pyarrow.compute as pc
 
 from fedexec.concurrency import cancellation
 from fedexec.data.batches import Batch, Header, merged, to_mask
-from fedexec.data.consistent_read import read_steadily
-from fedexec.data.convert.ids import client_ids
+from fedexec.data.consistent_read import Snapshot, read_steadily
+from fedexec.data.convert.spelling import client_ids
 from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import located
+from fedexec.data.readers.formats import as_text
 from fedexec.data.request import Field
-from fedexec.data.snapshots import Snapshot
-from fedexec.data.sources.entries import as_text
+from fedexec.data.sources.files import data_table
 from fedexec.data.sources.source import Catalogue, Table, has_changed, require_train, unknown_client
-from fedexec.data.sources.stored import data_table
 from fedexec.errors import DataError, facts
 
 # What Arrow keeps for each column of a batch, beside its values.

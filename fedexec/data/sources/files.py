@@ -1,24 +1,29 @@
-"""A folder with one entry for each client."""
+"""Clients that are files: a folder with one entry for each, or a single file that is one."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import functools
+import itertools
+import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedexec.data.consistent_read import Snapshot
 from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, located
 from fedexec.data.readers import formats
+from fedexec.data.readers.formats import as_text, is_stray, is_table, list_entries, require_inside
+from fedexec.data.readers.images import ImageFolder
 from fedexec.data.readers.json_records import read_metadata
-from fedexec.data.snapshots import Snapshot
-from fedexec.data.sources.entries import as_text, is_table, list_entries, require_inside
-from fedexec.data.sources.sizes import stored_bytes
+from fedexec.data.readers.parts import PartsFolder
 from fedexec.data.sources.source import Catalogue, Table, has_changed, require_train, unknown_client
-from fedexec.data.sources.stored import file_table, folder_table
+
+# A guess is not worth a walk through a million images.
+_MOST_FILES = 10_000
 
 
 @dataclass(frozen=True)
@@ -66,9 +71,9 @@ class Folder:
             self._require_inside(path)
             around = self._watch(client_id, names, Snapshot([] if path == entry else [entry]))
             if path.is_dir():
-                table = folder_table(path, name, self._root, self._options)
+                table = _folder_table(path, name, self._root, self._options)
             else:
-                table = file_table(path, name, self._options)
+                table = _file_table(path, name, self._options)
         return dataclasses.replace(table, is_current=lambda: around() and not has_changed(table))
 
     def metadata(self, client_id: str) -> Table | None:
@@ -138,9 +143,106 @@ class Folder:
         snapshot = Snapshot([self._root])
         entries = list_entries(self._root)
         root = self._root
-        catalogue = Catalogue.of(entries, lambda client_id: stored_bytes(root, entries[client_id]))
+        catalogue = Catalogue.of(entries, lambda client_id: _stored_bytes(root, entries[client_id]))
         return _Listing(snapshot, entries, catalogue)
 
 
 def _is_json(path: Path) -> bool:
     return path.suffix.lower() == ".json" and not path.is_dir()
+
+
+class SingleFile:
+    def __init__(self, path: Path, options: DataOptions, name: str | None) -> None:
+        self._path = path
+        self._options = options
+        self._stem = formats.split_extension(path.name)[0]
+        self._catalogue = Catalogue.of([name or as_text(self._stem)])
+
+    def catalogue(self) -> Catalogue:
+        return self._catalogue
+
+    def splits(self, client_id: str) -> Sequence[str]:
+        return ["train"]
+
+    def table(self, client_id: str, split: str) -> Table:
+        self._require_known(client_id)
+        with located(client_id, as_text(self._path.name)):
+            require_train(split)
+            return data_table(self._path, self._options)
+
+    def metadata(self, client_id: str) -> Table | None:
+        self._require_known(client_id)
+        path = self._path.with_name(f"{self._stem}.json")
+        if path == self._path or not path.is_file():
+            return None
+        require_inside(path, path.parent.resolve(), as_text(path.name))
+        read = functools.partial(read_metadata, path, self._options)
+        return Table(as_text(path.name), read, Snapshot([path]).is_current)
+
+    def _require_known(self, client_id: str) -> None:
+        if client_id not in self._catalogue.ids:
+            raise unknown_client(client_id)
+
+
+def data_table(path: Path, options: DataOptions) -> Table:
+    """The table that `--data` itself is. A file is CSV unless its extension says otherwise."""
+    name = as_text(path.name)
+    if path.is_dir():
+        return _folder_table(path.resolve(), name, path.resolve(), options)
+    return _file_table(path, name, options, formats.DELIMITED)
+
+
+def _file_table(path: Path, name: str, options: DataOptions, default: str | None = None) -> Table:
+    read = functools.partial(formats.read, path, formats.reader_for(path, default), options)
+    return Table(name, read, Snapshot([path, *formats.catalogs(path)]).is_current)
+
+
+def _folder_table(path: Path, name: str, root: Path, options: DataOptions) -> Table:
+    kind = PartsFolder if _holds_parts(path) else ImageFolder
+    if kind is ImageFolder and options.dictionary is not None:
+        raise Fault(
+            "it is no table, and a site with a dictionary serves only tables. Serve images from a "
+            "worker without --dictionary."
+        )
+    folder = kind(path, root, options)
+    snapshot = Snapshot(folder.paths)
+    if kind(path, root, options).paths != folder.paths:
+        return Table(name, folder.read, lambda: False)
+    return Table(name, folder.read, snapshot.is_current, len(snapshot))
+
+
+def _holds_parts(path: Path) -> bool:
+    """Whether it has tables and no images, beside which a table would be an annotation."""
+    found = False
+    for parent, folders, names in os.walk(path):
+        if "_delta_log" in folders or "_temporary" in folders:
+            return True
+        folders[:] = [name for name in folders if not is_stray(name)]
+        files = [name for name in names if not is_stray(name)]
+        if any(map(formats.is_image, files)) or any(_is_label_link(parent, n) for n in folders):
+            return False
+        found = found or any(formats.is_known(n) or n.startswith("part-") for n in files)
+    return found
+
+
+def _is_label_link(parent: str, name: str) -> bool:
+    return "=" not in name and os.path.islink(os.path.join(parent, name))
+
+
+def _stored_bytes(root: os.PathLike, names: Iterable[str]) -> int:
+    """The size of some files and folders. What cannot be seen counts as empty."""
+    total = 0
+    for name in names:
+        for file in itertools.islice(_files(os.path.join(root, name)), _MOST_FILES):
+            with contextlib.suppress(OSError):
+                total += os.stat(file).st_size
+    return total
+
+
+def _files(path: str) -> Iterator[str]:
+    if not os.path.isdir(path):
+        yield path
+        return
+    for parent, folders, names in os.walk(path):
+        folders.sort()
+        yield from (os.path.join(parent, name) for name in sorted(names))

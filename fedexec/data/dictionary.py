@@ -1,4 +1,4 @@
-"""A dictionary's JSON form. Nothing in it is guessed, since it also decides what can be read."""
+"""A site's dictionary: what its columns mean, and which can be read. Nothing in it is guessed."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from pydantic import (
 from fedexec.data.batches import name_key
 from fedexec.data.convert.dates import is_whole_date
 from fedexec.data.convert.levels import level_key
-from fedexec.operator_file import once_each, parse_versioned
+from fedexec.errors import PolicyError
+from fedexec.operator_file import OperatorFile, once_each, parse_versioned
 from fedexec.validation import Items, Model, Number, must_be
 
 VERSION = 1
@@ -29,6 +30,7 @@ _KEYS = {
     "date": ("format",),
     "text": (),
 }
+_CLOSED = "The site's dictionary is wrong, so none of its data can be read until it is fixed."
 
 
 def _is_text(text: Any) -> bool:
@@ -132,3 +134,24 @@ class Dictionary(Model):
                 raise ValueError(f"{name!r} is the person's, which no study may read: remove it")
             columns[name_key(name)] = column.model_copy(update={"name": name, "source": source})
         return columns
+
+
+class DictionaryFile(OperatorFile[Dictionary]):
+    def __init__(self, path: str, client_column: str | None) -> None:
+        self._client_column = client_column
+        super().__init__(path, self._checked, "dictionary", _CLOSED)
+
+    def still_is(self, dictionary: Dictionary) -> bool:
+        try:
+            return self.current() is dictionary
+        except PolicyError:
+            return False
+
+    def _checked(self, content: bytes) -> Dictionary:
+        dictionary = Dictionary.parse(content)
+        if dictionary.person and name_key(dictionary.person) == name_key(self._client_column or ""):
+            raise ValueError(
+                "its person is the --client-column, whose values coordinators see: cut the file "
+                "by another column"
+            )
+        return dictionary

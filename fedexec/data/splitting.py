@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
+import csv
 import math
 import os
 import shutil
+import zipfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow import parquet
 
-from fedexec.data.batches import Batch, from_objects, name_key, plain
+from fedexec.data.batches import Batch, from_objects, is_bytes, is_text, name_key, plain
 from fedexec.data.consistent_read import read_steadily
-from fedexec.data.convert import cells, numerals
-from fedexec.data.convert.ids import client_ids
-from fedexec.data.convert.spelling import GARBLED, to_text
+from fedexec.data.convert import cells, numerals, shapes
+from fedexec.data.convert.spelling import GARBLED, client_ids, to_text
 from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, located, quote
 from fedexec.data.readers import formats
+from fedexec.data.readers.formats import is_stray, is_table
 from fedexec.data.readers.parts import PartsFolder
 from fedexec.data.sources.choose import check_file_options
-from fedexec.data.sources.entries import is_stray, is_table
+from fedexec.data.sources.files import data_table
 from fedexec.data.sources.source import Table
-from fedexec.data.sources.stored import data_table
-from fedexec.data.tools import partition
-from fedexec.data.tools.profiles import profile
-from fedexec.data.tools.writers import writer_for
+from fedexec.data.survey import profile
 from fedexec.errors import ArgumentError, DataError
 
 _LONGEST_NAME_BYTES = 255
@@ -76,7 +77,7 @@ def split(options: DataOptions, plan: Plan, out: Path) -> dict[str, dict[str, in
         None, lambda: data_table(path, options), lambda t: _read_whole(t, plan.client_column)
     )
     random = np.random.default_rng(plan.seed)
-    extension, write = writer_for(_reader(path, options))
+    extension, write = _writer_for(_reader(path, options))
     with located(None, path.name):
         table = _with_decimal_points(whole, plan.client_column)
         ids, owners = _deal(whole, plan, extension, random)
@@ -84,7 +85,7 @@ def split(options: DataOptions, plan: Plan, out: Path) -> dict[str, dict[str, in
         raise ArgumentError(
             f"{len(ids)} clients are too few for {plan.sites} sites. Lower --sites."
         )
-    rows = partition.rows_by_owner(owners)
+    rows = _rows_by_owner(owners)
     order = np.arange(len(ids)) if plan.clients else random.permutation(len(ids))
     sites = dict(zip(_numbered("site", plan.sites), np.array_split(order, plan.sites)))
     try:
@@ -171,16 +172,14 @@ def _deal(
     if count < clients:
         raise ArgumentError(f"{count} rows are too few for {clients} clients. Lower --clients.")
     if plan.label is None or plan.alpha is None:
-        return _numbered("client", clients), partition.evenly(count, clients, random)
+        return _numbered("client", clients), _evenly(count, clients, random)
     try:
         names = pc.utf8_trim_whitespace(to_text(whole.column(plan.label))).fill_null("")
     except Fault as fault:
         fault.column = plan.label
         raise
     labels = names.dictionary_encode().indices.to_numpy()
-    return _numbered("client", clients), partition.with_label_skew(
-        labels, clients, plan.alpha, random
-    )
+    return _numbered("client", clients), _with_label_skew(labels, clients, plan.alpha, random)
 
 
 def _is_file_name(name: str) -> bool:
@@ -190,3 +189,62 @@ def _is_file_name(name: str) -> bool:
 
 def _numbered(kind: str, count: int) -> list[str]:
     return [f"{kind}-{number:0{len(str(count))}}" for number in range(1, count + 1)]
+
+
+def _evenly(rows: int, clients: int, random: np.random.Generator) -> np.ndarray:
+    return random.permutation(rows) % clients
+
+
+def _with_label_skew(
+    labels: np.ndarray, clients: int, alpha: float, random: np.random.Generator
+) -> np.ndarray:
+    """Draws the clients' shares of each label from a symmetric Dirichlet distribution."""
+    owners = np.empty(len(labels), np.int64)
+    for rows in _rows_by_owner(labels):
+        counts = random.multinomial(len(rows), random.dirichlet(np.full(clients, alpha)))
+        owners[rows] = random.permutation(np.repeat(np.arange(clients), counts))
+    # A client without rows could not train, so each takes one from the largest.
+    sizes = np.bincount(owners, minlength=clients)
+    held = _rows_by_owner(owners)
+    for empty in np.flatnonzero(sizes == 0):
+        largest = sizes.argmax()
+        sizes[largest] -= 1
+        owners[held[largest][sizes[largest]]] = empty
+    return owners
+
+
+def _rows_by_owner(owners: np.ndarray) -> list[np.ndarray]:
+    """For each number from 0, the positions that have it, in order."""
+    return np.split(owners.argsort(kind="stable"), np.bincount(owners).cumsum()[:-1])
+
+
+def _writer_for(reader: str) -> tuple[str, Callable[[pa.Table, Path], None]]:
+    """The extension and the function for rows that came from a reader."""
+    if reader in formats.GRIDS:
+        return ".csv", _write_csv
+    return (".npz", _write_npz) if reader == "npz" else (".parquet", _write_parquet)
+
+
+def _write_csv(table: pa.Table, path: Path) -> None:
+    # Arrow's writer would put every cell in quotes, the numbers too.
+    with open(path, "x", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(table.column_names)
+        writer.writerows(zip(*(column.to_pylist() for column in table.columns)))
+
+
+def _write_npz(table: pa.Table, path: Path) -> None:
+    # np.savez would take an array named "file" for its own argument.
+    with zipfile.ZipFile(path, "x") as archive:
+        for name, column in zip(table.column_names, table.columns):
+            nested = shapes.unnest(plain(column))
+            values = nested.values.to_numpy(zero_copy_only=False)
+            if is_text(nested.values) or is_bytes(nested.values):
+                values = values.astype(str if is_text(nested.values) else bytes)
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, values.reshape(len(column), *nested.shapes[0]), allow_pickle=False)
+
+
+def _write_parquet(table: pa.Table, path: Path) -> None:
+    with open(path, "xb") as file:
+        parquet.write_table(table.replace_schema_metadata(), file)

@@ -55,7 +55,9 @@ class PeopleRows:
         return cls(joined, cls.everyone(parts))
 
 
-def sound_parts(count: int, attempt: Callable[[int, int], T], failures: list[str]) -> Iterator[T]:
+def readable_parts(
+    count: int, attempt: Callable[[int, int], T], failures: list[str]
+) -> Iterator[T]:
     """Halves a range of rows until each part can be read, or is one row that cannot."""
     waiting = [(0, count)] if count else []
     while waiting:
@@ -80,7 +82,7 @@ def log_left_out(failures: Sequence[str], client_id: str) -> None:
         logging.warning(message, len(failures), client_id, printable(failures[0]))
 
 
-def sound_examples(table: Table, request: Request, client_id: str) -> PeopleRows:
+def readable_examples(table: Table, request: Request, client_id: str) -> PeopleRows:
     whole = request.replace(holdout=None, holdout_by=None)
 
     def convert(batch: Batch, rows_before: int) -> PeopleRows:
@@ -94,7 +96,7 @@ def sound_examples(table: Table, request: Request, client_id: str) -> PeopleRows
     return PeopleRows.join(request.fields, parts)
 
 
-def sound_columns(table: Table, wanted: Sequence[Wanted], client_id: str) -> Columns:
+def readable_columns(table: Table, wanted: Sequence[Wanted], client_id: str) -> Columns:
     def check(batch: Batch, rows_before: int) -> Batch:
         batch = dataclasses.replace(batch, people=holdout.people_of(batch, client_id, rows_before))
         read_columns(dataclasses.replace(table, read=lambda _: iter([batch])), wanted, client_id)
@@ -116,7 +118,7 @@ def _converted(
         def attempt(start: int, end: int) -> U:
             return step(_rows_of(batch, start, end), start)
 
-        return sound_parts(len(batch.rows), attempt, failures)
+        return readable_parts(len(batch.rows), attempt, failures)
 
     def translated(batch: Batch, translate: Callable[[Batch], Batch]) -> Iterator[Batch]:
         return in_parts(batch, lambda part, _: translate(part))

@@ -1,1 +1,0 @@
-"""The operator's tools: checking data, and splitting it."""

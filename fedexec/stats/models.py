@@ -1,0 +1,201 @@
+"""Generalised linear models, and Cox's with Efron's ties. Both are fitted by Newton's method."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedexec.errors import ArgumentError, ComputationError, DataError
+from fedexec.site_stats.expressions import Expression
+from fedexec.site_stats.request import FAMILIES
+from fedexec.site_stats.survival import at_risk, efron
+from fedexec.stats.fit import Fit
+from fedexec.stats.formulas import INTERCEPT, Formula
+from fedexec.stats.query import Query
+
+_RATIOS = {"binomial": "odds ratio", "poisson": "rate ratio"}
+NO_EVENTS = "The cohort has no events."
+MAX_STEPS = 60
+# The square of the step that is left, in standard errors.
+_SETTLED = 1e-14
+# The share of a term's variance that the terms before it must leave unexplained.
+_LEAST_OWN_VARIANCE = 1e-11
+# With separation, the information along the step falls towards nothing.
+_LEAST_INFORMATION = 1e-9
+
+
+def fit_glm(query: Query, text: Any, family: Any) -> Fit:
+    if family not in FAMILIES:
+        raise ArgumentError(f"family must be one of {', '.join(FAMILIES)}, not {family!r}.")
+    formula = Formula(text, query.kinds)
+    if formula.response is None:
+        raise ArgumentError('The formula needs a response, as in "ill ~ age + sex".')
+    query = query.needing(formula.response, *formula.parts)
+    terms = formula.terms(query)
+    names, values, size = list(terms), list(terms.values()), len(terms)
+    # The intercept, which comes first, makes up for the centring of the others.
+    centres = np.zeros(size)
+    if names[0] == INTERCEPT:
+        centres[1:] = query.means(values)[0, 1:]
+    fields = {"outcome": formula.response, "offset": formula.offset, "family": family}
+
+    def at(coefficients: np.ndarray, is_start: bool = False) -> _Point:
+        sums = query.ask("glm", [is_start, *centres, *coefficients], values=values, **fields)
+        return _Point(sums[0], sums[1 : 1 + size], sums[1 + size :].reshape(size, size))
+
+    guess = at(np.zeros(size), is_start=True)
+    rows = query.counts[1]
+    if rows <= size:
+        raise DataError(f"{size} terms need more than the cohort's {rows} complete rows.")
+    refuse_collinear(guess.information, np.diag(guess.information), names)
+    start = guess.step()
+    point, scale = at(start), 1.0
+    if family == "gaussian":  # The start is the answer, and one step takes out its rounding.
+        found = start + point.step()
+        squares = max(-2 * point.likelihood - point.step() @ point.gradient, np.finfo(float).tiny)
+        likelihood = -rows / 2 * (np.log(2 * np.pi * squares / rows) + 1)
+        scale = squares / (rows - size)
+    else:
+        found, point = _maximise(at, start, point, guess.information, names)
+        likelihood = point.likelihood
+    uncentre = np.eye(size)
+    uncentre[0] -= centres
+    covariance = scale * uncentre @ _inverse(point.information) @ uncentre.T
+    title = f"{family.capitalize()} model {text}"
+    return Fit(
+        title, names, uncentre @ found, covariance, likelihood, query.counts, _RATIOS.get(family)
+    )
+
+
+def fit_cox(
+    query: Query, text: Any, duration: Expression, event: Expression, strata: str | None
+) -> Fit:
+    formula = Formula(text, query.kinds)
+    if formula.response is not None or formula.offset != 0:
+        raise ArgumentError('cox takes only a right-hand side, without offset, as in "age + sex".')
+    group = None if strata == "client" else strata
+    if group is not None:
+        query.levels(group, "strata")
+    needed = [duration, event, *formula.parts, *([["column", group]] if group else [])]
+    query = query.needing(*needed, outcome=duration, event=event)
+    # The baseline hazard stands for an intercept, so a category loses its first level.
+    _, *terms = formula.terms(query, force_intercept=True).items()
+    if not terms:
+        raise ArgumentError("cox needs at least one term.")
+    names, values, size = [name for name, _ in terms], [value for _, value in terms], len(terms)
+    *centres, events = query.means([*values, event])[0]
+    if not events:
+        raise DataError(NO_EVENTS)
+    times = np.empty(0) if strata == "client" else query.distinct([duration])[0]
+    event_sums = None
+
+    def halves(coefficients: np.ndarray) -> tuple[Any, ...]:
+        """The likelihood, its gradient, and two matrices whose difference is the information."""
+        nonlocal event_sums
+        if strata == "client":
+            sums = query.ask("own_cox", [*centres, *coefficients], values=values)
+            return (sums[0], sums[1 : 1 + size], *sums[1 + size :].reshape(2, size, size))
+        parameters = [*centres, *coefficients, *times]
+        cells = query.ask("risk_sets", parameters, values=values, group=group, length=len(times))
+        if event_sums is None:  # The first coefficients are 0, so every risk is 1.
+            event_sums = cells[:, :, 1, 2 : 2 + size].sum((0, 1))
+        log_risk, mean, second, outer = map(sum, zip(*(_stratum(each, size) for each in cells)))
+        return coefficients @ event_sums - log_risk, event_sums - mean, second, outer
+
+    def at(coefficients: np.ndarray) -> _Point:
+        with np.errstate(all="ignore"):
+            likelihood, gradient, second, outer = halves(coefficients)
+            return _Point(likelihood, gradient, second - outer)
+
+    likelihood, gradient, second, outer = halves(np.zeros(size))
+    first = _Point(likelihood, gradient, second - outer)
+    refuse_collinear(first.information, np.diag(second), names)
+    found, point = _maximise(at, np.zeros(size), first, first.information, names)
+    title = f"Cox model {text}" + (f", stratified by {strata}" if strata else "")
+    covariance = _inverse(point.information)
+    return Fit(title, names, found, covariance, point.likelihood, query.counts, "hazard ratio")
+
+
+def _stratum(cells: np.ndarray, size: int) -> tuple[Any, ...]:
+    taken, squares = efron(cells[..., : 2 + size]), cells[..., 2 + size :]
+    second = np.zeros((size, size))
+    second[np.triu_indices(size)] = (
+        taken.shares[0] @ at_risk(squares) - taken.shares[1] @ squares[:, 1]
+    )
+    return taken.log_risk, taken.mean, second + np.triu(second, 1).T, taken.outer
+
+
+class _Point(NamedTuple):
+    likelihood: float
+    gradient: np.ndarray
+    information: np.ndarray
+
+    def step(self) -> np.ndarray:
+        return _inverse(self.information) @ self.gradient
+
+
+def _inverse(matrix: np.ndarray) -> np.ndarray:
+    """Scaled first, since terms come in any unit."""
+    scale = np.sqrt(np.maximum(np.diag(matrix), 1e-300))
+    scales = np.outer(scale, scale)
+    return np.linalg.pinv(matrix / scales, 1e-15, hermitian=True) / scales
+
+
+def refuse_collinear(information: np.ndarray, sizes: np.ndarray, names: Sequence[str]) -> None:
+    """`sizes` is each term's own second moment, against which rounding is judged."""
+    if not np.isfinite(information).all():
+        raise ComputationError("The model's terms are too large to square. Rescale them.")
+    left = information.copy()
+    for index, name in enumerate(names):
+        if left[index, index] <= _LEAST_OWN_VARIANCE * sizes[index]:
+            before = information[:index, :index]
+            weights = _inverse(before) @ information[:index, index] if index else np.empty(0)
+            shares = np.abs(weights) * np.sqrt(np.diag(before))
+            others = [n for n, share in zip(names, shares) if share > 1e-5 * sizes[index] ** 0.5]
+            cause = f"follows from {', '.join(others)}" if others else "does not vary"
+            raise ComputationError(
+                f"The terms are collinear: in the cohort's complete rows, {name} {cause}. Leave "
+                "it out."
+            )
+        left -= np.outer(left[index], left[index]) / left[index, index]
+
+
+def _maximise(
+    at: Callable[[np.ndarray], _Point],
+    start: np.ndarray,
+    point: _Point,
+    usual: np.ndarray,
+    names: Sequence[str],
+) -> tuple[np.ndarray, _Point]:
+    """`point` is `at(start)`, and `usual` the information where no row is certain."""
+    best, step = start, point.step() if _is_finite(point) else None
+    for _ in range(MAX_STEPS):
+        if step is None:
+            break
+        if step @ point.information @ step < _LEAST_INFORMATION * (step @ usual @ step):
+            moves = np.abs(step) * np.sqrt(np.diag(usual))
+            moving = [name for name, move in zip(names, moves) if move > 0.01 * moves.max()]
+            moving = [name for name in moving if name != INTERCEPT] or moving
+            raise ComputationError(
+                "The model has no finite answer, because of separation: some outcomes are "
+                f"predicted perfectly, and {', '.join(moving)} would grow without end. Leave the "
+                "term out, or merge its levels."
+            )
+        if point.step() @ point.gradient <= _SETTLED:
+            return best + step, point
+        tried = at(best + step)
+        slack = 1e-9 * (1 + abs(point.likelihood))
+        if _is_finite(tried) and tried.likelihood >= point.likelihood - slack:
+            best, point, step = best + step, tried, tried.step()
+        else:
+            step = step / 2
+    raise ComputationError(
+        f"The model did not converge in {MAX_STEPS} steps. Look for outliers and nearly collinear "
+        "terms, or use fewer terms."
+    )
+
+
+def _is_finite(point: _Point) -> bool:
+    return all(np.isfinite(part).all() for part in point)
