@@ -5,15 +5,13 @@ import sys
 
 import numpy as np
 import pandas as pd
+import pyreadstat
 import pytest
 import tensorflow as tf
 
 from fedexec.cli.main import main
-from fedexec.data.readers import labelled
+from fedexec.data.readers import labelled, labelled_parser
 from tests.data.reading import open_site, read, read_file, refused, write
-
-pyreadstat = pytest.importorskip("pyreadstat")
-pytestmark = pytest.mark.slow  # Each read starts a Python.
 
 FRAME = pd.DataFrame(
     {
@@ -23,7 +21,15 @@ FRAME = pd.DataFrame(
         "town": ["Köln", "Ulm", "", "Ulm"],
     }
 )
+FILES = ["c.dta", "c.sav", "c.zsav", "c.xpt"]
 LABELS = {"sex": {1: "male", 2: "female"}}
+
+
+@pytest.fixture(autouse=True)
+def parser(request, monkeypatch):
+    """Only the slow tests start a Python for each read, as a worker does."""
+    if not request.node.get_closest_marker("slow"):
+        monkeypatch.setattr(labelled, "_parse_apart", labelled_parser._parse)
 
 
 def write_labelled(path):
@@ -43,7 +49,8 @@ def write_labelled(path):
     return path
 
 
-@pytest.mark.parametrize("name", ["c.dta", "c.sav", "c.zsav", "c.xpt"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FILES)
 def test_numbers_dates_text_and_missing_codes(tmp_path, name):
     spec = {"sex": tf.int32, "age": tf.float32, "day": tf.int32, "town": tf.string}
     found = read_file(write_labelled(tmp_path / name), spec, missing="drop")
@@ -132,6 +139,7 @@ def test_yes_is_true_whatever_its_code(tmp_path):
         assert list(site.table("c", {"ill": "boolean"})["ill"]) == [1, 0]
 
 
+@pytest.mark.slow
 def test_labels_survive_being_cut_into_clients(tmp_path):
     path = write_labelled(tmp_path / "all.sav")
     flags = ["--out", str(tmp_path / "out"), "--sites", "1", "--client-column", "sex"]
@@ -147,7 +155,7 @@ def test_an_export_beside_its_original_is_refused(tmp_path):
         read(open_site(tmp_path), "c", {"age": tf.int32})
 
 
-@pytest.mark.parametrize("name", ["c.dta", "c.sav", "c.zsav", "c.xpt"])
+@pytest.mark.parametrize("name", [pytest.param(FILES[0], marks=pytest.mark.slow), *FILES[1:]])
 def test_a_file_that_cannot_be_read_says_why(tmp_path, monkeypatch, name):
     path, spec = write_labelled(tmp_path / name), {"sex": tf.int32}
     with refused("expanded_bytes"):
@@ -160,6 +168,7 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, monkeypatch, name):
         read_file(path, spec)
 
 
+@pytest.mark.slow
 def test_a_crash_of_the_parser_is_an_error(tmp_path, monkeypatch):
     no_core = "import os, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))"
     monkeypatch.setattr(labelled, "_PARSER", f"{no_core}; os.kill(os.getpid(), 11)")

@@ -31,6 +31,13 @@ _PARSER = (
 def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> Iterator[Batch]:
     if importlib.util.find_spec("pyreadstat") is None:
         raise Fault("files of Stata, SPSS and SAS need a library. Run: pip install pyreadstat")
+    table = _parse_apart(path, options, fields)
+    step = rows_per_batch(table.nbytes // max(1, table.num_rows), table.num_columns)
+    for start in range(0, max(1, table.num_rows), step):
+        yield Batch.following(start, table.slice(start, step))
+
+
+def _parse_apart(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> pa.Table:
     columns = None if fields is None else [name for field in fields for name in field.columns]
     request = json.dumps([str(path), options.encoding, list(options.limit), columns]).encode()
     command, pipe = [sys.executable, "-c", _PARSER, *sys.path], subprocess.PIPE
@@ -46,7 +53,4 @@ def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> It
             "again.",
             detail=log.decode(errors="replace")[-1000:],
         )
-    table = pa.ipc.open_stream(output).read_all()
-    step = rows_per_batch(table.nbytes // max(1, table.num_rows), table.num_columns)
-    for start in range(0, max(1, table.num_rows), step):
-        yield Batch.following(start, table.slice(start, step))
+    return pa.ipc.open_stream(output).read_all()
