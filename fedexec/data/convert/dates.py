@@ -92,7 +92,7 @@ def to_days(column: pa.Array, format_: str | None = None) -> Cells:
     """Floats, in which a time of day is a fraction."""
     if is_typed(column):
         if getattr(column.type, "tz", None):
-            # Arrow 21's own local_timestamp does not know a zone that is an offset.
+            # Arrow's own local_timestamp forgets summer time after 2037.
             column = pa.array(column.to_pandas().dt.tz_localize(None))
         stamps = column.to_numpy(zero_copy_only=False)
         days = (stamps - np.datetime64(0, "D")) / np.timedelta64(1, "D")
