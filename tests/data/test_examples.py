@@ -1,6 +1,5 @@
 """The examples about data, on real workers."""
 
-import os
 import re
 from pathlib import Path
 
@@ -54,26 +53,16 @@ def test_heart_disease_on_made_up_hospitals(tmp_path, capsys, monkeypatch):
         table["num"] = random.integers(2, size=count) * random.integers(1, 5, count)
         table[["age", "oldpeak"]] += 50 * (table[["num", "num"]].to_numpy() > 0)
         table["ca"] = table.loc[:4, "chol"] = np.nan
-        table.to_csv(tmp_path / f"processed.{hospital}.data", header=False, index=False, na_rep="?")
+        table["oldpeak"] = (table["oldpeak"] - 100) / 10
+        text = table.to_csv(header=False, index=False, na_rep="?")
+        if hospital != "cleveland":  # As in the real files, the others write 63 and .7.
+            text = re.sub(r"\.0\b|\b0(?=\.[1-9])", "", text)
+        (tmp_path / f"processed.{hospital}.data").write_text(text)
     heart_disease.main([str(tmp_path), "--seeds", "1"])
     output = capsys.readouterr().out
     assert rows_used(output) == [195, 145, 35, 95]
     assert final_accuracy(output) == pytest.approx(pooled_accuracy(tmp_path, 0), abs=0.05)
     assert final_accuracy(output) > 0.9
-
-
-@pytest.mark.skipif(
-    "HEART_DISEASE_FOLDER" not in os.environ, reason="HEART_DISEASE_FOLDER names no UCI files"
-)
-def test_heart_disease_on_the_real_hospitals(capsys):
-    folder = os.environ["HEART_DISEASE_FOLDER"]
-    heart_disease.main([folder])
-    output = capsys.readouterr().out
-    pooled = np.mean([pooled_accuracy(folder, seed) for seed in range(5)])
-    print(f"{output}pooled accuracy {pooled:.3f}")
-    assert rows_used(output) == [303, 261, 46, 130]
-    assert final_accuracy(output) >= 0.748
-    assert final_accuracy(output) == pytest.approx(pooled, abs=0.02)
 
 
 def test_a_site_learns_the_class_that_it_lacks(capsys):

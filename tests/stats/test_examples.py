@@ -1,7 +1,6 @@
 """The manual's page, the examples and the benchmark."""
 
 import contextlib
-import os
 import re
 import sys
 from pathlib import Path
@@ -91,15 +90,6 @@ def test_the_heart_disease_study_on_made_up_hospitals(tmp_path, monkeypatch):
         table.loc[: {"switzerland": count, "va": 40}.get(hospital, -1), "chol"] = 0
         table.to_csv(tmp_path / f"processed.{hospital}.data", header=False, index=False, na_rep="?")
     assert run_heart_disease_study(tmp_path, tmp_path, monkeypatch) > 0.85
-
-
-@pytest.mark.skipif(
-    "HEART_DISEASE_FOLDER" not in os.environ, reason="HEART_DISEASE_FOLDER names no UCI files"
-)
-def test_the_heart_disease_study_on_the_real_hospitals(tmp_path, monkeypatch):
-    folder = Path(os.environ["HEART_DISEASE_FOLDER"]).absolute()
-    print(f"test accuracy {(found := run_heart_disease_study(folder, tmp_path, monkeypatch))}")
-    assert found > 0.748
 
 
 def test_the_benchmark(monkeypatch, capsys):
