@@ -53,22 +53,22 @@ class Site(Operator):
         self.flags += ["--dictionary", dictionary, "--certs", self.home / "certs", *flags]
         self._starts = itertools.count()
 
-    def start(self, launcher, fuses):
+    def start(self, launcher, way):
         log = self.home / f"{next(self._starts)}.log"
         argv = ["worker", *map(str, self.flags)]
-        self.process = launcher.start("tests.end_to_end.fusing_worker:serve", argv, fuses, log=log)
+        self.process = launcher.start("tests.end_to_end.fusing_worker:serve", argv, way, log=log)
 
 
 class Consortium(contextlib.ExitStack):
-    def __init__(self, launcher, folder, fuses):
+    def __init__(self, launcher, folder, way):
         super().__init__()
-        self._how, self._certs = (launcher, fuses), folder / "lab"
+        self._how, self._certs = (launcher, way), folder / "lab"
         authority.create(folder / "authority")
         authority.issue(folder / "authority", "lab", "coordinator", ["127.0.0.1"], self._certs)
         ports = [portpicker.pick_unused_port() for _ in range(3)]
         *self._dialled, self._own = (f"127.0.0.1:{port}" for port in ports)
         self.north = Site(folder, "north", "--port", ports[0])
-        # A worker with several threads fuses a stage in another way.
+        # A worker with several threads way a stage in another way.
         self.south = Site(folder, "south", "--port", ports[1], "--threads", 2)
         self.west = Site(folder, "west", "--join", self._own)
         self.sites = [self.north, self.south, self.west]

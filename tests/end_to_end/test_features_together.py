@@ -12,7 +12,6 @@ import tensorflow_federated as tff
 import fedexec
 from fedexec.graphs.speed import speedups
 from fedexec.learning import build_evaluation, build_fed_avg, build_scaffold, train
-from harness.processes import Launcher
 from tests.end_to_end.consortium import CLIENTS, PEOPLE, ROWS, Consortium
 from tests.end_to_end.fusing_worker import FUSED
 
@@ -121,12 +120,9 @@ def evaluation_of(method, programs):
 def studies(launcher, programs, tmp_path_factory):
     """The same sites, which have approved the programs, for each way of running them."""
     with contextlib.ExitStack() as running:
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setenv(speedups.VARIABLE, "1")
-            plain = running.enter_context(Launcher())
         found = {}
-        for way, parent in {"fused": launcher, "unfused": launcher, "plain": plain}.items():
-            sites = Consortium(parent, tmp_path_factory.mktemp(way), fuses=way != "unfused")
+        for way in ("fused", "unfused", "plain"):
+            sites = Consortium(launcher, tmp_path_factory.mktemp(way), way)
             found[way] = running.enter_context(sites)
             sites.approve(programs)
             assert (speedups.VARIABLE in sites.north.process.output) == (way == "plain")
