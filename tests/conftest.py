@@ -17,6 +17,7 @@ import psutil
 import pytest
 import tensorflow_federated as tff
 
+from fedexec.clusters import base, forking, local
 from fedexec.transport.channels.addresses import open_channel
 from harness.processes import Launcher
 from harness.stock import stock_context, worker_binary
@@ -41,21 +42,39 @@ def pytest_collection_finish():
 def leftovers(folder):
     gc.collect()
     threads = [thread.name for thread in threading.enumerate() if thread.name.startswith("fedexec")]
-    processes = [child.pid for child in psutil.Process().children(recursive=True)]
-    return [*threads, *processes, *folder.glob("fedexec-*")]
+    return [*threads, *folder.glob("fedexec-*")]
+
+
+def assert_none_soon(find):
+    deadline = time.monotonic() + 10
+    while find() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    assert find() == []
+
+
+def start_clusters_with(patch, start):
+    for module in (forking, local):
+        patch.setattr(module, "start_program", start)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def nothing_outlives_the_tests():
+def launcher():
+    """Forks the tests' processes, and those of every `LocalCluster`. Nothing may outlive it."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TMPDIR", folder)
         patch.setattr(tempfile, "tempdir", folder)
-        yield
-        tff.framework.set_default_context(NoContext())
-        deadline = time.monotonic() + 10
-        while leftovers(Path(folder)) and time.monotonic() < deadline:
-            time.sleep(0.1)
-        assert leftovers(Path(folder)) == []
+        with Launcher() as started:
+            start_clusters_with(patch, started.start_program)
+            yield started
+            tff.framework.set_default_context(NoContext())
+            assert_none_soon(lambda: leftovers(Path(folder)))
+        assert_none_soon(lambda: psutil.Process().children(recursive=True))
+
+
+@pytest.fixture
+def new_pythons(monkeypatch):
+    """A `LocalCluster` starts as it does for a user, which takes seconds."""
+    start_clusters_with(monkeypatch, base.start_program)
 
 
 @pytest.fixture(scope="session")
@@ -76,12 +95,6 @@ def start_cluster():
     """`LocalCluster`, for workers that end with the test."""
     with contextlib.ExitStack() as started:
         yield lambda *args, **options: started.enter_context(fedexec.LocalCluster(*args, **options))
-
-
-@pytest.fixture(scope="session")
-def launcher():
-    with Launcher() as started:
-        yield started
 
 
 @pytest.fixture

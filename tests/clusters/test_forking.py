@@ -12,10 +12,9 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
-from fedexec.clusters import forking
 from harness.processes import PATIENCE, wait_for
 
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not forking.CAN_FORK, reason="Only on Linux.")]
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("new_pythons")]
 
 
 @tff.federated_computation(tff.FederatedType(np.float32, tff.CLIENTS))

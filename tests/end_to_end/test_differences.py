@@ -86,7 +86,6 @@ def test_a_returned_dataset_may_not_read_files(on, tmp_path):
         assert mapped(read)([str(path)])[0].tolist() == [b"a", b"b"]
 
 
-@pytest.mark.slow
 def test_the_plain_protocol_places_clients_by_position(start_cluster, bare_cluster, tmp_path):
     (site := tmp_path / "site").mkdir()
     (site / "ada").write_text("at the site")

@@ -1,14 +1,11 @@
 """The scripts in examples/ that show TFF's own language."""
 
-import contextlib
 import re
 import runpy
 from pathlib import Path
 
 import pytest
 import tensorflow_federated as tff
-
-import fedexec
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -30,23 +27,16 @@ def output_of(capsys):
     return run
 
 
-@pytest.fixture
-def shared_workers(bare_cluster, monkeypatch):
-    """Spares an example that needs no data the start of its own workers."""
-    monkeypatch.setattr(fedexec, "LocalCluster", lambda **_: contextlib.nullcontext(bare_cluster))
-
-
-@pytest.mark.slow
 def test_data_at_the_client(output_of):
     expected = ["client 7: 14", "client 3: 4", "client 12: 30", "client 7: 14"]
     assert output_of("data_at_the_client") == expected
 
 
-def test_stack_by_hand(output_of, shared_workers):
+def test_stack_by_hand(output_of):
     assert output_of("stack_by_hand") == ["y = 3.0 x + 1.0"]
 
 
-def test_metadata_beside_datasets(output_of, shared_workers):
+def test_metadata_beside_datasets(output_of):
     assert output_of("metadata_beside_datasets") == [
         "round 1: off by 8.0 m, now 4.0 m",
         "round 2: off by 4.0 m, now 6.0 m",
@@ -54,7 +44,7 @@ def test_metadata_beside_datasets(output_of, shared_workers):
     ]
 
 
-def test_remote_print(output_of, shared_workers):
+def test_remote_print(output_of):
     assert output_of("remote_print") == [
         "result 4, greetings in each log [2, 2]",
         "result [1 1 1 1], greetings in each log [4, 4]",

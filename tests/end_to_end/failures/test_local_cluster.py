@@ -19,7 +19,7 @@ from harness.processes import PATIENCE, wait_for
 from tests.end_to_end.failures import programs
 from tests.end_to_end.failures.programs import expected, summarise
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("new_pythons")]
 
 
 def has_ended(process):
