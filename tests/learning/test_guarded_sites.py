@@ -74,6 +74,11 @@ def test_calls_at_the_same_time_each_name_their_own_sites(guarded, by_site):
     assert found == [{site: expected_metrics(ids)} for site, ids in BY_SITE.items()]
 
 
+def test_per_site_is_refused_inside_another_computation(by_site):
+    with pytest.raises(fedexec.ArgumentError, match="only when it is called directly"):
+        tff.federated_computation(lambda w, c: by_site(w, c), *by_site.type_signature.parameter)
+
+
 def test_per_site_needs_ids():
     with pytest.raises(fedexec.ArgumentError, match="per_site needs clients that belong to sites"):
         study.build_evaluation(data=study.EXAMPLE, per_site=True)

@@ -129,6 +129,7 @@ def test_rounds_has_each_rounds_traffic_without_the_evaluations(federation, tall
 
     train(tally, [1, 2, 3], rounds=2, checkpoint_dir=tmp_path)
     history = train(tally, [1, 2, 3], rounds=3, checkpoint_dir=tmp_path, evaluate=evaluate)
+    tally.next(history.state, [1, 2, 3])
 
     frame, last = history.rounds(), federation.last_call
     assert list(frame) == ["round", "clients", "dropped", "seconds", "bytes_sent", "bytes_received"]
@@ -137,10 +138,10 @@ def test_rounds_has_each_rounds_traffic_without_the_evaluations(federation, tall
     assert 0 < last.bytes_sent < 8000 and (frame["seconds"] > 0).all()
 
 
-def test_an_evaluation_may_connect_elsewhere(run, study_cluster):
+def test_an_evaluation_may_connect_elsewhere(run, tally, study_cluster):
     def evaluate(_):
         with fedexec.connect(study_cluster.addresses[:1]) as other:
-            run(1)
+            tally.next(run(1).state, [1, 2])
             return {"workers": len(other.last_call.workers)}
 
     assert run(1, evaluate=evaluate).to_dataframe()["eval/workers"].tolist() == [1]

@@ -1,13 +1,17 @@
 """The training loop, its progress and its `History`."""
 
+import concurrent.futures
+import copy
 import io
 import random
 import re
 import sys
+import threading
 
 import matplotlib
 import numpy as np
 import pytest
+import tensorflow_federated as tff
 
 import fedexec
 from fedexec.learning import train
@@ -59,10 +63,30 @@ def test_our_process_and_a_stock_one_train_resume_and_plot(request, tmp_path, na
     study.assert_close(points, list(zip([1, 2, 3], losses)))
 
 
-def test_last_call_is_the_last_round(federation, plain):
-    evaluation = study.build_evaluation()
-    train(plain, study.CLIENTS, rounds=1, evaluate=lambda weights: evaluation(weights, ["ada"]))
-    assert federation.last_call.clients == len(study.CLIENTS)
+def test_threads_on_one_federation_each_get_their_own_rounds_reports(federation, tally):
+    in_step = threading.Barrier(2, timeout=60)
+
+    class InStep(tff.learning.templates.LearningProcess):
+        @property
+        def next(self):
+            def after_both_calls(state, clients):
+                output = tally.next(state, clients)
+                in_step.wait()  # The federation's last_call is now the same for both threads.
+                return output
+
+            return after_both_calls
+
+    def rounds_of(clients):
+        with tff.framework.get_context_stack().install(federation.context):
+            return train(process, clients, rounds=3).rounds()
+
+    process = copy.copy(tally)
+    process.__class__ = InStep
+    with concurrent.futures.ThreadPoolExecutor(2) as threads:
+        few, many = threads.map(rounds_of, ([1] * 2, [1] * 500))
+
+    assert (few["clients"].tolist(), many["clients"].tolist()) == ([2] * 3, [500] * 3)
+    assert few["bytes_sent"][2] + 498 * 4 < many["bytes_sent"][2]
 
 
 def test_a_round_that_a_stock_process_skips_draws_a_warning(stock):

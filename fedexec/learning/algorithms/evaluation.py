@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import collections
-import copy
-import functools
-from collections.abc import Callable, Iterable
+import inspect
+import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from fedexec._tff import tf, tff
-from fedexec.coordinator.contexts import AsyncExecutionContext, ExecutionContext
-from fedexec.coordinator.factories import RemoteExecutorFactory
+from fedexec.coordinator.reports import CallReport, call_reports
 from fedexec.errors import ArgumentError, ComputationError
-from fedexec.learning import call_reports, option_checks, result_warnings
+from fedexec.learning import option_checks, result_warnings
 from fedexec.learning.algorithms import private
 from fedexec.learning.algorithms.aggregation import Rows
 from fedexec.learning.algorithms.clients import SETTINGS_SPEC, ClientFormat
@@ -117,7 +116,9 @@ def build_evaluation(
         pooled = report(*tf.nest.map_structure(lambda each: tf.reduce_sum(each, axis=0), rows))
         if "sites" in pooled:
             raise ArgumentError("The name 'sites' is already taken. Give that metric another.")
-        return collections.OrderedDict(pooled, sites=map_sites(report, rows, like=pooled))
+        specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, pooled)
+        sites = tf.map_fn(lambda row: report(*row), rows, fn_output_signature=specs)
+        return collections.OrderedDict(pooled, sites=sites)
 
     @tff.federated_computation(
         tff.FederatedType(model_type, tff.SERVER), tff.FederatedType(clients.type, tff.CLIENTS)
@@ -127,7 +128,7 @@ def build_evaluation(
         sent = (tff.federated_broadcast(weights), size, client_data)
         mapped = tff.federated_map(at_client, sent)
         sums, own = mapped if privacy is None else (mapped, ())
-        sums = sum_at_each_site(sums) if per_site else tff.federated_sum(sums)
+        sums = _sum_at_each_site(sums) if per_site else tff.federated_sum(sums)
         at_server = tff.tensorflow.computation(
             report_with_sites if per_site else report, *sums.type_signature.member
         )
@@ -137,7 +138,7 @@ def build_evaluation(
         names = tff.structure.name_list(pooled.type_signature.member)
         return collections.OrderedDict(((name, pooled[name]) for name in names), clients=own)
 
-    watched = NamedBySite if per_site else result_warnings.Watched
+    watched = _NamedBySite if per_site else result_warnings.Watched
     if privacy is None:
         return watched(evaluate, result_warnings.in_evaluation)
     private.check_private_graphs(evaluate)
@@ -163,10 +164,11 @@ def _trace_measuring(
         )
 
 
-def sum_at_each_site(value: Any) -> Any:
+def _sum_at_each_site(value: Any) -> Any:
     """Like `tff.federated_sum`, with a row for each worker along a new first axis.
 
-    A worker only ever accumulates, and only the coordinator merges.
+    A worker only ever accumulates, and only the coordinator merges. So each row is an aggregate, as
+    a site's policy sees it.
     """
     member = value.type_signature.member
     rows = Rows(member)
@@ -179,49 +181,35 @@ def sum_at_each_site(value: Any) -> Any:
     return tff.federated_aggregate(value, rows.zeros(1), accumulate, rows.join, report)
 
 
-def map_sites(function: Callable[..., Any], totals: Any, like: Any) -> Any:
-    """Applies a function, whose results are `like` those, to each row. For use in a graph."""
-    specs = tf.nest.map_structure(tf.TensorSpec.from_tensor, like)
-    return tf.map_fn(lambda row: function(*row), totals, fn_output_signature=specs)
-
-
-class NamedBySite(result_warnings.Watched):
+class _NamedBySite(result_warnings.Watched):
     """An evaluation whose result has the rows under `sites` turned into a mapping by worker."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        stack, factory = tff.framework.get_context_stack(), call_reports.current_factory()
-        if not isinstance(factory, RemoteExecutorFactory):
-            raise ArgumentError(
-                "An evaluation with per_site=True needs the workers' names, so it runs only when "
-                "it is called directly on a federation, as from fedexec.connect."
-            )
-        # A copy has a last_call of its own, which no call from elsewhere can replace.
-        own: Any = copy.copy(factory)
-        is_async = isinstance(stack.current, tff.framework.AsyncContext)
-        with stack.install((AsyncExecutionContext if is_async else ExecutionContext)(own)):
+        with call_reports() as calls:
             result = super().__call__(*args, **kwargs)
-
-        def named(metrics: Any) -> Any:
-            factory.last_call = own.last_call
-            call_reports.note(own.last_call)
-            names = [name for name, worker in own.last_call.workers.items() if worker.clients]
-            return collections.OrderedDict(metrics, sites=_by_name(metrics["sites"], names))
+        if not inspect.iscoroutine(result):
+            return _with_named_sites(result, calls)
 
         async def later() -> Any:
-            return named(await result)
+            with call_reports() as calls:
+                return _with_named_sites(await result, calls)
 
-        return later() if is_async else named(result)
+        return later()
 
 
-def _by_name(rows: Any, names: list[str]) -> dict[str, Any]:
+def _with_named_sites(metrics: Any, calls: list[CallReport]) -> dict[str, Any]:
     """Workers are merged in the order in which a call's report lists them."""
+    if not calls:
+        raise ArgumentError(
+            "An evaluation with per_site=True needs the workers' names, so it runs only when "
+            "it is called directly on a federation, as from fedexec.connect."
+        )
+    names = [name for name, worker in calls[-1].workers.items() if worker.clients]
+    rows = metrics["sites"]
     if names and len(rows["loss"]) != len(names):
         raise ComputationError("The workers did not each answer with one total.")
-    return {
-        name: tf.nest.map_structure(functools.partial(_row, index), rows)
+    sites = {
+        name: tf.nest.map_structure(operator.itemgetter(index), rows)
         for index, name in enumerate(names)
     }
-
-
-def _row(index: int, column: Any) -> Any:
-    return column[index]
+    return collections.OrderedDict(metrics, sites=sites)

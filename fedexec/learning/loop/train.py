@@ -14,9 +14,9 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from fedexec._tff import tf, tff
-from fedexec.coordinator.reports import CallReport
+from fedexec.coordinator.reports import CallReport, call_reports
 from fedexec.errors import ArgumentError, PolicyError, facts
-from fedexec.learning import call_reports, option_checks
+from fedexec.learning import option_checks
 from fedexec.learning.loop import best_round, identity
 from fedexec.learning.loop.best_round import Best, check_is_measured
 from fedexec.learning.loop.callbacks import Callback, any_says_stop, checked_callbacks
@@ -167,7 +167,6 @@ class Run:
     ) -> None:
         self.latest = latest
         self._process, self._folder, self._callbacks = process, folder, callbacks
-        self._last_round: CallReport | None = None
 
     @property
     def rounds(self) -> int:
@@ -198,13 +197,13 @@ class Run:
 
     def next_round(self, clients: list[Any], evaluate: Callable[[Any], Any] | None) -> Row:
         latest, started = self.latest, time.monotonic()
-        with call_reports.collecting() as calls:
+        with call_reports() as calls:
             state, metrics = self._process.next(latest.state, clients)
         report, evaluation = _report(calls, len(clients), time.monotonic() - started), None
         unaffordable = None
         if evaluate is not None:
             weights = self._process.get_model_weights(state)
-            with call_reports.collecting() as evaluating:
+            with call_reports() as evaluating:
                 try:
                     evaluation = evaluate(weights)
                 except PolicyError as refusal:
@@ -214,7 +213,6 @@ class Run:
             report[f"{EVALUATION}dropped"] = _dropped(evaluating)
         row = {**make_row(self.rounds + 1, metrics, evaluation), REPORT: report}
         best = latest.best and latest.best.after(row)
-        self._last_round = max(calls, key=lambda call: call.clients, default=None)
         self.latest = dataclasses.replace(
             latest,
             state=state,
@@ -238,17 +236,13 @@ class Run:
 
     def history(self) -> History:
         latest, weights_of = self.latest, self._process.get_model_weights
-        history = History(
+        return History(
             latest.state,
             weights_of(latest.state),
             latest.rows,
             latest.best.round if latest.best else None,
             None if latest.best_state is None else weights_of(latest.best_state),
         )
-        if self._last_round is not None:
-            # Evaluating and fetching the weights are calls too, but not the one people ask about.
-            call_reports.current_factory().last_call = self._last_round
-        return history
 
     def _call_back(self) -> None:
         latest = self.latest
