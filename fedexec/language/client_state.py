@@ -87,28 +87,25 @@ class ClientState:
 
         `value` is from before the version's round. `new_value` is written when the result is used.
         """
-        message = "update needs the version of a round. Call advance at the server first."
-        with tf.control_dependencies([tf.debugging.Assert(tf.size(version) > 1, [message])]):
-            earlier = version[:-1]
-        returned = function(self.read(client_id, earlier))
+        returned = function(self.read(client_id, previous_version(version)))
         if not isinstance(returned, tuple) or len(returned) != 2:
             raise ArgumentError(
                 f"update's function must return (new_value, result), but returned {returned!r}."
             )
-        new, result = self._checked(returned[0]), returned[1]
+        saved, result = self._write(client_id, version, returned[0]), returned[1]
         if not tf.nest.flatten(result) or any(part is None for part in tf.nest.flatten(result)):
             raise ArgumentError(
                 "update's function must return tensors as its result, since the value is written "
                 "when they are used. Return a count of 1, for example, and sum it."
             )
-        saved = save(self._name, client_id, version, range(len(new)), new)
         with tf.control_dependencies([saved]):
             return tf.nest.map_structure(tf.identity, result)
 
-    def _checked(self, value: Any) -> list[tf.Tensor]:
+    def _write(self, client_id: tf.Tensor, version: tf.Tensor, value: Any) -> tf.Tensor:
+        """The second half of `update`, for a round that reads and writes in separate steps."""
         try:
             tf.nest.assert_same_structure(self._specs, value, check_types=False)
-            return [
+            new = [
                 tf.ensure_shape(tf.convert_to_tensor(part, spec.dtype), spec.shape)
                 for part, spec in zip(tf.nest.flatten(value), tf.nest.flatten(self._specs))
             ]
@@ -116,6 +113,7 @@ class ClientState:
             raise ArgumentError(
                 f"The new value of {self._name!r} must have the type {self._type}, but is {value}."
             ) from error
+        return save(self._name, client_id, version, range(len(new)), new)
 
 
 def first_version() -> tf.Tensor:
@@ -124,6 +122,12 @@ def first_version() -> tf.Tensor:
 
 def next_version(version: tf.Tensor) -> tf.Tensor:
     return _of_any_length(tf.concat([version, _unrepeatable()], axis=0))
+
+
+def previous_version(version: tf.Tensor) -> tf.Tensor:
+    message = "update needs the version of a round. Call advance at the server first."
+    with tf.control_dependencies([tf.debugging.Assert(tf.size(version) > 1, [message])]):
+        return version[:-1]
 
 
 def load(

@@ -80,18 +80,6 @@ def in_round(arguments: Mapping[str, Any], output: Any) -> Iterator[str]:
         )
 
 
-def in_scaffold_round(arguments: Mapping[str, Any], output: Any) -> Iterator[str]:
-    yield from in_round(arguments, output)
-    listed = arguments.get("client_data")
-    if isinstance(listed, (list, tuple, np.ndarray)):
-        ids = [str(each[0] if isinstance(each, (list, tuple)) else each) for each in listed]
-        if len(set(ids)) < len(ids):
-            yield (
-                "A client is listed twice in this round, so the server's control variate counts it "
-                "twice from now on. Go back to the earlier state, and list each client once."
-            )
-
-
 def in_evaluation(arguments: Mapping[str, Any], metrics: Any) -> Iterator[str]:
     if not metrics["num_examples"]:
         yield (

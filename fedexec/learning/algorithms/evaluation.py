@@ -17,7 +17,7 @@ from fedexec.learning import option_checks, result_warnings
 from fedexec.learning.algorithms import private
 from fedexec.learning.algorithms.aggregation import Rows
 from fedexec.learning.algorithms.clients import SETTINGS_SPEC, ClientFormat
-from fedexec.learning.algorithms.personal_layers import PersonalLayers, PersonalWeights, join_run
+from fedexec.learning.algorithms.personal_layers import PersonalLayers, PersonalWeights
 from fedexec.learning.algorithms.private import PersonMetrics
 from fedexec.learning.keras import batches, randomness
 from fedexec.learning.keras.models import ModelFn, build_model, weights_type
@@ -86,7 +86,7 @@ def build_evaluation(
         people = PersonMetrics(objective, report, privacy, share=1, cap=privacy.clip_norm)
         report = people.report
     model_type = weights_type(model)
-    if personal.positions:
+    if personal.kept_weights:
         version = (tf.int64, tf.int64, tf.TensorSpec([None], tf.int64))
         fields = PersonalWeights(model_type.trainable, model_type.non_trainable, *version)
         model_type = tff.types.tensorflow_to_type(fields)
@@ -95,9 +95,8 @@ def build_evaluation(
     def at_client(weights: Any, size: tf.Tensor, value: Any) -> Any:
         client = clients.open(value)
         flat = [*weights.trainable, *weights.non_trainable]
-        if personal.positions:
-            run = join_run(weights.run, weights.attempts)
-            flat = personal.load(flat, client, run, weights.round)
+        if personal.kept_weights:
+            flat = personal.for_evaluation(weights, client)
         pairs = zip(tf.nest.flatten(model.variables()), flat)
         start = [pair for pair in pairs if not objective.is_scratch(pair[0])]
         if measure.uses(randomness.seed_variable()):
@@ -142,7 +141,7 @@ def build_evaluation(
     if privacy is None:
         return watched(evaluate, result_warnings.in_evaluation)
     private.check_private_graphs(evaluate)
-    return watched(evaluate, lambda _, metrics: people.trouble(metrics))
+    return watched(evaluate, lambda _, metrics: people.warnings(metrics))
 
 
 def _trace_measuring(

@@ -10,10 +10,10 @@ from fedexec._tff import tff
 from fedexec.errors import ArgumentError
 from fedexec.learning import option_checks
 from fedexec.learning.algorithms import private
-from fedexec.learning.algorithms.aggregation import UpdateRule, build_aggregation
+from fedexec.learning.algorithms.aggregation import UpdateRule, build_aggregation, update_spec
 from fedexec.learning.algorithms.clients import ClientFormat, settings_of
-from fedexec.learning.algorithms.controls import Controls
-from fedexec.learning.algorithms.local_training import Drift, LocalTraining
+from fedexec.learning.algorithms.hook import Hook, HookFactory
+from fedexec.learning.algorithms.local_training import LocalTraining
 from fedexec.learning.algorithms.personal_layers import PersonalLayers
 from fedexec.learning.algorithms.private import PrivateRound
 from fedexec.learning.algorithms.process import build_process
@@ -131,8 +131,7 @@ def build(
     local_step: Any,
     aggregator: Any = None,
     proximal_strength: float = 0.0,
-    scaffold: bool = False,
-    num_clients: int | None = None,
+    make_hook: HookFactory | None = None,
     privacy: Any = None,
 ) -> tff.learning.templates.LearningProcess:
     seed = option_checks.whole_number(seed, "seed", least=None)
@@ -156,13 +155,6 @@ def build(
             local_layers=local_layers,
             metadata_spec=metadata_spec is not None,
         )
-    if scaffold and not clients.has_ids:
-        raise ArgumentError(
-            "SCAFFOLD keeps a control variate under each client's ID, so data must be a "
-            "computation from an ID to examples, such as fedexec.client_dataset(spec)."
-        )
-    if num_clients is not None:
-        num_clients = option_checks.whole_number(num_clients, "num_clients")
     option_checks.optional_function(
         local_step, "local_step", ("model", "batch"), "(loss, gradients)"
     )
@@ -176,11 +168,12 @@ def build(
     objective = Objective(
         model, loss, metrics_fn, loss_weights=loss_weights, class_weight=class_weight
     )
-    drift = Drift(
-        [i for i in range(len(model.variables().trainable)) if i not in personal.positions],
-        option_checks.non_negative(proximal_strength, "proximal_strength"),
-        corrected=scaffold,
-    )
+    trainable = enumerate(model.variables().trainable)
+    shared = {i: update_spec(v) for i, v in trainable if i not in personal.kept_weights}
+    hooks: list[Hook] = [personal] if personal.kept_weights else []
+    if make_hook is not None:
+        hooks.append(make_hook(clients, shared))
+    kept = {i for hook in hooks for i in hook.kept_weights}
     training = LocalTraining(
         model,
         objective,
@@ -191,10 +184,11 @@ def build(
         differentiate=LossGradients(model, objective)
         if local_step is None
         else OwnGradients(model, objective, local_step),
-        drift=drift,
+        pulled=[i for i in shared if i not in kept],
+        proximal_strength=option_checks.non_negative(proximal_strength, "proximal_strength"),
+        hooks=hooks,
     )
-    shared = [i for i in training.changed() if i not in personal.positions]
-    rule = UpdateRule(model, shared, server_optimizer)
+    rule = UpdateRule(model, [i for i in training.changed() if i not in kept], server_optimizer)
     aggregation = build_aggregation(aggregator, rule.type)
     if "weight" in clients.settings and not aggregation.weighted:
         warnings.warn(
@@ -202,12 +196,11 @@ def build(
             "whether a client counts: 0 leaves its update out.",
             stacklevel=4,
         )
-    controls = Controls(training.correction_specs, num_clients) if scaffold else None
     report = objective.reporter(depth=1)
     tuned = settings_of(
         batch_size=batch_size, epochs=epochs, learning_rate=training.learning_rate, seed=seed
     )
-    round_ = Round(clients, training, personal, rule, aggregation, report, tuned, controls)
+    round_ = Round(clients, training, rule, aggregation, report, tuned, hooks)
     if privacy is None:
         return build_process(model, round_)
     process = build_process(model, PrivateRound.of(round_, model, objective, privacy))

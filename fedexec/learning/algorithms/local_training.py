@@ -10,13 +10,13 @@ import numpy as np
 
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
-from fedexec.learning.algorithms.aggregation import update_spec
 from fedexec.learning.algorithms.clients import (
     SETTINGS_SPEC,
     Client,
     ClientFormat,
     Settings,
 )
+from fedexec.learning.algorithms.hook import Hook
 from fedexec.learning.keras import batches, randomness
 from fedexec.learning.keras.adapters import KerasAdapter, version_of
 from fedexec.learning.keras.gradients import LossGradients
@@ -30,11 +30,15 @@ class Trained(NamedTuple):
     weights: list[tf.Tensor]
     num_examples: tf.Tensor
     totals: tuple[tf.Tensor, ...]
-    mean_gradients: tuple[tf.Tensor, ...]
+    gathered: tuple[Any, ...]
 
 
 class LocalTraining:
-    """Traces the training once. Weights come and go as flat lists, the trainable ones first."""
+    """Traces the training once. Weights come and go as flat lists, the trainable ones first.
+
+    Args:
+        pulled: The weights that FedProx (Li et al., 2020) pulls back to where they began.
+    """
 
     def __init__(
         self,
@@ -46,7 +50,9 @@ class LocalTraining:
         shuffle: bool,
         optimizer: tff.learning.optimizers.Optimizer,
         differentiate: LossGradients,
-        drift: Drift,
+        pulled: Sequence[int],
+        proximal_strength: float,
+        hooks: Sequence[Hook],
     ) -> None:
         self._model, self._objective = model, objective
         # Stays 0 for an optimizer that keeps its rate to itself, as one with a schedule does.
@@ -54,16 +60,13 @@ class LocalTraining:
         self._variables = tf.nest.flatten(model.variables())
         trainable = list(model.variables().trainable)
         constraints = [weight.constraint for weight in model.model.trainable_weights]
-        self.correction_specs = tuple(
-            update_spec(trainable[i]) for i in drift.positions if drift.corrected
-        )
 
         def train(
             examples: tf.data.Dataset,
             metadata: Any,
             tuned: Settings,
             seed: tf.Tensor,
-            *corrections: tf.Tensor,
+            *given: Sequence[tf.Tensor],
         ) -> Trained:
             examples = batches.prepare(examples, metadata, preprocess)
             if shuffle:
@@ -76,36 +79,45 @@ class LocalTraining:
             elif (rate := _own_rate(optimizer, state)) is not None:
                 self.learning_rate = rate
                 doubles = all(variable.dtype == tf.float64 for variable in trainable)
-                given = tf.cast(tuned.learning_rate, tf.float64 if doubles else tf.float32)
-                state = _with_rate(optimizer, state, given)
-            terms = DriftTerms(drift, trainable, corrections)
+                rate = tf.cast(tuned.learning_rate, tf.float64 if doubles else tf.float32)
+                state = _with_rate(optimizer, state, rate)
+            anchors = {i: trainable[i].read_value() for i in pulled if proximal_strength}
 
             def step(carried: Any, batch: batches.Batch) -> Any:
                 self._step_graph = tf.compat.v1.get_default_graph()
-                seen, state, scale, sums = carried
+                seen, state, scale, *by_hook = carried
                 if version_of(model.keras) == 2:
                     draws.count_by_step(seed, seen)
                 gradients, scale = differentiate(batch, scale)
-                gradients, sums = terms.add(gradients, sums)
+                for i, anchor in anchors.items():
+                    if gradients[i] is not None:
+                        pull = proximal_strength * (trainable[i].read_value() - anchor)
+                        gradients[i] = tf.convert_to_tensor(gradients[i]) + pull
+                for n, hook in enumerate(hooks):
+                    gradients, by_hook[n] = hook.change_gradients(
+                        gradients, trainable, given[n], by_hook[n]
+                    )
                 seen += batch.size
                 state = _descend(optimizer, state, trainable, gradients)
                 for variable, constraint in zip(trainable, constraints):
                     if constraint is not None:
                         variable.assign(constraint(variable), read_value=False)
-                return seen, state, scale, sums
+                return seen, state, scale, *by_hook
 
             start = (
                 tf.constant(0, tf.int64),
                 tf.nest.map_structure(tf.convert_to_tensor, state),
                 differentiate.start(),
-                terms.start(),
+                *(hook.start_steps(own) for hook, own in zip(hooks, given)),
             )
-            seen, *_, sums = batches.fold(
+            seen, _, _, *by_hook = batches.fold(
                 batches.batched(examples, size).repeat(passes), start, step
             )
             weights = [variable.read_value() for variable in self._variables]
             count = seen // tf.maximum(passes, 1)
-            return Trained(weights, count, objective.totals(count), terms.mean_gradients(sums))
+            totals = objective.totals(count)
+            gathered = tuple(hook.end_steps(own) for hook, own in zip(hooks, by_hook))
+            return Trained(weights, count, totals, gathered)
 
         with randomness.seeded_layers() as draws:
             self._train = PortableFunction(
@@ -114,7 +126,7 @@ class LocalTraining:
                 clients.metadata_spec,
                 SETTINGS_SPEC,
                 tf.TensorSpec([], tf.int64),
-                *self.correction_specs,
+                *(hook.given_specs for hook in hooks),
             )
         for message in (*differentiate.doubts(), *self._doubts(shuffle)):
             warnings.warn(message, stacklevel=5)
@@ -133,11 +145,12 @@ class LocalTraining:
         client: Client,
         tuned: Settings,
         seed: tf.Tensor,
-        corrections: Sequence[tf.Tensor] = (),
+        given: Sequence[Sequence[tf.Tensor]] = (),
     ) -> Trained:
+        """`given` and the result's `gathered` have an entry for each hook."""
         pairs = [*zip(self._variables, weights), (randomness.seed_variable(), seed)]
         start = [pair for pair in pairs if not self._objective.is_scratch(pair[0])]
-        return self._train(client.examples, client.metadata, tuned, seed, *corrections, start=start)
+        return self._train(client.examples, client.metadata, tuned, seed, *given, start=start)
 
     def _doubts(self, shuffle: bool) -> Iterator[str]:
         if ops := randomness.unseeded_ops(self._train):
@@ -201,57 +214,3 @@ def _subtract_in_place(variable: tf.Variable, rate: tf.Tensor, gradient: Any) ->
         tf.raw_ops.ResourceScatterSub(resource=variable.handle, indices=rows, updates=rate * sums)
     else:
         tf.raw_ops.ResourceApplyGradientDescent(var=variable.handle, alpha=rate, delta=gradient)
-
-
-class Drift(NamedTuple):
-    """The terms of FedProx (Li et al., 2020) and of SCAFFOLD (Karimireddy et al., 2020).
-
-    Attributes:
-        positions: Those of the trainable weights that clients share.
-        corrected: Whether training takes a correction for each, and returns its mean gradient.
-    """
-
-    positions: Sequence[int]
-    proximal_strength: float
-    corrected: bool
-
-
-class DriftTerms:
-    """For one client's training. Make it before the first step."""
-
-    def __init__(
-        self, drift: Drift, variables: Sequence[tf.Variable], corrections: Sequence[tf.Tensor]
-    ) -> None:
-        self._drift, self._variables = drift, variables
-        self._corrections = dict(zip(drift.positions, corrections))
-        pulled = drift.positions if drift.proximal_strength else ()
-        self._anchors = {i: variables[i].read_value() for i in pulled}
-
-    def start(self) -> Any:
-        """What the steps carry: their number, and the sums of their gradients."""
-        if not self._drift.corrected:
-            return ()
-        sums = [tf.raw_ops.ZerosLike(x=c) for c in self._corrections.values()]
-        return tf.constant(0, tf.int64), sums
-
-    def add(self, gradients: Sequence[Any], carried: Any) -> tuple[list[Any], Any]:
-        result = list(gradients)
-        for i, anchor in self._anchors.items():
-            if result[i] is not None:
-                pull = self._drift.proximal_strength * (self._variables[i].read_value() - anchor)
-                result[i] = tf.convert_to_tensor(result[i]) + pull
-        if not self._drift.corrected:
-            return result, carried
-        steps, sums = carried[0], list(carried[1])
-        for index, (i, correction) in enumerate(self._corrections.items()):
-            if result[i] is not None:
-                dense = tf.convert_to_tensor(result[i])
-                sums[index] += tf.ensure_shape(tf.cast(dense, correction.dtype), correction.shape)
-                result[i] = dense + tf.cast(correction, dense.dtype)
-        return result, (steps + 1, sums)
-
-    def mean_gradients(self, carried: Any) -> tuple[tf.Tensor, ...]:
-        if not self._drift.corrected:
-            return ()
-        steps, sums = carried
-        return tuple(total / tf.cast(tf.maximum(steps, 1), total.dtype) for total in sums)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from fedexec._tff import tf
+from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
 from fedexec.language import client_state
 from fedexec.learning.algorithms.clients import Client, ClientFormat
+from fedexec.learning.algorithms.hook import Hook, Loaded, Outcome
 from fedexec.learning.keras.adapters import KerasAdapter
 
 
@@ -25,40 +24,16 @@ class PersonalWeights(NamedTuple):
     non_trainable: Any
     run: Any
     round: Any
-    attempts: Any = np.zeros(0, np.int64)
+    attempts: Any
 
 
-# A state's `run` is a version of client state: the run's number, and then the attempts. It may have
-# any rank, so that the first release's scalar is one too.
-def new_run() -> tf.Tensor:
-    return _of_any_rank(client_state.first_version())
+class PersonalLayers(Hook):
+    """The meaning of the option `local_layers`.
 
+    The server keeps a version of client state: the run's number, and then each round's attempt.
+    """
 
-def next_attempt(run: tf.Tensor, finished: tf.Tensor) -> tf.Tensor:
-    return _of_any_rank(client_state.next_version(_version(run, finished)))
-
-
-def split_run(run: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-    version = tf.reshape(run, [-1])
-    return version[0], version[1:]
-
-
-def join_run(number: tf.Tensor, attempts: tf.Tensor) -> tf.Tensor:
-    return _of_any_rank(tf.concat([[number], attempts], 0))
-
-
-def _version(run: tf.Tensor, round_number: tf.Tensor) -> tf.Tensor:
-    """Rounds that the first release ran have no attempt in `run`. Theirs is 0."""
-    known = tf.reshape(run, [-1])[: round_number + 1]
-    return tf.pad(known, [[0, round_number + 1 - tf.size(known, tf.int64)]])
-
-
-def _of_any_rank(tensor: tf.Tensor) -> tf.Tensor:
-    return tf.raw_ops.PlaceholderWithDefault(input=tensor, shape=tf.TensorShape(None))
-
-
-class PersonalLayers:
-    """The meaning of the option `local_layers`. Weights are flat lists, trainable ones first."""
+    field = "run"
 
     def __init__(self, model: KerasAdapter, names: Iterable[str], clients: ClientFormat) -> None:
         if isinstance(names, str) or not isinstance(names, Iterable):
@@ -78,29 +53,57 @@ class PersonalLayers:
                 id(variable) for layer in named for variable in model.variables_of(layer.weights)
             )
         variables = tf.nest.flatten(model.variables())
-        self.positions = [i for i, variable in enumerate(variables) if id(variable) in own]
-        if self.positions and not clients.has_ids:
+        self.kept_weights = [i for i, variable in enumerate(variables) if id(variable) in own]
+        if self.kept_weights and not clients.has_ids:
             raise ArgumentError(
                 "local_layers are kept under each client's ID, so data must be a computation from "
                 "an ID to examples, such as fedexec.client_dataset(spec)."
             )
 
-    def load(
-        self, weights: Sequence[tf.Tensor], client: Client, run: tf.Tensor, up_to_round: tf.Tensor
-    ) -> list[tf.Tensor]:
-        """Returns `weights` with the client's latest layers in their places, if it has any."""
-        defaults = [weights[i] for i in self.positions]
-        version = _version(run, up_to_round)
-        loaded = client_state.load("", client.id_text, version, self.positions, defaults)
-        result = list(weights)
-        for position, value in zip(self.positions, loaded):
-            result[position] = value
-        return result
+    def initial(self) -> tf.Tensor:
+        return client_state.first_version()
+
+    def begin(self, server: tf.Tensor, finished_rounds: tf.Tensor) -> tf.Tensor:
+        return client_state.next_version(_up_to(server, finished_rounds))
+
+    def load(self, server: tf.Tensor, client: Client, weights: list[tf.Tensor]) -> Loaded:
+        return Loaded(self._with_own(weights, client, client_state.previous_version(server)))
 
     def save(
-        self, weights: Sequence[tf.Tensor], client: Client, run: tf.Tensor, round_number: tf.Tensor
-    ) -> tf.Tensor:
-        """Returns a tensor on which some result must depend, or nothing is saved."""
-        own = [weights[i] for i in self.positions]
-        version = _version(run, round_number)
-        return client_state.save("", client.id_text, version, self.positions, own)
+        self, server: tf.Tensor, client: Client, loaded: Loaded, outcome: Outcome
+    ) -> tuple[Any, list[tf.Tensor]]:
+        weights = tf.cond(outcome.finite, lambda: outcome.weights, lambda: loaded.weights)
+        own = [weights[i] for i in self.kept_weights]
+        return (), [client_state.save("", client.id_text, server, self.kept_weights, own)]
+
+    def give_weights(self, weights: Any, state: Any) -> PersonalWeights:
+        split = tff.tensorflow.computation(lambda version: (version[0], version[1:]))
+        run, attempts = split(state.run)
+        return PersonalWeights(weights.trainable, weights.non_trainable, run, state.round, attempts)
+
+    def take_weights(self, weights: PersonalWeights, state: Any) -> Any:
+        version = tff.tensorflow.computation(_joined)(weights.run, weights.attempts)
+        return state._replace(run=version, round=weights.round)
+
+    def for_evaluation(self, weights: PersonalWeights, client: Client) -> list[tf.Tensor]:
+        """The flat weights, with the client's layers as they were after the weights' round."""
+        version = _up_to(_joined(weights.run, weights.attempts), weights.round)
+        return self._with_own([*weights.trainable, *weights.non_trainable], client, version)
+
+    def _with_own(
+        self, weights: list[tf.Tensor], client: Client, version: tf.Tensor
+    ) -> list[tf.Tensor]:
+        defaults = [weights[i] for i in self.kept_weights]
+        loaded = client_state.load("", client.id_text, version, self.kept_weights, defaults)
+        own = dict(zip(self.kept_weights, loaded))
+        return [own.get(position, weight) for position, weight in enumerate(weights)]
+
+
+def _joined(run: tf.Tensor, attempts: tf.Tensor) -> tf.Tensor:
+    return tf.concat([[run], attempts], 0)
+
+
+def _up_to(version: tf.Tensor, round_number: tf.Tensor) -> tf.Tensor:
+    """A round that the version lacks is attempt 0, as layers that were stored in format 1 are."""
+    known = version[: round_number + 1]
+    return tf.pad(known, [[0, round_number + 1 - tf.size(known, tf.int64)]])

@@ -99,7 +99,7 @@ class PersonMetrics:
             capped_people=parts[-1] / self._scale,
         )
 
-    def trouble(self, metrics: Mapping[str, Any]) -> Iterator[str]:
+    def warnings(self, metrics: Mapping[str, Any]) -> Iterator[str]:
         people, noise = metrics["num_people"], self.people_noise
         if people < max(0.5, 2 * noise):
             yield (
@@ -155,7 +155,7 @@ class PrivateRound(Round):
         tally = self.metrics.of_person(totals, count * tuned.epochs)
         return for_each_person(Report(tuple(update), tally), self.privacy)
 
-    def at_server(self, state: Any, aggregated: Aggregated) -> Any:
+    def at_server(self, state: Any, aggregated: Aggregated, *totals: Any) -> Any:
         parts, count = aggregated.tally
         # A count that is lost in its noise must not blow the update up, or turn it round.
         people = tf.maximum(self.metrics.people(count), max(1.0, self.metrics.people_noise))
@@ -171,8 +171,8 @@ class PrivateRound(Round):
         metrics = self.metrics.report(parts, count)
         return tff.learning.templates.LearningProcessOutput(state, metrics)
 
-    def find_trouble(self, arguments: Mapping[str, Any], output: Any) -> Iterator[str]:
-        return self.metrics.trouble(output.metrics)
+    def warnings(self, arguments: Mapping[str, Any], output: Any) -> Iterator[str]:
+        return self.metrics.warnings(output.metrics)
 
 
 def check_private_options(privacy: Any, clients: ClientFormat, **options: Any) -> None:

@@ -12,16 +12,8 @@ import numpy as np
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
 from fedexec.language import read_only
-from fedexec.language.client_state import next_version
 from fedexec.learning import result_warnings
-from fedexec.learning.algorithms.personal_layers import (
-    PersonalWeights,
-    join_run,
-    new_run,
-    next_attempt,
-    split_run,
-)
-from fedexec.learning.algorithms.rounds import FedAvgState, Round, ScaffoldState
+from fedexec.learning.algorithms.rounds import Round
 from fedexec.learning.keras.adapters import KerasAdapter
 from fedexec.learning.keras.tracing import LARGE_BYTES
 from fedexec.learning.loop.identity import SeededProcess
@@ -37,7 +29,7 @@ def build_process(model: KerasAdapter, round_: Round) -> SeededProcess:
     state_type = initialize.type_signature.result.member
     next_round = _build_next(state_type, round_, fixed)
     get_weights, set_weights = _build_accessors(state_type, round_, fixed)
-    find = round_.find_trouble
+    find = round_.warnings
     if not fixed.positions:
         watched = result_warnings.Watched(next_round, find)
         return SeededProcess(seed, initialize, watched, get_weights, set_weights)
@@ -66,18 +58,23 @@ def _build_initialize(model: KerasAdapter, round_: Round) -> tff.Computation:
         return (
             tf.nest.map_structure(tf.constant, values),
             tf.constant(0, tf.int64),
-            new_run() if round_.personal.positions else (),
             round_.rule.initial_optimizer_state(),
         )
 
     @tff.federated_computation
     def initialize() -> Any:
-        weights, finished, run, optimizer = tff.federated_eval(start, tff.SERVER)
-        state = FedAvgState(weights, finished, run, optimizer, round_.aggregation.initialize())
-        if (controls := round_.controls) is None:
-            return tff.federated_zip(state)
-        initial = tff.tensorflow.computation(lambda: controls.initial())
-        return tff.federated_zip(ScaffoldState(*state, tff.federated_eval(initial, tff.SERVER)))
+        weights, finished, optimizer = tff.federated_eval(start, tff.SERVER)
+        fields = {
+            "global_model_weights": weights,
+            "round": finished,
+            "run": tff.federated_value((), tff.SERVER),
+            "optimizer": optimizer,
+            "aggregator": round_.aggregation.initialize(),
+        }
+        for hook in round_.hooks:
+            initial = tff.tensorflow.computation(hook.initial)
+            fields[hook.field] = tff.federated_eval(initial, tff.SERVER)
+        return tff.federated_zip(round_.state_class(**fields))
 
     return initialize
 
@@ -85,15 +82,6 @@ def _build_initialize(model: KerasAdapter, round_: Round) -> tff.Computation:
 def _build_next(state_type: tff.Type, round_: Round, fixed: FixedWeights) -> tff.Computation:
     def with_weights(state: Any, weights: Any) -> Any:
         return state_type.python_container(weights, *list(state)[1:])
-
-    def begin(state: Any) -> Any:
-        """Draws the versions under which this attempt's clients write."""
-        if round_.personal.positions:
-            state = state._replace(run=next_attempt(state.run, state.round))
-        if round_.controls is None:
-            return state
-        control = state.control._replace(version=next_version(state.control.version))
-        return state._replace(control=control)
 
     @tff.federated_computation(
         tff.FederatedType(state_type, tff.SERVER),
@@ -103,17 +91,15 @@ def _build_next(state_type: tff.Type, round_: Round, fixed: FixedWeights) -> tff
         weights = state.global_model_weights
         if fixed.positions:
             state = _rearranged(lambda s: with_weights(s, fixed.left_out(s[0])), state)
-        if round_.personal.positions or round_.controls is not None:
-            state = _mapped(begin, state)
-        sent = (weights, state.round, state.run, tff.federated_value(round_.settings, tff.SERVER))
-        control = () if round_.controls is None else (state.control,)
-        reports = _mapped(round_.at_client, tff.federated_broadcast(sent + control), client_data)
-        changes: tuple[Any, ...] = ()
-        if round_.controls is not None:
-            changes, reports = (tff.federated_sum(reports[0]),), reports[1]
+        if round_.hooks:
+            state = _mapped(round_.begin, state)
+        broadcast = tff.federated_broadcast(round_.for_clients(state, weights))
+        answers = _mapped(round_.at_client, broadcast, client_data)
+        totals = [tff.federated_sum(answers[i]) for i in range(len(round_.senders))]
+        reports = answers[len(totals)] if totals else answers
         aggregated = tff.federated_zip(round_.aggregation.aggregate(state.aggregator, reports))
-        at_server = round_.at_server if round_.controls is None else round_.at_scaffold_server
-        output = _mapped(at_server, state, aggregated, *changes)
+        gathered = tff.federated_zip((state, aggregated, *totals))
+        output = _mapped(lambda parts: round_.at_server(*parts), gathered)
         state = output.state
         if fixed.positions:
             state = _rearranged(
@@ -137,27 +123,20 @@ _rearranged = functools.partial(_mapped, kind=tff.federated_computation)
 def _build_accessors(
     state_type: tff.Type, round_: Round, fixed: FixedWeights
 ) -> tuple[tff.Computation, tff.Computation]:
-    personal = bool(round_.personal.positions)
-    computation = (
-        tff.federated_computation if fixed.positions or personal else tff.tensorflow.computation
-    )
+    computation = tff.federated_computation if fixed.positions else tff.tensorflow.computation
 
     @computation(state_type)
     def get_model_weights(state: Any) -> Any:
         weights = state.global_model_weights
-        if personal:
-            run, attempts = tff.tensorflow.computation(split_run)(state.run)
-            return PersonalWeights(
-                weights.trainable, weights.non_trainable, run, state.round, attempts
-            )
+        for hook in round_.hooks:
+            weights = hook.give_weights(weights, state)
         return weights
 
     @computation(state_type, get_model_weights.type_signature.result)
     def set_model_weights(state: Any, weights: Any) -> Any:
         state = state_type.python_container(*state)
-        if personal:
-            run = tff.tensorflow.computation(join_run)(weights.run, weights.attempts)
-            state = state._replace(run=run, round=weights.round)
+        for hook in round_.hooks:
+            state = hook.take_weights(weights, state)
         shared = tff.learning.models.ModelWeights(weights.trainable, weights.non_trainable)
         return state._replace(global_model_weights=shared)
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from fedexec._tff import tf, tff
 from fedexec.learning import result_warnings
@@ -18,31 +17,9 @@ from fedexec.learning.algorithms.aggregation import (
     WeightedSum,
 )
 from fedexec.learning.algorithms.clients import Client, ClientFormat, Settings
-from fedexec.learning.algorithms.controls import Controls
-from fedexec.learning.algorithms.local_training import LocalTraining
-from fedexec.learning.algorithms.personal_layers import PersonalLayers
+from fedexec.learning.algorithms.hook import FedAvgState, Hook, Outcome
+from fedexec.learning.algorithms.local_training import LocalTraining, Trained
 from fedexec.learning.keras import randomness
-
-
-class FedAvgState(NamedTuple):
-    """The server's state. `round` counts finished rounds; `run` is empty without local layers."""
-
-    global_model_weights: Any
-    round: Any
-    run: Any
-    optimizer: Any
-    aggregator: Any
-
-
-class ScaffoldState(NamedTuple):
-    """FedAvg's, and the server's side of the control variates."""
-
-    global_model_weights: Any
-    round: Any
-    run: Any
-    optimizer: Any
-    aggregator: Any
-    control: Any
 
 
 class Report(NamedTuple):
@@ -54,56 +31,80 @@ class Report(NamedTuple):
 class Round:
     clients: ClientFormat
     training: LocalTraining
-    personal: PersonalLayers
     rule: UpdateRule
     aggregation: WeightedSum | FactoryAggregation
     report_metrics: Callable[[Sequence[tf.Tensor], tf.Tensor], dict[str, Any]]
     settings: Settings
-    controls: Controls | None
+    hooks: Sequence[Hook]
+
+    @property
+    def senders(self) -> list[Hook]:
+        return [hook for hook in self.hooks if hook.sends]
+
+    @property
+    def state_class(self) -> Any:
+        classes = [FedAvgState, *(hook.state_class for hook in self.hooks)]
+        return max(classes, key=lambda kind: len(kind._fields))
+
+    @property
+    def _added_fields(self) -> Sequence[str]:
+        return self.state_class._fields[len(FedAvgState._fields) :]
+
+    def begin(self, state: Any) -> Any:
+        own = {h.field: h.begin(getattr(state, h.field), state.round) for h in self.hooks}
+        return state._replace(**own)
+
+    def for_clients(self, state: Any, weights: Any) -> Any:
+        """What `at_client` is sent. For use in a federated computation."""
+        head = (weights, state.round, state.run, tff.federated_value(self.settings, tff.SERVER))
+        return (*head, *(getattr(state, field) for field in self._added_fields))
 
     def at_client(self, broadcast: Any, value: Any) -> Any:
-        """Returns a `Report`; under SCAFFOLD, the change in the control variate before it."""
+        """Returns a `Report`, and before it what each of the `senders` sends, if there are any."""
         client = self.clients.open(value)
-        weights, finished, run, tuned = broadcast[:4]
-        train = functools.partial(self._train, client, weights, finished, run, tuned)
-        if self.controls is None:
-            return train(())[-1]
-        return self.controls.at_client(broadcast[4], client, train)
+        weights, finished, run, tuned, *added = broadcast
+        server = {"run": run, **dict(zip(self._added_fields, added))}
+        before, loaded = tf.nest.flatten(weights), []
+        for hook in self.hooks:
+            loaded.append(hook.load(server[hook.field], client, before))
+            before = loaded[-1].weights
 
-    def _train(
-        self,
-        client: Client,
-        weights: Any,
-        finished: tf.Tensor,
-        run: Any,
-        tuned: Settings,
-        corrections: Any,
-    ) -> tuple[Sequence[tf.Tensor], tf.Tensor, Report]:
-        before = tf.nest.flatten(weights)
-        if self.personal.positions:
-            before = self.personal.load(before, client, run, finished)
         seed = randomness.client_seed(tuned.seed, finished + 1, client.id_text)
-        after, count, totals, gradients = self.training(before, client, tuned, seed, corrections)
+        trained = self.training(before, client, tuned, seed, [own.given for own in loaded])
+        report, finite = self._report(client, before, trained)
 
-        weight = self.clients.setting(
-            client.metadata, "weight", count if self.controls is None else 1
-        )
+        sent, writes = [], []
+        for hook, own, gathered in zip(self.hooks, loaded, trained.gathered):
+            counts = tf.cast(report.tally.weighing_clients, tf.bool)
+            outcome = Outcome(trained.weights, gathered, finite, counts)
+            extra, written = hook.save(server[hook.field], client, own, outcome)
+            sent += [extra] * hook.sends
+            writes += written
+        answer = (*sent, report) if sent else report
+        if not writes:
+            return answer
+        with tf.control_dependencies(writes):
+            return tf.nest.map_structure(tf.identity, answer)
+
+    def _report(
+        self, client: Client, before: list[tf.Tensor], trained: Trained
+    ) -> tuple[Report, tf.Tensor]:
+        """Also returns whether the training's results are finite."""
+        after, count, totals, gathered = trained
+        equally = any(hook.weighs_equally for hook in self.hooks)
+        weight = self.clients.setting(client.metadata, "weight", 1 if equally else count)
         update = [
             self.aggregation.contribution(u, weight) for u in self.rule.between(before, after)
         ]
         empty = tf.equal(count, 0)
-        finite = _all_finite([*update, *gradients, *(after[i] for i in self.personal.positions)])
+        kept = [after[i] for hook in self.hooks for i in hook.kept_weights]
+        finite = _all_finite([*update, *tf.nest.flatten(gathered), *kept])
         weight = tf.where(finite & ~empty, weight, 0.0)
         # A branch hands its tensors on untouched, where tf.where would copy the model.
         update = tf.cond(weight > 0, lambda: update, lambda: _zeros_like(update))
         count, totals = tf.cond(
             finite, lambda: (count, totals), lambda: _zeros_like((count, totals))
         )
-
-        if self.personal.positions:
-            kept = tf.cond(finite, lambda: after, lambda: before)
-            with tf.control_dependencies([self.personal.save(kept, client, run, finished + 1)]):
-                weight = tf.identity(weight)
         tally = Tally(
             weight=weight,
             clients=tf.constant(1, tf.int64),
@@ -113,20 +114,17 @@ class Round:
             num_examples=count,
             totals=totals,
         )
-        counts = None if self.controls is None else tf.cast(tally.weighing_clients, tf.bool)
-        return gradients, counts, Report(tuple(tf.nest.flatten(update)), tally)
+        return Report(tuple(tf.nest.flatten(update)), tally), finite
 
-    def find_trouble(self, arguments: Mapping[str, Any], output: Any) -> Iterator[str]:
-        find = (
-            result_warnings.in_round if self.controls is None else result_warnings.in_scaffold_round
-        )
-        return find(arguments, output)
+    def warnings(self, arguments: Mapping[str, Any], output: Any) -> Iterator[str]:
+        yield from result_warnings.in_round(arguments, output)
+        for hook in self.hooks:
+            yield from hook.warnings(arguments)
 
-    def at_scaffold_server(self, state: ScaffoldState, aggregated: Aggregated, changes: Any) -> Any:
-        control = cast(Controls, self.controls).at_server(state.control, changes)
-        return self.at_server(state._replace(control=control), aggregated)
-
-    def at_server(self, state: Any, aggregated: Aggregated) -> Any:
+    def at_server(self, state: Any, aggregated: Aggregated, *totals: Any) -> Any:
+        """`totals` are the sums of what the `senders` sent."""
+        for hook, total in zip(self.senders, totals):
+            state = state._replace(**{hook.field: hook.update(getattr(state, hook.field), total)})
         tally = aggregated.tally
         weights = state.global_model_weights
         # Not flattened: an empty tuple stands for each fixed weight.

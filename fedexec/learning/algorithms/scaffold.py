@@ -2,11 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+import collections
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from fedexec._tff import tff
+import numpy as np
+
+from fedexec._tff import tf, tff
+from fedexec.errors import ArgumentError
+from fedexec.language import client_state
+from fedexec.learning import option_checks
+from fedexec.learning.algorithms.clients import Client, ClientFormat
 from fedexec.learning.algorithms.fed_avg import build
+from fedexec.learning.algorithms.hook import FedAvgState, Hook, Loaded, Outcome
 from fedexec.learning.keras.batches import Preprocess
 from fedexec.learning.keras.gradients import LocalStep
 from fedexec.learning.keras.models import ModelFn
@@ -49,6 +58,8 @@ def build_scaffold(
     Raises:
         ArgumentError: If an option is wrong, or the model does not fit the examples.
     """
+    if num_clients is not None:
+        num_clients = option_checks.whole_number(num_clients, "num_clients")
     return build(
         model_fn,
         data=data,
@@ -66,6 +77,111 @@ def build_scaffold(
         class_weight=class_weight,
         loss_weights=loss_weights,
         local_step=local_step,
-        scaffold=True,
-        num_clients=num_clients,
+        make_hook=functools.partial(_Scaffold, num_clients),
     )
+
+
+ScaffoldState = collections.namedtuple("ScaffoldState", [*FedAvgState._fields, "control"])  # type: ignore[misc]
+
+
+class ServerControl(NamedTuple):
+    """`total` is the sum of the control variates of the `clients` that have one."""
+
+    total: Any
+    clients: Any
+    version: Any
+
+
+class _Scaffold(Hook):
+    """A client's control variate is its latest mean gradient, and the server's the mean of those.
+
+    The paper's option II sets a client's to `c_i - c + (x - y) / (K * rate)`. Under SGD that is the
+    mean of its gradients, which needs no rate and loses no precision.
+    """
+
+    field = "control"
+    state_class = ScaffoldState
+    sends = True
+    weighs_equally = True
+
+    def __init__(
+        self, num_clients: int | None, clients: ClientFormat, shared: Mapping[int, tf.TensorSpec]
+    ) -> None:
+        if not clients.has_ids:
+            raise ArgumentError(
+                "SCAFFOLD keeps a control variate under each client's ID, so data must be a "
+                "computation from an ID to examples, such as fedexec.client_dataset(spec)."
+            )
+        self._num_clients, self._positions = num_clients, list(shared)
+        self.given_specs = tuple(shared.values())
+        # The client's variate, and 1 once the server has counted it.
+        self._kept = client_state.ClientState("scaffold", (self.given_specs, tf.int64))
+
+    def initial(self) -> ServerControl:
+        zeros = tuple(tf.zeros(spec.shape, spec.dtype) for spec in self.given_specs)
+        return ServerControl(zeros, tf.constant(0, tf.int64), client_state.first_version())
+
+    def begin(self, server: ServerControl, finished_rounds: tf.Tensor) -> ServerControl:
+        return server._replace(version=client_state.next_version(server.version))
+
+    def load(self, server: ServerControl, client: Client, weights: list[tf.Tensor]) -> Loaded:
+        clients, name = self._num_clients or tf.maximum(server.clients, 1), client.id_text
+        own, known = self._kept.read(name, client_state.previous_version(server.version))
+        means = [total / tf.cast(clients, total.dtype) for total in server.total]
+        corrections = tuple(mean - old for mean, old in zip(means, own))
+        return Loaded(weights, corrections, (name, own, known))
+
+    def start_steps(self, given: Sequence[tf.Tensor]) -> Any:
+        """The number of steps, and the sums of their gradients."""
+        sums = [tf.raw_ops.ZerosLike(x=correction) for correction in given]
+        return tf.constant(0, tf.int64), sums
+
+    def change_gradients(
+        self,
+        gradients: list[Any],
+        variables: Sequence[tf.Variable],
+        given: Sequence[tf.Tensor],
+        carried: Any,
+    ) -> tuple[list[Any], Any]:
+        corrected, steps, sums = list(gradients), carried[0], list(carried[1])
+        for index, (i, correction) in enumerate(zip(self._positions, given)):
+            if gradients[i] is not None:
+                dense = tf.convert_to_tensor(gradients[i])
+                sums[index] += tf.ensure_shape(tf.cast(dense, correction.dtype), correction.shape)
+                corrected[i] = dense + tf.cast(correction, dense.dtype)
+        return corrected, (steps + 1, sums)
+
+    def end_steps(self, carried: Any) -> tuple[tf.Tensor, ...]:
+        steps, sums = carried
+        return tuple(total / tf.cast(tf.maximum(steps, 1), total.dtype) for total in sums)
+
+    def save(
+        self, server: ServerControl, client: Client, loaded: Loaded, outcome: Outcome
+    ) -> tuple[Any, list[tf.Tensor]]:
+        """Sends the change in the client's variate, and 1 if it had none."""
+        (name, own, known), counts = loaded.note, outcome.counts
+        new = tuple(tf.where(counts, fresh, old) for fresh, old in zip(outcome.gathered, own))
+        now_known = tf.maximum(known, tf.cast(counts, tf.int64))
+        sent = tuple(after - before for after, before in zip(new, own)), now_known - known
+        return sent, [self._kept._write(name, server.version, (new, now_known))]
+
+    def update(self, server: ServerControl, total: Any) -> ServerControl:
+        change, newcomers = total
+        clients, checks = server.clients + newcomers, []
+        if self._num_clients is not None:
+            message = f"num_clients is {self._num_clients}, but more clients have taken part:"
+            checks.append(tf.debugging.Assert(clients <= self._num_clients, [message, clients]))
+        total = tuple(old + more for old, more in zip(server.total, change))
+        with tf.control_dependencies(checks):
+            return ServerControl(total, tf.identity(clients), server.version)
+
+    def warnings(self, arguments: Mapping[str, Any]) -> Iterator[str]:
+        listed = arguments.get("client_data")
+        if isinstance(listed, (list, tuple, np.ndarray)):
+            ids = [str(each[0] if isinstance(each, (list, tuple)) else each) for each in listed]
+            if len(set(ids)) < len(ids):
+                yield (
+                    "A client is listed twice in this round, so the server's control variate "
+                    "counts it twice from now on. Go back to the earlier state, and list each "
+                    "client once."
+                )

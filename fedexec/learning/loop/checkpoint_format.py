@@ -35,6 +35,8 @@ from fedexec.learning.loop.identity import Study
 
 _FORMAT = 3
 ARRAYS_NAME = re.compile(r"frozen-[0-9a-f]{32}\.arrays")
+# With personal layers, a state's `run` is a vector. Older files have a scalar, or any rank.
+_RUN, _OLD_RUN = ",run=int64[?],", re.compile(r",run=(int64|'int64'\(shape=None\)),")
 
 
 class DamagedCheckpointError(FedexecError):
@@ -103,13 +105,18 @@ def read(
                 for index, leaf in enumerate(datasets.leaf_types(state_type))
             )
             state = values.with_names(values.unflatten(tensors, state_type), state_type)
+            state, study = tff.types.type_to_py_container(state, state_type), run.get("study", {})
+            if run["state_type"] != str(state_type):
+                state = state._replace(run=np.ravel(state.run))
+                # These digests changed with the type, though the study has not.
+                study = {key: study[key] for key in study.keys() - {"initialize", "next"}}
             archived = run.get("archived", 0)
             rows = [{"round": number} for number in range(1, archived + 1)] + run["rows"]
             return Checkpoint(
-                tff.types.type_to_py_container(state, state_type),
+                state,
                 run["seed"],
                 rows,
-                run.get("study", {}),
+                study,
                 archived,
                 best=Best(**run["best"]) if run.get("best") else None,
                 callbacks_done=run.get("callbacks_done", True),
@@ -149,9 +156,7 @@ def _check_fits(run: dict[str, Any], path: Path, state_type: tff.Type) -> None:
             f"The checkpoint {path} has format {run['format']}, and this version of fedexec reads "
             f"formats 1 to {_FORMAT}. Upgrade fedexec."
         )
-    # With personal layers, the first release's `run` was a scalar, which is still a valid one.
-    released = str(state_type).replace(f",run={tff.TensorType(np.int64, None)},", ",run=int64,")
-    if run["state_type"] not in (str(state_type), released):
+    if str(state_type) not in (run["state_type"], _OLD_RUN.sub(_RUN, run["state_type"])):
         raise ArgumentError(
             f"The checkpoint {path} is of another model, optimizer or aggregator. Build the "
             "process as before to go on with that run, or choose another checkpoint_dir.\n"

@@ -227,7 +227,7 @@ class Run:
             self.save()
         if unaffordable is not None:
             raise unaffordable
-        _warn_of_trouble(row, best)
+        _warn_of_doubtful_round(row, best)
         return row
 
     def save(self) -> None:
@@ -264,7 +264,7 @@ def _dropped(calls: Sequence[CallReport]) -> list[str | int]:
     return list(dict.fromkeys(client for call in calls for client in call.dropped))
 
 
-def _warn_of_trouble(row: Row, best: Best | None) -> None:
+def _warn_of_doubtful_round(row: Row, best: Best | None) -> None:
     if best and best.monitor in row and lost_clients(row, best.monitor):
         warnings.warn(
             f"A value of {best.monitor} that lacks dropped clients cannot be compared with the "
