@@ -1,37 +1,31 @@
-"""Checks of the options that several of this package's functions take."""
+"""The types of the options that several of this package's functions take."""
 
 from __future__ import annotations
 
 import contextlib
 import inspect
-import math
-import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
+
+import pydantic
+from pydantic import AfterValidator, Field
 
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
 from fedexec.learning.keras.adapters import keras_of
+from fedexec.validation import Count, Model, Number, Whole, must_be
+
+Natural = Annotated[Whole, Field(ge=0), must_be("a whole number from 0")]
+Factor = Annotated[
+    Number, Field(ge=0, allow_inf_nan=False), must_be("a finite number of at least 0")
+]
+_FACTOR = pydantic.TypeAdapter(Factor)
 
 
-def whole_number(value: Any, name: str, *, least: int | None = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise ArgumentError(f"{name} must be an integer, but is {value!r}.")
-    if least is not None and int(value) < least:
-        raise ArgumentError(f"{name} must be at least {least}, but is {value}.")
-    return int(value)
-
-
-def non_negative(value: Any, name: str) -> float:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not is_number or not 0 <= float(value) < math.inf:
-        raise ArgumentError(f"{name} must be a finite number of at least 0, but is {value!r}.")
-    return float(value)
-
-
-def optional_function(value: Any, name: str, parameters: Sequence[str], body: str) -> None:
+def check_function(value: Any, name: str, parameters: Sequence[str], body: str) -> Any:
+    """Returns `value`, which may be None. `body` is that of an example."""
     if value is None:
-        return
+        return None
     listed = ", ".join(parameters)
     example = f"`{f'lambda {listed}'.strip()}: {body}`"
     # A Keras metric or layer can be called too.
@@ -44,16 +38,51 @@ def optional_function(value: Any, name: str, parameters: Sequence[str], body: st
         raise ArgumentError(
             f"{name} must take ({listed}), as {example} does, but takes {inspect.signature(value)}."
         ) from None
+    return value
 
 
-def optimizer_or_sgd(value: Any, name: str, *, rate: float) -> tff.learning.optimizers.Optimizer:
-    if value is None:
-        return tff.learning.optimizers.build_sgdm(rate)
-    if isinstance(value, tff.learning.optimizers.Optimizer):
-        return value
-    kind = type(value)
-    found = f"Keras's {kind.__name__}" if "keras" in kind.__module__ else repr(value)
-    raise ArgumentError(
-        f"{name} must be one of TFF's optimizers, but is {found}. Pass, for example, "
-        f"tff.learning.optimizers.build_sgdm({rate}) or tff.learning.optimizers.build_adam(0.001)."
+def function_like(parameters: Sequence[str], body: str) -> AfterValidator:
+    return AfterValidator(
+        lambda value, info: check_function(value, info.field_name, parameters, body)
     )
+
+
+def optimizer_or_sgd(rate: float) -> AfterValidator:
+    def check(value: Any, info: pydantic.ValidationInfo) -> tff.learning.optimizers.Optimizer:
+        if value is None:
+            return tff.learning.optimizers.build_sgdm(rate)
+        if isinstance(value, tff.learning.optimizers.Optimizer):
+            return value
+        found = f"Keras's {type(value).__name__}" if keras_of(value) else repr(value)
+        raise ArgumentError(
+            f"{info.field_name} must be one of TFF's optimizers, but is {found}. Pass, for "
+            f"example, tff.learning.optimizers.build_sgdm({rate}) or "
+            "tff.learning.optimizers.build_adam(0.001)."
+        )
+
+    return AfterValidator(check)
+
+
+class ModelOptions(Model):
+    """What training and evaluation share. One of type `Any` is checked where it gets a meaning."""
+
+    model_config = pydantic.ConfigDict(protected_namespaces=())
+
+    model_fn: Any
+    data: Any
+    loss: Any
+    metrics_fn: Annotated[Any, function_like((), "[keras.metrics.AUC()]")]
+    metadata_spec: Any
+    preprocess: Annotated[Any, function_like(("examples", "metadata"), "examples")]
+    batch_size: Count
+    local_layers: Any
+    loss_weights: Annotated[
+        Any,
+        AfterValidator(
+            lambda nest: (
+                None if nest is None else tf.nest.map_structure(_FACTOR.validate_python, nest)
+            )
+        ),
+        must_be("a finite number of at least 0 for each output"),
+    ]
+    privacy: Any = None

@@ -1,6 +1,10 @@
 """FedProx, SCAFFOLD and a step of one's own, against their papers' updates in NumPy."""
 
 import collections
+import inspect
+import pickle
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,7 +12,10 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
+from fedexec.language import client_state
 from fedexec.learning import train
+from fedexec.learning.algorithms.fed_avg import TrainingOptions, build
+from fedexec.learning.algorithms.hook import FedAvgState, Hook, Loaded
 from tests.learning import study
 from tests.learning.study import CLIENTS, DATA, LINEAR, assert_close, assert_identical
 
@@ -16,6 +23,9 @@ pytestmark = pytest.mark.usefixtures("federation")
 
 ROUNDS = [["ada", "di", "bo"], ["eve", "ada"], ["cy", "di", "flo", "eve"], ["bo", "ada"]]
 RATE, BATCH = 0.3, 5
+# Written by fedexec 0.2, after two rounds of `with_personal_layers` with ada and di, when a state's
+# `run` had any rank. Never write it anew.
+KEPT = Path(__file__).parent / "scaffold_and_personal_layers"
 SGD = tff.learning.optimizers.build_sgdm
 SETTINGS = {"shuffle": False, "batch_size": BATCH, "client_optimizer": SGD(RATE)}
 
@@ -23,6 +33,13 @@ SETTINGS = {"shuffle": False, "batch_size": BATCH, "client_optimizer": SGD(RATE)
 def build_scaffold(model_fn=study.linear_model, **options):
     options = {"data": fedexec.client_dataset(study.EXAMPLE), "loss": study.LOSS, **options}
     return fedexec.learning.build_scaffold(model_fn, **{**SETTINGS, **options})
+
+
+def training_options():
+    parameters = inspect.signature(fedexec.learning.build_fed_avg).parameters
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    task = {"data": fedexec.client_dataset(study.EXAMPLE), "loss": study.LOSS, **SETTINGS}
+    return TrainingOptions(**{**defaults, "model_fn": study.linear_model, **task})
 
 
 def run(process, rounds=ROUNDS, **options):
@@ -76,7 +93,7 @@ def test_fed_prox_matches_its_paper(keras):
     assert np.abs(fed_prox(0.7) - fed_prox(0)).max() > 1e-3
 
 
-def test_fed_prox_matches_tffs_own_but_for_its_sign(monkeypatch):
+def test_fed_prox_matches_tffs_own_but_for_its_sign():
     """TFF 0.87 adds `mu * (server - client)` to the gradient, which pushes the client away."""
 
     def model_fn():
@@ -92,8 +109,8 @@ def test_fed_prox_matches_tffs_own_but_for_its_sign(monkeypatch):
     )
     theirs = run(stock).weights.trainable
     assert_close([flat(theirs)], [fed_prox(-0.7)])
-    monkeypatch.setattr("fedexec.learning.option_checks.non_negative", lambda value, name: value)
-    assert_close(run(study.build(proximal_strength=-0.7, **SETTINGS)).weights.trainable, theirs)
+    pushing = training_options().model_copy(update={"proximal_strength": -0.7})
+    assert_close(run(build(pushing)).weights.trainable, theirs)
 
 
 def test_scaffold_matches_its_paper_with_a_rate_for_each_client(keras):
@@ -158,14 +175,86 @@ def test_scaffold_is_bit_identical_through_a_killed_worker_and_a_resume(
     assert_close([flat(resumed.weights.trainable)], [scaffold(ROUNDS, 6)])
 
 
-@pytest.mark.slow
-def test_scaffold_leaves_personal_layers_uncorrected():
-    options = {"local_layers": ["own"], **SETTINGS}
+@pytest.fixture(scope="module")
+def with_personal_layers():
+    return build_scaffold(study.personal_model, local_layers=["own"])
+
+
+@pytest.mark.filterwarnings("error:checkpoint_dir holds")
+def test_a_stored_run_of_scaffold_with_personal_layers_goes_on(
+    with_personal_layers, study_folder, tmp_path
+):
+    shutil.copytree(KEPT / "state", study_folder / "state", dirs_exist_ok=True)
+    shutil.copy(KEPT / "round-000002.checkpoint", tmp_path)
+    rounds = [["ada", "di"]] * 4
+    options = {"clients": rounds[0], "checkpoint_dir": tmp_path}
+    train(with_personal_layers, rounds=3, **options)
+    resumed = train(with_personal_layers, rounds=4, **options)
+
+    unbroken = run(with_personal_layers, rounds)
+    assert resumed.weights.run == int(next((KEPT / "state/north").iterdir()).name)
+    assert_close(resumed.weights.trainable, unbroken.weights.trainable, 1e-6)
+    assert_close(resumed.state.control.total, unbroken.state.control.total, 1e-6)
+    assert_identical(pickle.loads(pickle.dumps(resumed.state)), resumed.state)
+
+
+def test_scaffold_leaves_personal_layers_uncorrected(with_personal_layers):
     # A single client's correction is zero, so both methods are plain SGD.
-    ours = run(build_scaffold(study.personal_model, **options), [["bo"]] * 3)
+    ours = run(with_personal_layers, [["bo"]] * 3)
     expected, _ = study.descend(study.TWO_LAYERS, "bo", BATCH, epochs=3, learning_rate=RATE)
     assert_close(ours.weights.trainable[2:], expected[2:])
     assert [total.shape for total in ours.state.control.total] == [(4, 4), (4,)]
+
+
+class Tether(Hook):
+    """Pulls a client towards where it last ended, by 1 over the number of visits so far."""
+
+    field = "tether"
+    state_class = collections.namedtuple("TetherState", [*FedAvgState._fields, "tether"])
+    sends = True
+
+    def __init__(self, clients, shared):
+        self.given_specs = (tf.TensorSpec([]), *shared.values())
+
+    def initial(self):
+        return tf.constant(1.0), client_state.first_version()
+
+    def begin(self, server, finished_rounds):
+        return server[0], client_state.next_version(server[1])
+
+    def load(self, server, client, weights):
+        before = client_state.previous_version(server[1])
+        ended = client_state.load("tether", client.id, before, [0, 1], weights)
+        return Loaded(weights, (1 / server[0], *ended))
+
+    def change_gradients(self, gradients, variables, given, carried):
+        strength, *ended = given
+        return [g + strength * (v - e) for g, v, e in zip(gradients, variables, ended)], carried
+
+    def save(self, server, client, loaded, outcome):
+        written = client_state.save("tether", client.id, server[1], [0, 1], outcome.weights)
+        return tf.cast(outcome.counts, tf.float32), [written]
+
+    def update(self, server, total):
+        return server[0] + total, server[1]
+
+
+def test_a_new_algorithm_needs_only_a_hook(tmp_path):
+    x, ended, visits = flat(LINEAR), {}, 1
+    for clients in ROUNDS:
+        for c in clients:
+            last = ended.get(c, x)
+            ended[c], _ = descend(x, c, lambda w, last=last, n=visits: (w - last) / n)
+        x = np.average([ended[c] for c in clients], axis=0, weights=study.sizes(clients))
+        visits += len(clients)
+
+    process = build(training_options(), Tether)
+    run(process, ROUNDS[:2], checkpoint_dir=tmp_path)
+    history = run(process, checkpoint_dir=tmp_path)
+
+    assert_close([flat(history.weights.trainable)], [x])
+    assert history.state.tether[0] == visits
+    assert np.abs(x - fed_prox(0)).max() > 1e-3
 
 
 def test_a_local_step_replaces_the_gradient(keras):

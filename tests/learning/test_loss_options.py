@@ -97,9 +97,10 @@ def test_without_a_loss_the_model_trains_on_its_own_and_needs_no_labels(keras):
     [
         ({"loss": None}, "no loss of its own"),
         ({"data": {"x": tf.TensorSpec([512])}}, "Only with loss=None"),
-        ({"class_weight": [1, 2]}, "must map classes"),
-        ({"class_weight": {"0": 1}}, "must be an integer"),
-        ({"class_weight": {0: float("nan")}}, "finite number"),
+        ({"class_weight": [1, 2]}, "must be a mapping from classes"),
+        ({"class_weight": {"0": 1}}, "classes' numbers"),
+        ({"class_weight": {0: float("nan")}}, "finite weights"),
+        ({"loss_weights": [float("inf")]}, "loss_weights must be a finite number"),
         ({"class_weight": {4: 2}}, "only the classes 0 to 3"),
         ({"class_weight": {0: 2}, "loss": None}, "weighs loss, which is None"),
         ({"loss_weights": [1, 2]}, "a weight for each"),

@@ -107,15 +107,11 @@ def test_a_client_that_finished_and_was_then_dropped_does_not_keep_the_round(per
     assert_close(losses(personal.get_model_weights(third), CLIENTS), expected.losses(CLIENTS))
 
 
-def test_a_state_and_weights_of_the_first_release_still_work(personal, losses, study_folder):
-    shutil.copytree(KEPT / "state", study_folder / "state", dirs_exist_ok=True)
-    (folder,) = (KEPT / "state/north").iterdir()
-    clients = ["ada", "di"]
-    state = train(personal, clients, rounds=2).state._replace(run=np.int64(folder.name))
-    weights = personal.get_model_weights(state)
-    assert_close(losses(weights, clients), ByHand(clients, clients).losses(clients))
-    weights = personal.get_model_weights(personal.next(state, ["ada"]).state)
-    assert_close(losses(weights, clients), ByHand(clients, clients, ["ada"]).losses(clients))
+def test_weights_bring_their_layers_into_another_state(personal, losses):
+    weights = train(personal, ["ada"], rounds=1).weights
+    state, _ = personal.next(personal.set_model_weights(personal.initialize(), weights), ["ada"])
+    expected = ByHand(["ada"], ["ada"]).losses(["ada"])
+    assert_close(losses(personal.get_model_weights(state), ["ada"]), expected)
 
 
 def test_runs_keep_apart_even_under_a_global_seed(personal, losses):
@@ -211,13 +207,18 @@ def test_a_killed_run_resumes_bit_for_bit_after_a_workers_restart(study_cluster,
     assert resumed.to_dataframe().equals(unbroken.to_dataframe())
 
 
-def test_a_checkpoint_and_personal_layers_of_format_1_still_open(personal, study_folder, tmp_path):
+def test_a_checkpoint_and_personal_layers_of_format_1_still_open(
+    personal, losses, study_folder, tmp_path
+):
     shutil.copytree(KEPT / "state", study_folder / "state", dirs_exist_ok=True)
     shutil.copy(KEPT / "round-000002.checkpoint", tmp_path)
     clients = ["ada", "di"]
 
+    stored = train(personal, clients, rounds=2, checkpoint_dir=tmp_path, seed=0)
+    assert_close(losses(stored.weights, clients), ByHand(clients, clients).losses(clients))
     history = train(personal, clients, rounds=3, checkpoint_dir=tmp_path, seed=0)
 
+    assert_close(losses(history.weights, clients), ByHand(*[clients] * 3).losses(clients))
     assert_close(history.weights.trainable[2:], ByHand(clients, clients, clients).shared)
     assert history.to_dataframe()["num_examples"].tolist() == [19, 19, 19]
 

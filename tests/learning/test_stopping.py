@@ -152,8 +152,8 @@ def test_an_evaluation_may_connect_elsewhere(run, tally, study_cluster):
     [
         ({"patience": 3}, "need a monitor"),
         ({"mode": "min"}, "need a monitor"),
-        ({"monitor": "loss", "mode": "least"}, 'mode must be "auto"'),
-        ({"monitor": "loss", "patience": -1}, "patience must be at least 0"),
+        ({"monitor": "loss", "mode": "least"}, "mode must be 'auto', 'min' or 'max'"),
+        ({"monitor": "loss", "patience": -1}, "patience must be a whole number from 0"),
         ({"monitor": "drawn"}, "whether more or less"),
         ({"monitor": 3}, "monitor must be a name"),
         ({"monitor": "eval/who", "mode": "max"}, "no such column of numbers"),

@@ -137,9 +137,3 @@ class Settings(NamedTuple):
 SETTINGS_SPEC = Settings(
     *(tf.TensorSpec([], d) for d in (tf.int64, tf.int64, tf.float64, tf.string))
 )
-
-
-def settings_of(*, batch_size: int, epochs: int, learning_rate: float, seed: int) -> Settings:
-    return Settings(
-        np.int64(batch_size), np.int64(epochs), np.float64(learning_rate), np.str_(seed)
-    )

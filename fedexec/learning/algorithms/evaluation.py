@@ -13,7 +13,7 @@ import numpy as np
 from fedexec._tff import tf, tff
 from fedexec.coordinator.reports import CallReport, call_reports
 from fedexec.errors import ArgumentError, ComputationError
-from fedexec.learning import option_checks, result_warnings
+from fedexec.learning import result_warnings
 from fedexec.learning.algorithms import private
 from fedexec.learning.algorithms.aggregation import Rows
 from fedexec.learning.algorithms.clients import SETTINGS_SPEC, ClientFormat
@@ -23,6 +23,7 @@ from fedexec.learning.keras import batches, randomness
 from fedexec.learning.keras.models import ModelFn, build_model, weights_type
 from fedexec.learning.keras.objective import MetricsFn, Objective
 from fedexec.learning.keras.tracing import PortableFunction, with_short_tracebacks
+from fedexec.learning.option_checks import ModelOptions
 from fedexec.privacy.person_graph import for_each_person
 from fedexec.privacy.settings import Privacy
 
@@ -61,17 +62,10 @@ def build_evaluation(
     Raises:
         ArgumentError: If an option is wrong, or the model does not fit the examples.
     """
-    batch_size = option_checks.whole_number(batch_size, "batch_size")
-    option_checks.optional_function(preprocess, "preprocess", ("examples", "metadata"), "examples")
+    options = _Options(**locals())
     clients = ClientFormat(data, metadata_spec)
     if privacy is not None:
-        private.check_private_options(
-            privacy,
-            clients,
-            local_layers=local_layers,
-            metadata_spec=metadata_spec is not None,
-            per_client=per_client,
-        )
+        private.check_private_options(options, clients, per_client=per_client)
     if per_site and not clients.has_ids:
         raise ArgumentError(
             "per_site needs clients that belong to sites, so data must be a computation from an "
@@ -79,7 +73,7 @@ def build_evaluation(
         )
     model = build_model(model_fn)
     personal = PersonalLayers(model, local_layers, clients)
-    objective = Objective(model, loss, metrics_fn, loss_weights=loss_weights)
+    objective = Objective(model, options)
     measure = _trace_measuring(objective, clients, preprocess)
     report = objective.reporter(nan_if_wrong=per_client or per_site)
     if privacy is not None:
@@ -142,6 +136,11 @@ def build_evaluation(
         return watched(evaluate, result_warnings.in_evaluation)
     private.check_private_graphs(evaluate)
     return watched(evaluate, lambda _, metrics: people.warnings(metrics))
+
+
+class _Options(ModelOptions):
+    per_client: Any
+    per_site: Any
 
 
 def _trace_measuring(

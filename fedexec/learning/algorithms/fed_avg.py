@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Annotated, Any
+
+import numpy as np
 
 from fedexec._tff import tff
 from fedexec.errors import ArgumentError
-from fedexec.learning import option_checks
-from fedexec.learning.algorithms import private
 from fedexec.learning.algorithms.aggregation import UpdateRule, build_aggregation, update_spec
-from fedexec.learning.algorithms.clients import ClientFormat, settings_of
+from fedexec.learning.algorithms.clients import ClientFormat, Settings
 from fedexec.learning.algorithms.hook import Hook, HookFactory
 from fedexec.learning.algorithms.local_training import LocalTraining
 from fedexec.learning.algorithms.personal_layers import PersonalLayers
-from fedexec.learning.algorithms.private import PrivateRound
+from fedexec.learning.algorithms.private import (
+    PrivateRound,
+    check_private_graphs,
+    check_private_options,
+)
 from fedexec.learning.algorithms.process import build_process
 from fedexec.learning.algorithms.rounds import Round
 from fedexec.learning.keras.batches import Preprocess
@@ -23,7 +27,15 @@ from fedexec.learning.keras.gradients import LocalStep, LossGradients, OwnGradie
 from fedexec.learning.keras.models import ModelFn, build_model
 from fedexec.learning.keras.objective import MetricsFn, Objective
 from fedexec.learning.keras.tracing import with_short_tracebacks
+from fedexec.learning.option_checks import (
+    Factor,
+    ModelOptions,
+    Natural,
+    function_like,
+    optimizer_or_sgd,
+)
 from fedexec.privacy.settings import Privacy
+from fedexec.validation import Count, Whole, must_be
 
 
 @with_short_tracebacks
@@ -88,86 +100,45 @@ def build_fed_avg(
     Raises:
         ArgumentError: If an option is wrong, or the model does not fit the examples.
     """
-    return build(
-        model_fn,
-        data=data,
-        loss=loss,
-        metrics_fn=metrics_fn,
-        metadata_spec=metadata_spec,
-        preprocess=preprocess,
-        batch_size=batch_size,
-        epochs=epochs,
-        shuffle=shuffle,
-        seed=seed,
-        client_optimizer=client_optimizer,
-        server_optimizer=server_optimizer,
-        aggregator=aggregator,
-        local_layers=local_layers,
-        class_weight=class_weight,
-        loss_weights=loss_weights,
-        proximal_strength=proximal_strength,
-        local_step=local_step,
-        privacy=privacy,
+    return build(TrainingOptions(**locals()))
+
+
+class TrainingOptions(ModelOptions):
+    epochs: Count
+    shuffle: Annotated[Any, must_be("True or False", lambda value: value in (True, False))]
+    seed: Whole
+    client_optimizer: Annotated[Any, optimizer_or_sgd(0.01)]
+    server_optimizer: Annotated[Any, optimizer_or_sgd(1.0)]
+    class_weight: (
+        Annotated[
+            Mapping[Natural, Factor],
+            must_be(
+                "a mapping from classes' numbers to finite weights, as {0: 1.0, 1: 9.0} is", len
+            ),
+        ]
+        | None
     )
+    local_step: Annotated[Any, function_like(("model", "batch"), "(loss, gradients)")]
+    aggregator: Any = None
+    proximal_strength: Factor = 0.0
 
 
 def build(
-    model_fn: ModelFn,
-    *,
-    data: Any,
-    loss: Any,
-    metrics_fn: Any,
-    metadata_spec: Any,
-    preprocess: Any,
-    batch_size: Any,
-    epochs: Any,
-    shuffle: Any,
-    seed: Any,
-    client_optimizer: Any,
-    server_optimizer: Any,
-    local_layers: Any,
-    class_weight: Any,
-    loss_weights: Any,
-    local_step: Any,
-    aggregator: Any = None,
-    proximal_strength: float = 0.0,
-    make_hook: HookFactory | None = None,
-    privacy: Any = None,
+    options: TrainingOptions, make_hook: HookFactory | None = None
 ) -> tff.learning.templates.LearningProcess:
-    seed = option_checks.whole_number(seed, "seed", least=None)
-    batch_size = option_checks.whole_number(batch_size, "batch_size")
-    epochs = option_checks.whole_number(epochs, "epochs")
-    client_optimizer = option_checks.optimizer_or_sgd(
-        client_optimizer, "client_optimizer", rate=0.01
-    )
-    server_optimizer = option_checks.optimizer_or_sgd(
-        server_optimizer, "server_optimizer", rate=1.0
-    )
-    option_checks.optional_function(preprocess, "preprocess", ("examples", "metadata"), "examples")
-    if shuffle not in (True, False):
-        raise ArgumentError(f"shuffle must be True or False, but is {shuffle!r}.")
-    clients = ClientFormat(data, metadata_spec)
-    if privacy is not None:
-        private.check_private_options(
-            privacy,
-            clients,
-            aggregator=aggregator is not None,
-            local_layers=local_layers,
-            metadata_spec=metadata_spec is not None,
-        )
-    option_checks.optional_function(
-        local_step, "local_step", ("model", "batch"), "(loss, gradients)"
-    )
-    if local_step is not None and (loss is not None or metrics_fn is not None):
+    """Makes the parts of a round. Call it straight from a public builder, for warnings' sake."""
+    clients = ClientFormat(options.data, options.metadata_spec)
+    if options.privacy is not None:
+        check_private_options(options, clients, aggregator=options.aggregator is not None)
+    has_loss = options.loss is not None or options.metrics_fn is not None
+    if options.local_step is not None and has_loss:
         raise ArgumentError(
             "local_step works out its own loss, so loss and metrics_fn would be ignored. Pass "
             "loss=None, and update metrics that are attributes of the model in the step."
         )
-    model = build_model(model_fn, seed, depth=1)
-    personal = PersonalLayers(model, local_layers, clients)
-    objective = Objective(
-        model, loss, metrics_fn, loss_weights=loss_weights, class_weight=class_weight
-    )
+    model = build_model(options.model_fn, options.seed, depth=1)
+    personal = PersonalLayers(model, options.local_layers, clients)
+    objective = Objective(model, options, options.class_weight)
     trainable = enumerate(model.variables().trainable)
     shared = {i: update_spec(v) for i, v in trainable if i not in personal.kept_weights}
     hooks: list[Hook] = [personal] if personal.kept_weights else []
@@ -178,18 +149,19 @@ def build(
         model,
         objective,
         clients,
-        preprocess=preprocess,
-        shuffle=shuffle,
-        optimizer=client_optimizer,
+        preprocess=options.preprocess,
+        shuffle=options.shuffle,
+        optimizer=options.client_optimizer,
         differentiate=LossGradients(model, objective)
-        if local_step is None
-        else OwnGradients(model, objective, local_step),
+        if options.local_step is None
+        else OwnGradients(model, objective, options.local_step),
         pulled=[i for i in shared if i not in kept],
-        proximal_strength=option_checks.non_negative(proximal_strength, "proximal_strength"),
+        proximal_strength=options.proximal_strength,
         hooks=hooks,
     )
-    rule = UpdateRule(model, [i for i in training.changed() if i not in kept], server_optimizer)
-    aggregation = build_aggregation(aggregator, rule.type)
+    averaged = [i for i in training.changed() if i not in kept]
+    rule = UpdateRule(model, averaged, options.server_optimizer)
+    aggregation = build_aggregation(options.aggregator, rule.type)
     if "weight" in clients.settings and not aggregation.weighted:
         warnings.warn(
             "This aggregator weights clients equally, so the metadata's weight only decides "
@@ -197,12 +169,15 @@ def build(
             stacklevel=4,
         )
     report = objective.reporter(depth=1)
-    tuned = settings_of(
-        batch_size=batch_size, epochs=epochs, learning_rate=training.learning_rate, seed=seed
+    tuned = Settings(
+        np.int64(options.batch_size),
+        np.int64(options.epochs),
+        np.float64(training.learning_rate),
+        np.str_(options.seed),
     )
     round_ = Round(clients, training, rule, aggregation, report, tuned, hooks)
-    if privacy is None:
+    if options.privacy is None:
         return build_process(model, round_)
-    process = build_process(model, PrivateRound.of(round_, model, objective, privacy))
-    private.check_private_graphs(process.next)
+    process = build_process(model, PrivateRound.of(round_, model, objective, options.privacy))
+    check_private_graphs(process.next)
     return process

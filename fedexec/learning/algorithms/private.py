@@ -19,6 +19,7 @@ from fedexec.learning.algorithms.rounds import Report, Round
 from fedexec.learning.keras import randomness
 from fedexec.learning.keras.adapters import KerasAdapter
 from fedexec.learning.keras.objective import Objective, Reporter
+from fedexec.learning.option_checks import ModelOptions
 from fedexec.privacy import settings
 from fedexec.privacy.person_graph import for_each_person, person_graph
 from fedexec.privacy.settings import Privacy
@@ -175,10 +176,11 @@ class PrivateRound(Round):
         return self.metrics.warnings(output.metrics)
 
 
-def check_private_options(privacy: Any, clients: ClientFormat, **options: Any) -> None:
+def check_private_options(options: ModelOptions, clients: ClientFormat, **used: Any) -> None:
     """Refuses, when a process is built, what its sites would refuse or could not do."""
-    settings.checked(privacy)
-    for name, value in options.items():
+    settings.checked(options.privacy)
+    used.update(local_layers=options.local_layers, metadata_spec=options.metadata_spec is not None)
+    for name, value in used.items():
         if value:
             raise ArgumentError(f"{name} cannot be used with privacy: {_REASONS[name]}.")
     if clients.type != tff.TensorType(np.str_):

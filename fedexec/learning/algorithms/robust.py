@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 import functools
-import numbers
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Field
 
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
 from fedexec.language import datasets
-from fedexec.learning import option_checks
 from fedexec.learning.algorithms.aggregation import Rows
+from fedexec.validation import Count, Model, Number, must_be
 
 _SMOOTHING = 1e-6
+
+
+class _MedianOptions(Model):
+    iterations: Count
+
+
+class _TrimOptions(Model):
+    fraction: Annotated[
+        Number,
+        Field(ge=0, lt=0.5),
+        must_be("at least 0 and below 0.5, since it is cut from each end"),
+    ]
 
 
 def geometric_median(iterations: int = 3) -> tff.aggregators.WeightedAggregationFactory:
@@ -29,7 +41,7 @@ def geometric_median(iterations: int = 3) -> tff.aggregators.WeightedAggregation
     Raises:
         ArgumentError: If `iterations` is not a whole number from 1.
     """
-    iterations = option_checks.whole_number(iterations, "iterations")
+    iterations = _MedianOptions(iterations=iterations).iterations
 
     def aggregate(value: Any, weight: Any) -> Any:
         value_type, weight_type = value.type_signature.member, weight.type_signature.member
@@ -90,11 +102,7 @@ def trimmed_mean(fraction: float) -> tff.aggregators.WeightedAggregationFactory:
     Raises:
         ArgumentError: Unless `fraction` is at least 0 and below 0.5.
     """
-    if not isinstance(fraction, numbers.Real) or not 0 <= float(fraction) < 0.5:
-        raise ArgumentError(
-            "fraction is cut from each end, so it must be at least 0 and below 0.5, but is "
-            f"{fraction!r}."
-        )
+    fraction = _TrimOptions(fraction=fraction).fraction
     return StatelessFactory(f"trimmed_mean({fraction})", functools.partial(_aggregate, fraction))
 
 
@@ -118,7 +126,7 @@ def _aggregate(fraction: float, value: Any, weight: Any) -> Any:
 
 def _trim(fraction: float, rows: tf.Tensor) -> tf.Tensor:
     count = tf.shape(rows)[0]
-    cut = tf.cast(tf.cast(count, tf.float64) * float(fraction), tf.int32)
+    cut = tf.cast(tf.cast(count, tf.float64) * fraction, tf.int32)
     total = tf.reduce_sum(tf.sort(rows, axis=0)[cut : count - cut], axis=0)
     mean = tf.math.divide_no_nan(total, tf.cast(count - 2 * cut, rows.dtype))
     return tf.ensure_shape(mean, rows.shape[1:])

@@ -12,15 +12,15 @@ import numpy as np
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
 from fedexec.language import client_state
-from fedexec.learning import option_checks
 from fedexec.learning.algorithms.clients import Client, ClientFormat
-from fedexec.learning.algorithms.fed_avg import build
+from fedexec.learning.algorithms.fed_avg import TrainingOptions, build
 from fedexec.learning.algorithms.hook import FedAvgState, Hook, Loaded, Outcome
 from fedexec.learning.keras.batches import Preprocess
 from fedexec.learning.keras.gradients import LocalStep
 from fedexec.learning.keras.models import ModelFn
 from fedexec.learning.keras.objective import MetricsFn
 from fedexec.learning.keras.tracing import with_short_tracebacks
+from fedexec.validation import Count
 
 
 @with_short_tracebacks
@@ -58,27 +58,12 @@ def build_scaffold(
     Raises:
         ArgumentError: If an option is wrong, or the model does not fit the examples.
     """
-    if num_clients is not None:
-        num_clients = option_checks.whole_number(num_clients, "num_clients")
-    return build(
-        model_fn,
-        data=data,
-        loss=loss,
-        metrics_fn=metrics_fn,
-        metadata_spec=metadata_spec,
-        preprocess=preprocess,
-        batch_size=batch_size,
-        epochs=epochs,
-        shuffle=shuffle,
-        seed=seed,
-        client_optimizer=client_optimizer,
-        server_optimizer=server_optimizer,
-        local_layers=local_layers,
-        class_weight=class_weight,
-        loss_weights=loss_weights,
-        local_step=local_step,
-        make_hook=functools.partial(_Scaffold, num_clients),
-    )
+    options = _Options(**locals())
+    return build(options, functools.partial(_Scaffold, options.num_clients))
+
+
+class _Options(TrainingOptions):
+    num_clients: Count | None
 
 
 ScaffoldState = collections.namedtuple("ScaffoldState", [*FedAvgState._fields, "control"])  # type: ignore[misc]

@@ -12,7 +12,6 @@ import numpy as np
 
 from fedexec._tff import tf
 from fedexec.errors import ArgumentError
-from fedexec.learning import option_checks
 from fedexec.learning.keras.adapters import PACKAGES, KerasAdapter, Weigh, keras_of, version_of
 from fedexec.learning.keras.batches import Batch
 
@@ -22,15 +21,7 @@ def by_class(class_weight: Mapping[int, float] | None, loss: Any) -> Weigh:
     if class_weight is None:
         return lambda batch, predicted: batch.sample_weight
     _require_loss("class_weight", loss)
-    if not isinstance(class_weight, Mapping) or not class_weight:
-        raise ArgumentError(
-            "class_weight must map classes' numbers to their weights, as {0: 1.0, 1: 9.0} does, "
-            f"but is {class_weight!r}."
-        )
-    classes = [
-        option_checks.whole_number(k, "A key of class_weight", least=0) for k in class_weight
-    ]
-    factors = [option_checks.non_negative(v, f"class_weight[{k}]") for k, v in class_weight.items()]
+    classes, factors = list(class_weight), list(class_weight.values())
 
     def weigh(batch: Batch, predicted: Any) -> tf.Tensor:
         labels, outputs = tf.nest.flatten(batch.y), tf.nest.flatten(predicted)
@@ -58,9 +49,6 @@ def by_output(loss_weights: Any, loss: Any, model: KerasAdapter) -> tuple[Any, A
     if loss_weights is None:
         return loss, None
     _require_loss("loss_weights", loss)
-    loss_weights = tf.nest.map_structure(
-        lambda weight: option_checks.non_negative(weight, "Each of loss_weights"), loss_weights
-    )
     if not isinstance(loss_weights, Mapping):
         outputs = getattr(model.model, "outputs", None) or tf.nest.flatten(loss_weights)
         count = len(tf.nest.flatten(loss if tf.nest.is_nested(loss) else outputs))

@@ -13,12 +13,12 @@ import numpy as np
 from fedexec._tff import tf
 from fedexec.errors import ArgumentError
 from fedexec.graphs.nodes import function_attrs, functions_by_name
-from fedexec.learning import option_checks
 from fedexec.learning.keras import loss_options
 from fedexec.learning.keras.adapters import KerasAdapter
 from fedexec.learning.keras.batches import Batch, not_an_example
 from fedexec.learning.keras.loss_options import in_keras
 from fedexec.learning.keras.tracing import PortableFunction, gathering_in_place, may_write
+from fedexec.learning.option_checks import ModelOptions
 
 MetricsFn = Callable[[], Any]
 Reporter = Callable[[Sequence[tf.Tensor], tf.Tensor], dict[str, Any]]
@@ -53,18 +53,15 @@ class Objective:
     def __init__(
         self,
         model: KerasAdapter,
-        loss: Any,
-        metrics_fn: MetricsFn | None,
-        *,
-        loss_weights: Any = None,
+        options: ModelOptions,
         class_weight: Mapping[int, float] | None = None,
     ) -> None:
+        loss, metrics_fn = options.loss, options.metrics_fn
         if isinstance(loss, type):
             raise ArgumentError(
                 "loss must be a Keras loss, such as keras.losses.MeanSquaredError() with its "
                 f"parentheses, but is {loss!r}."
             )
-        option_checks.optional_function(metrics_fn, "metrics_fn", (), "[keras.metrics.AUC()]")
         metrics = in_keras(model.keras, "metrics", metrics_fn() if metrics_fn else None)
         for metric in (*tf.nest.flatten(metrics), *model.model.metrics):
             if isinstance(metric, model.keras.metrics.Metric) and getattr(metric, "built", True):
@@ -73,7 +70,7 @@ class Objective:
         self._trainable_count = len(model.variables().trainable)
         self._needs_labels = loss is not None or bool(metrics)
         self._weigh = loss_options.by_class(class_weight, loss)
-        loss, loss_weights = loss_options.by_output(loss_weights, loss, model)
+        loss, loss_weights = loss_options.by_output(options.loss_weights, loss, model)
         model.compile(in_keras(model.keras, "losses", loss), loss_weights, metrics)
 
     def measure(self, batch: Batch, *, training: bool) -> tf.Tensor:

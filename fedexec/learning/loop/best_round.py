@@ -7,10 +7,8 @@ import difflib
 import math
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from fedexec.errors import ArgumentError
-from fedexec.learning import option_checks
 from fedexec.learning.loop.history import EVALUATION, Row, last_part, lost_clients, metrics_of
 
 # In this order, so that `dice_loss` is a loss.
@@ -44,17 +42,13 @@ class Best:
         return patience is not None and self.waited >= max(patience, 1)
 
 
-def from_options(monitor: Any, mode: Any, patience: Any, *, evaluates: bool) -> Best | None:
-    if mode not in ("auto", "min", "max"):
-        raise ArgumentError(f'mode must be "auto", "min" or "max", but is {mode!r}.')
-    if patience is not None:
-        option_checks.whole_number(patience, "patience", least=0)
+def from_options(
+    monitor: str | None, mode: str, patience: int | None, *, evaluates: bool
+) -> Best | None:
     if monitor is None:
         if mode != "auto" or patience is not None:
             raise ArgumentError('mode and patience need a monitor, such as monitor="eval/loss".')
         return None
-    if not isinstance(monitor, str):
-        raise ArgumentError(f'monitor must be a name, such as "eval/loss", but is {monitor!r}.')
     if monitor.startswith(EVALUATION) and not evaluates:
         raise ArgumentError(f"monitor is {monitor!r}, but nothing is evaluated. Pass evaluate=.")
     return Best(monitor, _mode_of(monitor) if mode == "auto" else mode)

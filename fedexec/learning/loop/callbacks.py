@@ -29,7 +29,7 @@ def checked_callbacks(callbacks: Any) -> list[Callback]:
                 f'{name} must be a function, or an object such as TensorBoard("logs") with its '
                 f"parentheses, but is {callback!r}."
             )
-        option_checks.optional_function(callback, name, parameters, "print(metrics)")
+        option_checks.check_function(callback, name, parameters, "print(metrics)")
     return listed
 
 

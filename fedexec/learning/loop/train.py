@@ -11,12 +11,11 @@ import secrets
 import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from fedexec._tff import tf, tff
 from fedexec.coordinator.reports import CallReport, call_reports
 from fedexec.errors import ArgumentError, PolicyError, facts
-from fedexec.learning import option_checks
 from fedexec.learning.loop import best_round, identity
 from fedexec.learning.loop.best_round import Best, check_is_measured
 from fedexec.learning.loop.callbacks import Callback, any_says_stop, checked_callbacks
@@ -24,6 +23,8 @@ from fedexec.learning.loop.checkpoint_folder import CheckpointFolder
 from fedexec.learning.loop.checkpoint_format import Checkpoint
 from fedexec.learning.loop.history import EVALUATION, REPORT, History, Row, lost_clients, make_row
 from fedexec.learning.loop.progress import announce, progress
+from fedexec.learning.option_checks import Natural, check_function
+from fedexec.validation import Count, Model, Whole, must_be
 
 
 def train(
@@ -76,17 +77,14 @@ def train(
             "process must be a tff.learning.templates.LearningProcess, such as build_fed_avg "
             f"returns, but is a {type(process).__name__}."
         )
-    rounds = option_checks.whole_number(rounds, "rounds", least=0)
-    evaluate_every = option_checks.whole_number(evaluate_every, "evaluate_every")
+    options = _Options.of({k: v for k, v in locals().items() if k in _Options.model_fields})
+    # These two are stored, so they must be Python's integers and not NumPy's.
+    seed, clients_per_round = options.seed, options.clients_per_round
     _check_evaluate(evaluate)
-    if seed is not None:
-        seed = option_checks.whole_number(seed, "seed", least=None)
-    if clients_per_round is not None:
-        clients_per_round = option_checks.whole_number(clients_per_round, "clients_per_round")
     wanted = best_round.from_options(monitor, mode, patience, evaluates=evaluate is not None)
     callbacks = checked_callbacks(callbacks)
-    fixed = None if callable(clients) else as_list(clients, clients_per_round)
-    draw = sampler(clients if fixed is None else fixed, clients_per_round)
+    fixed = None if callable(clients) else _as_list(clients, clients_per_round)
+    draw = _sampler(clients if fixed is None else fixed, clients_per_round)
 
     with contextlib.ExitStack() as stack:
         folder, saved, study = None, None, {}
@@ -128,9 +126,19 @@ def train(
     return run.history()
 
 
+class _Options(Model):
+    rounds: Natural
+    clients_per_round: Count | None
+    evaluate_every: Count
+    seed: Whole | None
+    monitor: Annotated[str, must_be('a name, such as "eval/loss"')] | None
+    mode: Literal["auto", "min", "max"]
+    patience: Natural | None
+
+
 def _check_evaluate(evaluate: Any) -> None:
     body = "evaluation(weights, clients)"
-    option_checks.optional_function(evaluate, "evaluate", ("weights",), body)
+    check_function(evaluate, "evaluate", ("weights",), body)
     if isinstance(evaluate, tff.Computation):
         parameter = evaluate.type_signature.parameter
         fields = parameter if isinstance(parameter, tff.StructType) else ()
@@ -282,17 +290,15 @@ def _warn_of_doubtful_round(row: Row, best: Best | None) -> None:
         )
 
 
-def sampler(clients: Any, count: int | None) -> Callable[[int, int], list[Any]]:
+def _sampler(clients: Any, count: int | None) -> Callable[[int, int], list[Any]]:
     """Returns a function from the seed and the round to that round's clients."""
     if callable(clients):
-        option_checks.optional_function(
-            clients, "clients", ("round_number",), "federation.client_ids"
-        )
+        check_function(clients, "clients", ("round_number",), "federation.client_ids")
     elif not clients:
         raise ArgumentError("clients is empty. Check that the workers have found their data.")
 
     def draw(seed: int, number: int) -> list[Any]:
-        candidates = as_list(clients(number), count) if callable(clients) else clients
+        candidates = _as_list(clients(number), count) if callable(clients) else clients
         if count is None:
             return candidates
         # A generator for each round leaves nothing to save. Python hashes the text with SHA-512.
@@ -302,7 +308,7 @@ def sampler(clients: Any, count: int | None) -> Callable[[int, int], list[Any]]:
     return draw
 
 
-def as_list(clients: Any, count: int | None) -> list[Any]:
+def _as_list(clients: Any, count: int | None) -> list[Any]:
     single = (str, bytes, Mapping, tf.data.Dataset)
     if isinstance(clients, single) or not isinstance(clients, Iterable):
         raise ArgumentError(
