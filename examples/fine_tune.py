@@ -1,17 +1,15 @@
-"""Fine-tunes a pretrained ResNet-18 with its backbone frozen, and prints each round's traffic.
+"""Fine-tunes a pretrained model with its backbone frozen, and prints each round's traffic.
 
-The backbone's 45 MB go to each site once. After that a round sends under 1% as much.
-The model is timm's, from Hugging Face, and the images are scikit-learn's digits. It needs these,
-since keras-hub 0.32 cannot be imported with Keras 3.16, and would bring a newer TensorFlow:
-
-    pip install keras-hub "keras<3.16" "tensorflow<2.22" huggingface_hub safetensors
+The backbone learns from a public share of scikit-learn's digits, which stands in for a model that
+you would download, such as one of `keras.applications`. Its 2 MB go to each site once. After that
+a round sends under 1% as much.
 """
 
+import functools
 import tempfile
 from pathlib import Path
 
 import keras
-import keras_hub
 import numpy as np
 import tensorflow as tf
 import tensorflow_federated as tff
@@ -28,24 +26,41 @@ TASK = {
 
 
 def deal_digits(root):
+    """Writes a share of the digits for each client, and returns one more."""
     digits = load_digits()
+    images, labels = digits.images[..., None] / 8 - 1, digits.target
     paths = [root / site / f"{name}.npz" for site, names in SITES.items() for name in names]
-    order = np.random.default_rng(0).permutation(len(digits.target))
-    for path, rows in zip(paths, np.array_split(order, len(paths))):
+    order = np.random.default_rng(0).permutation(len(labels))
+    public, *shares = np.array_split(order, 1 + len(paths))
+    for path, rows in zip(paths, shares):
         path.parent.mkdir(exist_ok=True)
-        np.savez(path, x=digits.images[rows, ..., None] / 4 - 2, y=digits.target[rows])
+        np.savez(path, x=images[rows], y=labels[rows])
+    return images[public], labels[public]
 
 
-def make_model():
-    backbone = keras_hub.models.Backbone.from_preset("hf://timm/resnet18.a1_in1k")
+def pretrain(images, labels, path):
+    layers = keras.layers
+    convolution = layers.Conv2D(128, 3, padding="same", activation="relu")
+    backbone = keras.Sequential(
+        [keras.Input([8, 8, 1]), convolution, layers.Flatten(), layers.Dense(64, "relu")]
+    )
+    model = keras.Sequential([backbone, layers.Dense(10)])
+    model.compile("adam", TASK["loss"])
+    model.fit(images, labels, epochs=5, verbose=0)
+    backbone.save(path)
+
+
+def load_with_new_head(path):
+    backbone = keras.models.load_model(path)
     backbone.trainable = False
-    grey = keras.Input([8, 8, 1])
-    colour = keras.layers.Concatenate()([keras.layers.Resizing(32, 32)(grey)] * 3)
-    features = keras.layers.GlobalAveragePooling2D()(backbone(colour))
-    return keras.Model(grey, keras.layers.Dense(10, kernel_initializer="zeros")(features))
+    head = keras.layers.Dense(10, kernel_initializer="zeros")
+    return keras.Sequential([keras.Input([8, 8, 1]), backbone, head])
 
 
-def main():
+def main(root):
+    keras.utils.set_random_seed(0)
+    pretrain(*deal_digits(root), root / "backbone.keras")
+    make_model = functools.partial(load_with_new_head, root / "backbone.keras")
     process = fedexec.learning.build_fed_avg(
         make_model,
         data=fedexec.client_dataset(EXAMPLE, holdout=0.2),
@@ -55,16 +70,15 @@ def main():
     evaluation = fedexec.learning.build_evaluation(
         make_model, data=fedexec.client_dataset(EXAMPLE, split="test", holdout=0.2), **TASK
     )
-    with tempfile.TemporaryDirectory() as folder:
-        deal_digits(Path(folder))
-        cluster = fedexec.LocalCluster([Path(folder, site) for site in SITES])
-        with cluster, fedexec.connect(cluster.addresses) as federation:
-            history = fedexec.learning.train(process, federation.client_ids, rounds=5)
-            accuracy = evaluation(history.weights, federation.client_ids)["accuracy"]
+    cluster = fedexec.LocalCluster([root / site for site in SITES])
+    with cluster, fedexec.connect(cluster.addresses) as federation:
+        history = fedexec.learning.train(process, federation.client_ids, rounds=5)
+        accuracy = evaluation(history.weights, federation.client_ids)["accuracy"]
     for row in history.rounds().itertuples():
         print(f"round {row.round}: sent {row.bytes_sent:,} bytes, received {row.bytes_received:,}")
     print(f"test accuracy {accuracy:.2f}")
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

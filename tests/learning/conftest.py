@@ -1,6 +1,6 @@
 import collections
-import importlib
 
+import keras as keras_3
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -10,12 +10,10 @@ import fedexec
 from tests.learning import study
 
 
-@pytest.fixture(scope="module", params=[2, 3], ids=["keras2", "keras3"])
+@pytest.fixture(params=[tf.keras, keras_3], ids=["keras2", "keras3"])
 def keras(request):
-    module = tf.keras if request.param == 2 else importlib.import_module("keras")
-    if request.param == 3 and module.__version__.startswith("2"):
-        pytest.skip("TensorFlow 2.14 has no Keras 3.")
-    return module
+    """Only for what the two adapters do differently. Other tests take one Keras or the other."""
+    return request.param
 
 
 @pytest.fixture(scope="session")

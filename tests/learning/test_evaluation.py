@@ -1,5 +1,6 @@
 """`build_evaluation` and `to_keras`."""
 
+import keras as keras_3
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -15,10 +16,10 @@ WEIGHTS = tff.learning.models.ModelWeights([3 * weight for weight in LINEAR], []
 
 
 @pytest.fixture(scope="module")
-def by_client(keras):
+def by_client():
     return study.build_evaluation(
-        lambda: study.linear_model(keras),
-        metrics_fn=lambda: [keras.metrics.SparseCategoricalAccuracy("accuracy")],
+        lambda: study.linear_model(keras_3),
+        metrics_fn=lambda: [keras_3.metrics.SparseCategoricalAccuracy("accuracy")],
         batch_size=5,
         per_client=True,
     )
@@ -60,10 +61,10 @@ def test_a_stock_processs_weights_can_be_evaluated(federation, by_client, stock)
     assert result["loss"] == pytest.approx(study.losses(LINEAR, *DATA["bo"]).mean(), abs=1e-5)
 
 
-def test_the_auc_is_that_of_all_the_examples_together(keras, federation):
+def test_the_auc_is_that_of_all_the_examples_together(federation):
     def model_fn():
-        layers = keras.layers
-        return keras.Sequential([layers.Input([1]), layers.Dropout(0.9), layers.Dense(1)])
+        layers = keras_3.layers
+        return keras_3.Sequential([layers.Input([1]), layers.Dropout(0.9), layers.Dense(1)])
 
     def shift(examples, metadata):
         return examples.map(lambda x, y: (x + metadata["shift"], y))
@@ -75,7 +76,7 @@ def test_the_auc_is_that_of_all_the_examples_together(keras, federation):
         model_fn,
         data=dataset.element_spec,
         loss="binary_crossentropy",
-        metrics_fn=lambda: [keras.metrics.AUC(name="auc")],
+        metrics_fn=lambda: [keras_3.metrics.AUC(name="auc")],
         metadata_spec={"shift": tf.float32, "batch_size": tf.int32},
         preprocess=shift,
     )
@@ -117,19 +118,21 @@ def test_to_keras_refuses_weights_that_do_not_fit(weights, message):
         fedexec.learning.to_keras(study.linear_model, weights)
 
 
-def test_each_sites_auc_is_that_of_its_own_examples(federation, keras):
+def test_each_sites_auc_is_that_of_its_own_examples(federation):
     def is_first_class(example):
         return example["x"], tf.cast(tf.equal([example["y"]], 0), tf.float32)
 
     def first_class_model():
-        first = keras.layers.Lambda(lambda logits: tf.nn.softmax(logits)[:, :1])
-        return keras.Sequential([keras.Input([study.FEATURES]), study.linear_model(keras), first])
+        first = keras_3.layers.Lambda(lambda logits: tf.nn.softmax(logits)[:, :1])
+        return keras_3.Sequential(
+            [keras_3.Input([study.FEATURES]), study.linear_model(keras_3), first]
+        )
 
     evaluation = study.build_evaluation(
         first_class_model,
         loss="mse",
         loss_weights=[3.0],
-        metrics_fn=lambda: [keras.metrics.AUC(10_000, name="auc")],
+        metrics_fn=lambda: [keras_3.metrics.AUC(10_000, name="auc")],
         preprocess=lambda examples, _: examples.map(is_first_class),
         per_site=True,
     )

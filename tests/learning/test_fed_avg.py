@@ -1,5 +1,6 @@
 """`build_fed_avg`'s arithmetic, against NumPy, on two workers with clients of unequal size."""
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -34,7 +35,7 @@ def adjustable():
 
 
 @pytest.fixture(scope="module")
-def tuned(keras):
+def tuned():
     return study.build(
         lambda: study.linear_model(keras),
         loss=keras.losses.SparseCategoricalCrossentropy(from_logits=True),

@@ -1,5 +1,6 @@
 """Large weights that no round changes are not copied, and do not come back from the workers."""
 
+import keras as keras_3
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -32,8 +33,8 @@ def graphs_of(computation):
     return found
 
 
-def test_a_frozen_backbone_goes_round_the_servers_graphs(keras, federation):
-    process = study.build(lambda: make_model(keras), shuffle=False)
+def test_a_frozen_backbone_goes_round_the_servers_graphs(federation):
+    process = study.build(lambda: make_model(keras_3), shuffle=False)
     start = process.initialize()
     process.next(start, ["ada"])
     state, _ = process.next(start, ["ada"])
@@ -85,8 +86,8 @@ def test_a_frozen_embedding_is_not_read_by_the_op_that_copies_it(keras):
     assert b"GatherV2" in graphs and b"ResourceGather" not in graphs
 
 
-def test_a_model_too_large_for_a_graph_is_refused(keras, monkeypatch):
+def test_a_model_too_large_for_a_graph_is_refused(monkeypatch):
     monkeypatch.setattr("fedexec.learning.algorithms.process.MAX_MODEL_BYTES", BACKBONE.nbytes)
     size = BACKBONE.nbytes + sum(weight.nbytes for weight in study.LINEAR)
     with pytest.raises(fedexec.ArgumentError, match=f"take {size:,} bytes.*smaller model"):
-        study.build(lambda: make_model(keras))
+        study.build(lambda: make_model(keras_3))

@@ -2,6 +2,7 @@
 
 import functools
 
+import keras as keras_3
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -45,7 +46,7 @@ def round_and_fit(process, model_fn, examples, optimizer, **compiled):
     """Asserts that one client's round ends where `fit` does, and returns both one's metrics."""
     state = process.initialize()
     reference = to_keras(model_fn, process.get_model_weights(state))
-    reference.compile(optimizer, **{"loss": "mse", **compiled})
+    reference.compile(optimizer, run_eagerly=True, **{"loss": "mse", **compiled})
     logs = reference.fit(examples.batch(4), verbose=0, shuffle=False).history
     after, metrics = process.next(state, [examples])
     assert_close(trainable(process, after), [w.numpy() for w in reference.trainable_weights])
@@ -112,8 +113,7 @@ def test_normalization_follows_the_weights_that_it_is_given(keras):
     assert_close([to_keras(model_fn, weights)(X)], [predicted])
 
 
-@pytest.mark.parametrize("target", [1e-5, 300], ids=["underflow", "overflow"])
-def test_half_precision_loses_neither_small_gradients_nor_steps(keras, target):
+def test_half_precision_loses_neither_small_gradients_nor_steps(keras):
     def model_fn():
         keras.mixed_precision.set_global_policy("mixed_float16")
         try:
@@ -124,11 +124,13 @@ def test_half_precision_loses_neither_small_gradients_nor_steps(keras, target):
         finally:
             keras.mixed_precision.set_global_policy("float32")
 
-    examples = slices((10 * X[:4] ** 2, np.full([4, 4096], target, "f")))
-    x, y = next(examples.batch(4).as_numpy_iterator())
-    process = build(model_fn, examples)
-    state, _ = process.next(process.initialize(), [examples])
-    np.testing.assert_allclose(trainable(process, state)[0], 0.02 * x.T @ y / y.size, rtol=0.01)
+    x = 10 * X[:4] ** 2
+    process = build(model_fn, slices((x, np.zeros([4, 4096], "f"))))
+    for target in (1e-5, 300):  # One would underflow, and the other overflow.
+        y = np.full([4, 4096], target, "f")
+        state, _ = process.next(process.initialize(), [slices((x, y))])
+        expected = 0.02 * x.T @ y / y.size
+        np.testing.assert_allclose(trainable(process, state)[0], expected, rtol=0.01)
 
 
 def f1(keras, *, keeps_sums):
@@ -228,7 +230,7 @@ def test_weights_that_will_not_be_trained_are_named(keras):
 
 
 def test_the_other_versions_own_losses_and_metrics_work_and_subclasses_are_refused(keras):
-    other = pytest.importorskip("keras", "3") if keras is tf.keras else tf.keras
+    other = keras_3 if keras is tf.keras else tf.keras
     result = evaluate(
         lambda: line(keras),
         THIRDS,
@@ -247,8 +249,7 @@ def test_the_other_versions_own_losses_and_metrics_work_and_subclasses_are_refus
 
 
 def test_another_backend_is_refused(monkeypatch):
-    keras = pytest.importorskip("keras", "3")
-    model = line(keras)
-    monkeypatch.setattr(keras.backend, "backend", lambda: "jax")
+    model = line(keras_3)
+    monkeypatch.setattr(keras_3.backend, "backend", lambda: "jax")
     with pytest.raises(fedexec.ArgumentError, match="jax backend.*KERAS_BACKEND=tensorflow"):
         build(lambda: model)

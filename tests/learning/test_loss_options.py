@@ -20,7 +20,7 @@ def one_round(model_fn, change=None, **options):
 
 
 def fitted(keras, model, y, compiled, **options):
-    model.compile(keras.optimizers.SGD(0.01), **compiled)
+    model.compile(keras.optimizers.SGD(0.01), run_eagerly=True, **compiled)
     history = model.fit(X, y, batch_size=10, shuffle=False, verbose=0, **options).history
     return model.get_weights(), {name: values[0] for name, values in history.items()}
 

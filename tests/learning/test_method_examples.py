@@ -34,7 +34,6 @@ def test_the_four_methods_are_compared_in_one_plot(tmp_path, monkeypatch, capsys
 
 
 def test_the_autoencoder_beats_the_mean_picture(capsys):
-    pytest.importorskip("keras", minversion="3")
     runpy.run_path(str(ROOT / "examples/variational_autoencoder.py"), run_name="__main__")
     printed = capsys.readouterr().out
     assert figure("of the autoencoder", printed) < 0.8 * figure("of the mean picture", printed)

@@ -2,6 +2,7 @@
 
 import functools
 
+import keras as keras_3
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -28,7 +29,7 @@ def one_client_and_keras(model_fn, examples, batches, optimizer, loss=MSE, **opt
     state = process.initialize()
     reference = fedexec.learning.to_keras(model_fn, process.get_model_weights(state))
     start = reference.trainable_weights[0].numpy()
-    reference.compile(optimizer, loss)
+    reference.compile(optimizer, loss, run_eagerly=True)
     reference.fit(batches, verbose=0, shuffle=False)
     assert np.abs(reference.trainable_weights[0].numpy() - start).max() > 1e-3
 
@@ -206,10 +207,10 @@ def test_batch_norm_statistics_are_averaged_and_frozen_weights_stay_bit_identica
     assert_identical(after[1:3], before[1:3])
 
 
-def test_statistics_pass_through_a_private_aggregator_and_frozen_weights_get_no_noise(keras):
+def test_statistics_pass_through_a_private_aggregator_and_frozen_weights_get_no_noise():
     clip = 0.01
     private = tff.aggregators.DifferentiallyPrivateFactory.gaussian_fixed(1e-3, 2, clip)
-    before, after = trained_layers(keras, aggregator=private)
+    before, after = trained_layers(keras_3, aggregator=private)
 
     # Unclipped, the means alone would move by more than 2.
     moved = np.linalg.norm(np.subtract(after[0][2:], before[0][2:]))
@@ -217,13 +218,13 @@ def test_statistics_pass_through_a_private_aggregator_and_frozen_weights_get_no_
     assert_identical(after[1:3], before[1:3])
 
 
-def test_weights_that_model_fn_loads_are_the_initial_weights(keras, tmp_path):
-    saved = normalizing_model(keras)
+def test_weights_that_model_fn_loads_are_the_initial_weights(tmp_path):
+    saved = normalizing_model(tf.keras)
     saved.set_weights([np.full_like(w, i + 1) for i, w in enumerate(saved.get_weights())])
     saved.save(tmp_path / "start.keras")
 
     def model_fn():
-        return keras.models.load_model(tmp_path / "start.keras")
+        return tf.keras.models.load_model(tmp_path / "start.keras")
 
     process = study.build(model_fn, data=SHARES[0].element_spec, loss=MSE)
     weights = process.get_model_weights(process.initialize())

@@ -9,6 +9,7 @@ import sys
 import threading
 from pathlib import Path
 
+import keras
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -26,7 +27,7 @@ KEPT = Path(__file__).parent / "format_1"
 
 
 @pytest.fixture(scope="module")
-def personal(keras):
+def personal():
     return study.build(
         lambda: study.personal_model(keras),
         local_layers=["own"],
@@ -37,7 +38,7 @@ def personal(keras):
 
 
 @pytest.fixture(scope="module")
-def losses(keras):
+def losses():
     evaluation = study.build_evaluation(
         lambda: study.personal_model(keras), local_layers=["own"], per_client=True
     )

@@ -21,11 +21,9 @@ def test_the_robust_aggregators_hold_where_the_mean_fails(capsys):
     assert min(accuracy["geometric median"], accuracy["trimmed mean"]) > 0.85
 
 
-@pytest.mark.timeout(600)
 def test_a_pretrained_backbone_travels_once(capsys):
-    pytest.importorskip("keras_hub")
-    printed = output_of("fine_tune_resnet.py", capsys).replace(",", "")
+    printed = output_of("fine_tune.py", capsys).replace(",", "")
     first, *later = map(int, re.findall(r"sent (\d+)", printed))
-    assert first > 2 * 44_000_000
+    assert first > 2 * 2_000_000
     assert len(later) == 4 and all(sent < first / 200 for sent in later)
     assert float(re.search(r"test accuracy ([\d.]+)", printed)[1]) > 0.8

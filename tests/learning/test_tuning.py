@@ -3,8 +3,10 @@
 import json
 import re
 
+import keras as keras_3
 import numpy as np
 import pytest
+import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
@@ -48,11 +50,12 @@ def options(keras, bias=0.0):
 
 
 @pytest.mark.parametrize(
-    ("build", "optimizer"),
+    ("keras", "build", "optimizer"),
     [
-        (learning.build_fed_avg, OPTIMIZERS.build_adam),
-        (learning.build_scaffold, OPTIMIZERS.build_sgdm),
+        (tf.keras, learning.build_fed_avg, OPTIMIZERS.build_adam),
+        (keras_3, learning.build_scaffold, OPTIMIZERS.build_sgdm),
     ],
+    ids=["fed_avg", "scaffold"],
 )
 def test_training_keeps_its_fingerprint(fingerprint, keras, build, optimizer):
     def of(bias=0.0, rate=0.1, **settings):
