@@ -26,7 +26,7 @@ def add_flags(
     for name, field in options.model_fields.items():
         if name not in skip:
             metavar = {"metavar": field.title} if field.title else {}
-            settings = _ACTIONS[options.kind(name)] | metavar
+            settings: dict[str, Any] = _ACTIONS[options.kind(name)] | metavar
             default = f" (default: {field.default})" if field.default else ""
             text = f"{field.description}{default}"
             parser.add_argument(options.spell(name), default=None, help=text, **settings)

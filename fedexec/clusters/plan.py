@@ -106,6 +106,6 @@ def _settings(given: Mapping[str, Any]) -> dict[str, Any]:
             if isinstance(value, Mapping):
                 value = [f"{key}={number}" for key, number in value.items()]
             parts = list(map(str, value if isinstance(value, (list, tuple)) else [value]))
-            forms = {tuple: parts, str: ",".join(parts)}
+            forms: dict[type, Any] = {tuple: parts, str: ",".join(parts)}
             settings[name] = forms.get(WorkerOptions.kind(name), value)
     return settings

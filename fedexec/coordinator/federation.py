@@ -57,17 +57,17 @@ def connect(
             will not do.
         PolicyError: If a site does not admit this coordinator.
     """
-    options = Options(
-        certs=certs,
-        insecure=insecure,
-        timeout=timeout,
-        deadline=deadline,
-        min_clients=min_clients,
-        default_num_clients=default_num_clients,
-        rpc_mode=rpc_mode,
-        limits=limits,
-    )
-    return Federation(RemoteExecutorFactory.dial(workers, options))
+    options = {
+        "certs": certs,
+        "insecure": insecure,
+        "timeout": timeout,
+        "deadline": deadline,
+        "min_clients": min_clients,
+        "default_num_clients": default_num_clients,
+        "rpc_mode": rpc_mode,
+        "limits": limits,
+    }
+    return Federation(RemoteExecutorFactory.dial(workers, Options.of(options)))
 
 
 def set_remote_execution_context(

@@ -87,14 +87,8 @@ def client_dataset(
         ArgumentError: If the spec or an option is wrong.
     """
     structure, fields = example_fields(element_spec, columns, classes)
-    request = Request(
-        fields=fields,
-        split=split,
-        missing=missing,
-        holdout=holdout,
-        seed=seed,
-        holdout_by=holdout_by,
-    ).to_json()
+    sides = {"holdout": holdout, "seed": seed, "holdout_by": holdout_by}
+    request = Request.of({"fields": fields, "split": split, "missing": missing, **sides}).to_json()
 
     @_SiteComputation
     def client_dataset(client_id: tf.Tensor) -> tf.data.Dataset:
