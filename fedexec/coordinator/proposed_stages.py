@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fedexec._tff import Executor, tff
+from fedexec._tff import Executor, RemoteValue, executor_pb2, tff
 from fedexec.coordinator.recording import Recording
 from fedexec.errors import ArgumentError
-from fedexec.executors.base import LayerValue, named_elements
+from fedexec.executors.base import Traits
 from fedexec.executors.lowering import lower
 from fedexec.executors.reference_resolving import ReferenceResolvingExecutor
 from fedexec.executors.strategies import plan, secure_sums
@@ -17,7 +17,9 @@ from fedexec.executors.strategies.strategy import Stage
 from fedexec.language import values
 from fedexec.language.arguments import conform
 from fedexec.policy.consent.dry_run import DryExecutor, DryStrategy, blank, dry_stack
+from fedexec.transport.connection import ComputeRequest, ValueRequest
 from fedexec.transport.streaming import encoding
+from fedexec.transport.streaming.client import QueueingStub
 from fedexec.transport.streaming.protocol_pb2 import Batch, Proposal
 
 _HANDS_OUT_DATASETS = (
@@ -74,11 +76,11 @@ async def _stages(computation: Any, name: str, encoder: encoding.Encoder) -> lis
                 "computation that calls it with that function."
             )
         argument = plan.Source(blank(parameter), parameter)
-    recording, worker = Recording(plan.Call(function, argument), 1), _Worker(name, encoder)
+    recording, stages = Recording(plan.Call(function, argument), 1), _Stages(encoder)
     if recording.uses_clients:
-        group = ReferenceResolvingExecutor(worker)
+        group = ReferenceResolvingExecutor(_Worker(name, stages))
         await recording.run(dry_stack(_OneGroup(DryExecutor(), DryExecutor(), [group], [[0]])))
-    return worker.stages
+    return stages.batches
 
 
 class _OneGroup(DryStrategy, FederatedComposingStrategy):
@@ -90,45 +92,47 @@ class _OneGroup(DryStrategy, FederatedComposingStrategy):
                 node.offers = plan.Source(None, secure_sums.OFFERS_TYPE)
 
 
-class _Worker(DryExecutor):
-    """Writes down the batches that a worker would get, with no values but the computations."""
+class _Worker(tff.framework.RemoteExecutor):
+    """Takes blank values, for a stub that sends nothing."""
 
-    def __init__(self, name: str, encoder: encoding.Encoder) -> None:
-        super().__init__()
-        self.stages: list[Batch] = []
-        self._name, self._encoder, self._batch = name, encoder, Batch()
+    _traits = Traits(runs_lambdas=True)
 
-    async def create_value(self, value: object, type_spec: Any = None) -> LayerValue:
+    def __init__(self, name: str, stub: _Stages) -> None:
+        super().__init__(stub)
+        self._name = name
+        self.set_cardinalities({tff.CLIENTS: 1})
+
+    async def create_value(self, value: object, type_spec: Any = None) -> RemoteValue:
         values.map_parts(value, type_spec, tff.SequenceType, self._check_dataset)
-        made = await super().create_value(value, type_spec)
-        self._note(made, value={"type": encoding.encode_type(type_spec)})
-        if isinstance(type_spec, tff.FunctionType):
-            self._encoder.write(value, type_spec, self._batch.operations[-1].value)
-        return made
+        reply = self._stub.create_value(ValueRequest(value, type_spec))
+        return RemoteValue(reply.value_ref, type_spec, self, dispose_at_exit=False)
 
-    async def create_call(self, comp: LayerValue, arg: LayerValue | None = None) -> LayerValue:
-        operands = [operand.content for operand in (comp, arg) if operand is not None]
-        return self._note(await super().create_call(comp, arg), call={"values": operands})
-
-    async def create_struct(self, elements: Any) -> LayerValue:
-        names, parts = named_elements(elements)
-        struct = {"names": [name or "" for name in names], "values": [p.content for p in parts]}
-        return self._note(await super().create_struct(elements), struct=struct)
-
-    async def create_selection(self, source: LayerValue, index: int) -> LayerValue:
-        selection = {"values": [source.content], "index": index}
-        return self._note(await super().create_selection(source, index), selection=selection)
-
-    async def _compute(self, value: LayerValue) -> Any:
-        self._batch.compute = value.content
-        self.stages.append(self._batch)
-        self._batch = Batch()
-        return await super()._compute(value)
-
-    def _note(self, made: LayerValue, **operation: Any) -> LayerValue:
-        self._batch.operations.add(name=made.content, **operation)
-        return made
+    async def _compute(self, value_ref: executor_pb2.ValueRef, type_spec: tff.Type) -> Any:
+        return self._stub.compute(ComputeRequest(value_ref.id, type_spec))
 
     def _check_dataset(self, dataset: Any, _: tff.Type) -> None:
         if dataset is None:
             raise ArgumentError(_HANDS_OUT_DATASETS.format(self._name))
+
+
+class _Stages(QueueingStub):
+    """Keeps the batches that a worker would get, with no values but the computations."""
+
+    def __init__(self, encoder: encoding.Encoder) -> None:
+        super().__init__()
+        self.batches: list[Batch] = []
+        self._encoder = encoder
+
+    def get_executor(self, request: Any) -> executor_pb2.GetExecutorResponse:
+        return executor_pb2.GetExecutorResponse()
+
+    def compute(self, request: ComputeRequest) -> Any:
+        queued, self._queued = self._queued, []
+        for operation, given in queued:
+            if given is not None and isinstance(given.type, tff.FunctionType):
+                self._encoder.write(given.value, given.type, operation.value)
+        self.batches.append(Batch(operations=[each for each, _ in queued], compute=request.name))
+        return blank(request.type)
+
+    def dispose_executor(self, request: Any) -> None:
+        """Does nothing: no worker holds anything."""

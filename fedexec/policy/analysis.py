@@ -1,6 +1,7 @@
-"""Tells a plan that is one statistic's sum, and reaches the data in no other way.
+"""Finds what a plan would do, from the plan alone. It runs nothing, and reads no data.
 
-Only then does a site know what leaves: the sum of what its own code gave for each client.
+The guard enforces the rules by these findings, and a study's description tells them to the
+operator, so the two cannot disagree.
 """
 
 from __future__ import annotations
@@ -8,46 +9,134 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 
-from fedexec.executors.strategies import plan
+from fedexec.cache import Cache
+from fedexec.executors.strategies import plan, secure_sums
 from fedexec.executors.strategies.strategy import Stage
 from fedexec.graphs import site_calls
 from fedexec.graphs.nodes import GraphDef, all_nodes, producer
 from fedexec.graphs.safety import check
 from fedexec.language import syntax
 from fedexec.policy.fingerprints import dataset_graphs
-from fedexec.policy.graph_flow import lists_values
+from fedexec.policy.outputs import Outputs, is_reading_dataset, outputs_of
 from fedexec.privacy.mechanism import private_sum
 from fedexec.privacy.person_graph import STITCHES, person_graph
 from fedexec.site_stats.request import STATISTIC_SERVICE, Request
 
-NOT_PRIVATE = (
-    "it reads the site's data, and only a private sum may. Pass privacy=fedexec.Privacy(...) to "
-    "build_fed_avg, build_evaluation or Cohort.histogram"
-)
 _PLUMBING = ("Const", "EnsureShape", "Identity", "NoOp", "Placeholder")
 _known: weakref.WeakKeyDictionary[syntax.Graph, Request | str | None] = weakref.WeakKeyDictionary()
+# By fingerprint, which covers all that they rest on.
+_outputs: Cache[Outputs] = Cache(256)
 
 
-def statistic_in(roots: Sequence[plan.Node]) -> Request | None:
-    nodes = plan.pending(roots)
-    sinks = [node for node in nodes if isinstance(node, plan.Sink)]
-    calls = [node for node in nodes if node.per_client and isinstance(node, plan.Call)]
-    if len(sinks) != 1 or type(sinks[0]) is not plan.Aggregate or calls != [sinks[0].inputs[0]]:
-        return None
-    if calls[0] in Stage(sinks).retained:  # Each client's answer could be fetched later.
-        return None
-    reader, accumulate = calls[0].inputs[0], sinks[0].inputs[2]
-    request = _only_work(reader)
-    if not isinstance(request, Request) or _only_work(accumulate) != "adds":
-        return None
-    uses = [*roots, *(source for node in nodes for source in node.inputs)]
-    # What an earlier computation left behind may be anything.
-    given = [node for node in uses if node.done]
-    if any(type(node) is not plan.Source or dataset_graphs(node) for node in given):
-        return None
-    if sum(function.reads_site for node in given for function in node.functions) != 1:
-        return None
-    return None if lists_values(sinks[0]) else request
+class Analysis:
+    """Of a plan that has not run. Let go of it before the plan runs, since it holds every node.
+
+    Args:
+        roots: As `Fingerprints.of` takes them: the result, and then what runs only to print.
+
+    Attributes:
+        given: The nodes that are there already: arguments, functions and earlier stages' values.
+        statistic: The step of a built-in statistic that it is, if it is one.
+        private_statistic: The same for a private sum.
+    """
+
+    def __init__(self, roots: Sequence[plan.Node], fingerprint: str) -> None:
+        self.fingerprint, self._roots, self._nodes = fingerprint, roots, plan.pending(roots)
+        self._uses = [*(source for node in self._nodes for source in node.inputs), *roots]
+        self._sinks = [node for node in self._nodes if isinstance(node, plan.Sink)]
+        self.given = [node for node in dict.fromkeys(self._uses) if node.done]
+        self.statistic, self.private_statistic = self._statistic(), self._private_statistic()
+
+    def outputs(self) -> Outputs:
+        key = self.fingerprint
+        return _outputs.get(key) or _outputs.put(key, outputs_of(self._roots))
+
+    def gathers(self) -> bool:
+        """Whether a value for each client leaves the clients."""
+        return any(isinstance(sink, plan.Gather) for sink in self._sinks)
+
+    def aggregates(self) -> bool:
+        return any(isinstance(sink, plan.Aggregate) for sink in self._sinks)
+
+    def reads_outside_clients(self) -> bool:
+        """Whether the site may be read in work that is no single client's."""
+        # A function that is only passed along counts where it is called.
+        shared = [node for node in self._nodes if not node.per_client and not node.functions]
+        return _calls_reader(shared) or any(map(is_reading_dataset, self.given))
+
+    def reads_plainly(self) -> bool:
+        """Whether anything could read the site, other than a private sum."""
+        functions = self._plain_functions()
+        return any(f.reads_site for f in functions) or any(map(is_reading_dataset, self.given))
+
+    def may_show_memory(self) -> bool:
+        """Whether a graph that is not marked could return what an earlier run left in memory."""
+        parts = {part for function in self._plain_functions() for part in syntax.walk(function)}
+        graphs = [check.parse(part.serialized) for part in parts if isinstance(part, syntax.Graph)]
+        graphs += self.datasets()
+        return any(node.op in STITCHES for graph in graphs for node in all_nodes(graph))
+
+    def only_offers_keys(self) -> bool:
+        def offers(node: plan.Node) -> bool:
+            function = node.inputs[0].value if type(node) is plan.Call else None
+            is_offer = isinstance(function, syntax.Intrinsic) and function.uri == secure_sums.OFFER
+            return is_offer and len(node.inputs) == 1 and not node.per_client
+
+        packs = [node for node in self._nodes if isinstance(node, plan.Pack)]
+        others = [node for node in self._nodes if not isinstance(node, plan.Pack)]
+        parts = [*self._roots, *(part for pack in packs for part in pack.inputs)]
+        return bool(others) and all(map(offers, others)) and not any(part.done for part in parts)
+
+    def inputs(self) -> list[plan.Source]:
+        """The values that the coordinator has given."""
+        return [node for node in self.given if type(node) is plan.Source and not node.functions]
+
+    def datasets(self) -> list[GraphDef]:
+        """Those among the inputs. Each is a graph that the worker would run."""
+        graphs = {graph for node in self.inputs() for graph in dataset_graphs(node)}
+        return list(map(check.parse, graphs))
+
+    def _plain_functions(self) -> list[syntax.Function]:
+        return [f for node in self._uses for f in node.functions if not person_graph(f)]
+
+    def _private_statistic(self) -> Request | None:
+        asked = private_sum(self._sinks[0]) if len(self._sinks) == 1 else None
+        request = asked.graph.request if asked else None
+        return request if isinstance(request, Request) else None
+
+    def _statistic(self) -> Request | None:
+        """It must be one statistic's sum, and reach the data in no other way.
+
+        Only then does a site know what leaves: the sum of what its own code gave for each client.
+        """
+        sinks = self._sinks
+        calls = [node for node in self._nodes if node.per_client and isinstance(node, plan.Call)]
+        if len(sinks) != 1 or type(sinks[0]) is not plan.Aggregate or calls != [sinks[0].inputs[0]]:
+            return None
+        if calls[0] in Stage(sinks).retained:  # Each client's answer could be fetched later.
+            return None
+        reader, accumulate = calls[0].inputs[0], sinks[0].inputs[2]
+        request = _only_work(reader)
+        if not isinstance(request, Request) or _only_work(accumulate) != "adds":
+            return None
+        # What an earlier computation left behind may be anything.
+        if any(type(node) is not plan.Source or dataset_graphs(node) for node in self.given):
+            return None
+        if sum(f.reads_site for node in self._uses if node.done for f in node.functions) != 1:
+            return None
+        outputs = self.outputs()
+        return None if outputs.leaves is None or outputs.lists_values else request
+
+
+def reads_site(stage: Stage) -> bool:
+    """Whether the clients' work in it may read. Ask before it runs."""
+    inputs = [source for step in stage.steps for source in step.inputs]
+    sources = [*inputs, *(source for node in plan.pending(inputs) for source in node.inputs)]
+    return _calls_reader(stage.steps) or any(map(is_reading_dataset, sources))
+
+
+def _calls_reader(nodes: Sequence[plan.Node]) -> bool:
+    return any(f.reads_site for node in nodes for source in node.inputs for f in source.functions)
 
 
 def _only_work(node: plan.Node) -> Request | str | None:
@@ -77,35 +166,3 @@ def _read(function: syntax.Graph) -> Request | str | None:
     if len(tensor.string_val) != 1 or tensor.tensor_content:
         return None
     return Request.from_json(tensor.string_val[0])
-
-
-def private_statistic_in(roots: Sequence[plan.Node]) -> Request | None:
-    """The built-in statistic of which a plan is the private form, if it is one."""
-    sinks = [node for node in plan.pending(roots) if isinstance(node, plan.Sink)]
-    asked = private_sum(sinks[0]) if len(sinks) == 1 else None
-    request = asked.graph.request if asked else None
-    return request if isinstance(request, Request) else None
-
-
-def reads_plainly(roots: Sequence[plan.Node]) -> bool:
-    """Whether anything in a plan could read the site, other than a marked graph."""
-    functions, datasets = _plain_parts(roots)
-    return any(f.reads_site for f in functions) or any(map(check.reads_site, datasets))
-
-
-def may_show_memory(roots: Sequence[plan.Node]) -> bool:
-    """Whether a graph that is not marked could return what an earlier run left in memory."""
-    functions, graphs = _plain_parts(roots)
-    parts = {part for f in functions for part in syntax.walk(f) if isinstance(part, syntax.Graph)}
-    graphs += [check.parse(part.serialized) for part in parts]
-    return any(node.op in STITCHES for graph in graphs for node in all_nodes(graph))
-
-
-def _plain_parts(roots: Sequence[plan.Node]) -> tuple[list[syntax.Function], list[GraphDef]]:
-    """A plan's functions that are not marked graphs, and the datasets that it is given."""
-    used = [*roots, *(source for node in plan.pending(roots) for source in node.inputs)]
-    given = [node for node in used if type(node) is plan.Source and not node.functions]
-    return (
-        [function for node in used for function in node.functions if not person_graph(function)],
-        [check.parse(graph) for node in given for graph in dataset_graphs(node)],
-    )

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from fedexec._tff import tf
+from fedexec.concurrency import cancellation
 from fedexec.data.request import DATASET_SERVICE
 from fedexec.data.site import Site
 from fedexec.errors import DataError
 from fedexec.executors.strategies import plan
 from fedexec.executors.strategies.strategy import Stage
 from fedexec.graphs.safety import reads
+from fedexec.policy import contributions
+from fedexec.policy.analysis import reads_site
 from fedexec.policy.rules import refusal
 from fedexec.site_stats.request import STATISTIC_SERVICE
 from fedexec.site_stats.service import Answer
@@ -23,10 +29,112 @@ from fedexec.site_stats.service import Answer
 _WITH_HEADER = (".csv", ".tsv")
 _PEEK_BYTES = 2**20
 _NOBODY = np.empty(0, np.uint64)
+# For a value that a stage keeps: each client's position, and people who were read for it.
+_Kept = weakref.WeakKeyDictionary[plan.Node, list[tuple[int, np.ndarray]]]
+
+
+def people_in(*parts: np.ndarray) -> int:
+    """How many different people there are. Each part has the person of each of some rows."""
+    return len(pd.unique(np.concatenate([_NOBODY, *parts])))
+
+
+def people_in_cells(cells: np.ndarray, people: np.ndarray) -> pd.Series:
+    """The same for each cell that has any rows."""
+    return pd.Series(people).groupby(cells, dropna=False).nunique()
+
+
+class People(NamedTuple):
+    in_smallest_client: int
+    in_all: int
+
+
+class Count:
+    """Of one stage. It gets what a `reads.Observer` is told while the stage runs."""
+
+    def __init__(self, stage: Stage, listed: int, kept: _Kept) -> None:
+        self.seen: set[tuple[int, str, bool | None]] = set()
+        self.found: list[tuple[int, np.ndarray]] = []
+        self.answers: list[Answer] = []
+        self._stage, self._listed, self._kept = stage, listed, kept
+        self._may_read = reads_site(stage)
+
+    def read_outside_clients(self) -> bool:
+        return any(position == reads.NO_CLIENT for position, _, _ in self.seen)
+
+    def read_across_clients(self) -> bool:
+        """Whether one client's work has read the data of several."""
+        return len({read[0] for read in self.seen}) < len({read[:2] for read in self.seen})
+
+    def clients(self, totals: Sequence[Any]) -> Iterator[int]:
+        """How many distinct clients gave data, and then how many each of the totals declares."""
+        giving: Sequence[object] = range(self._listed)
+        if self.seen or self._may_read:
+            # One that was listed twice is here twice.
+            gave = {read[:2] for read in self.seen if read[2]}
+            giving = [pair[1] for pair in gave if (*pair, False) not in self.seen]
+        yield (distinct := len(set(giving)))
+        for total in totals:
+            for declared in contributions.declared_in(total):
+                yield max(0, declared - (len(giving) - distinct))
+
+    def people(self, up_to: int) -> People | None:
+        """Those behind the stage's values, exact as far as `up_to`. None if it rests on no data."""
+        stage = self._stage
+        inputs = {source for node in (*stage.steps, *stage.sinks) for source in node.inputs}
+        earlier = [pair for node in inputs for pair in self._kept.get(node, ())]
+        # Of a client's several reads, its value may rest on any one.
+        fewest: dict[int, np.ndarray] = {}
+        for position, people in (*self.found, *earlier):
+            fewest[position] = min(fewest.get(position, people), people, key=len)
+        fewest.pop(reads.NO_CLIENT, None)
+        if self._may_read or self.found:
+            fewest = {**dict.fromkeys(range(self._listed), _NOBODY), **fewest}
+        if not fewest:
+            return None
+        few = {position: people[:up_to] for position, people in fewest.items()}
+        for node in stage.retained:
+            self._kept[node] = list(few.items())
+        return People(min(map(len, few.values())), people_in(*few.values()))
+
+
+class Counter:
+    """Of one executor, for which the coordinator has `listed` that many clients."""
+
+    def __init__(self, listed: int) -> None:
+        self.listed, self._observer = listed, reads.Observer()
+        self._kept: _Kept = weakref.WeakKeyDictionary()
+        self._is_statistic = False
+
+    def allow_statistic(self, allowed: bool) -> None:
+        """Whether the coming plan is a built-in statistic. No other may make their site call."""
+        self._is_statistic, self._observer.refuses_statistics = allowed, not allowed
+
+    def watch(self) -> None:
+        """Is told of this task's reads from now on."""
+        self._observer.stop = cancellation.current()
+        reads.observer.set(self._observer.number)
+
+    @contextlib.contextmanager
+    def counting(self, stage: Stage, *, clients: bool, people: bool) -> Iterator[Count]:
+        count, observer = Count(stage, self.listed, self._kept), self._observer
+        observer.seen = count.seen if clients else None
+        observer.people = count.found if people and not self._is_statistic else None
+        observer.answers = count.answers if people and self._is_statistic else None
+        try:
+            yield count
+        finally:
+            observer.seen = observer.people = observer.answers = None
+
+    @staticmethod
+    def behind_private_sum(people: Sequence[np.ndarray]) -> tuple[int, int]:
+        """How many clients and how many people, from the people of each client's rows."""
+        return sum(len(own) > 0 for own in people), people_in(*people)
 
 
 class ReadTracker:
-    """Only an ID in the catalogue counts, so that spellings of one client cannot pass for many.
+    """Works out whose data each read gives, and whether it gives any.
+
+    Only an ID in the catalogue counts, so that spellings of one client cannot pass for many.
 
     Args:
         is_cut: Whether the data is one table, perhaps in parts, that is cut into clients.
@@ -78,7 +186,7 @@ class ReadTracker:
         try:
             return self._site.people(client_id, None)
         except DataError:  # A graph can read files in which fedexec finds no rows.
-            return np.empty(0, np.uint64)
+            return _NOBODY
 
     def _owners(self, path: Path, ids: frozenset[str]) -> frozenset[str]:
         root = self._site.root
@@ -115,42 +223,3 @@ def _has_data(path: Path) -> bool:
     except OSError:  # TensorFlow is about to say why.
         return False
     return len(start) == _PEEK_BYTES or len(start.strip().splitlines()) > 1
-
-
-class PeopleCount:
-    """Of one executor. A value that a stage keeps is known by the people who were read for it."""
-
-    def __init__(self) -> None:
-        self._kept: weakref.WeakKeyDictionary[plan.Node, list[tuple[int, np.ndarray]]]
-        self._kept = weakref.WeakKeyDictionary()
-
-    def objection(
-        self, stage: Stage, read: Sequence[tuple[int, np.ndarray]], clients: int, least: int
-    ) -> str | None:
-        """Why what the stage has made must not leave.
-
-        Args:
-            read: For each read, the position of the client whose work it was, and its people.
-            clients: How many clients' work may read data: all of the stage's, or none.
-        """
-        inputs = {source for node in (*stage.steps, *stage.sinks) for source in node.inputs}
-        earlier = [pair for node in inputs for pair in self._kept.get(node, ())]
-        # Of a client's several reads, its value may rest on any one.
-        fewest: dict[int, np.ndarray] = {}
-        for position, people in (*read, *earlier):
-            fewest[position] = min(fewest.get(position, people), people, key=len)
-        fewest.pop(reads.NO_CLIENT, None)
-        fewest = {**dict.fromkeys(range(clients), _NOBODY), **fewest}
-        if not fewest:
-            return None
-        for node in stage.retained:
-            self._kept[node] = [(position, people[:least]) for position, people in fewest.items()]
-        if stage.gathers and any(len(people) < least for people in fewest.values()):
-            return (
-                f"it asks for a value for each client, and one has fewer than {least} people. "
-                "Aggregate them, as with tff.federated_sum"
-            )
-        everyone = np.unique(np.concatenate([people[:least] for people in fewest.values()]))
-        if stage.aggregates and len(everyone) < least:
-            return f"an aggregate needs {least} people of this site, and has fewer. Add clients"
-        return None

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from fedexec.policy.counting import people_in, people_in_cells
 from fedexec.policy.rules import refusal
 from fedexec.site_stats import columns, distinct, survival
 from fedexec.site_stats.expressions import Expression, columns_in
@@ -65,7 +66,7 @@ class _Rules:
 
     def require(self, people: np.ndarray, what: str, advice: str) -> None:
         """Nobody at all is not too few."""
-        if 0 < len(pd.unique(people)) < self._least:
+        if 0 < people_in(people) < self._least:
             raise self._too_few(what, advice)
 
     def check(self, rows: Rows, parameters: np.ndarray) -> None:
@@ -94,8 +95,7 @@ class _Rules:
             self._model(rows)
 
     def _cells(self, cells: np.ndarray, people: np.ndarray, what: str, advice: str) -> None:
-        sizes = pd.Series(people).groupby(cells, dropna=False).nunique()
-        if (sizes < self._least).any():
+        if (people_in_cells(cells, people) < self._least).any():
             raise self._too_few(what, advice)
 
     def _spread(
@@ -116,7 +116,7 @@ class _Rules:
 
     def _model(self, rows: Rows) -> None:
         request = self._request
-        if len(pd.unique(rows.people)) < PEOPLE_PER_TERM * len(request.values):
+        if people_in(rows.people) < PEOPLE_PER_TERM * len(request.values):
             raise refusal(
                 "min_people",
                 f"the model's {len(request.values)} terms are too many for this site, which needs "

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import fcntl
-import hashlib
-import json
 import os
 from pathlib import Path
-from typing import Any
 
 from fedexec import atomic_files
 from fedexec.errors import PolicyError, facts
+from fedexec.policy.checksummed import ChecksummedFile
 from fedexec.policy.rules import Budget, refusal
 from fedexec.privacy import accounting
 from fedexec.privacy.accounting import Spending
@@ -28,6 +26,7 @@ class Ledger:
 
     def __init__(self, state_dir: str | os.PathLike[str]) -> None:
         self.path = Path(state_dir).absolute() / "budget" / "ledger.json"
+        self._file = ChecksummedFile(self.path, VERSION, "spending")
         # It has content once there has been a ledger, and stands outside that one's folder.
         self._lock_file = self.path.parent.with_suffix(".lock")
         self._sums_seen = 0
@@ -37,11 +36,15 @@ class Ledger:
             # These come first, since a charge writes the ledger before either.
             seen = self._sums_seen
             was_used = self._lock_file.exists() and self._lock_file.stat().st_size > 0
-            spending = _parse(self.path.read_bytes()) if self.path.exists() else Spending()
+            stored = self._file.read()
         except OSError as error:
             raise self._closed(f"cannot be read: {error.strerror}") from None
         except ValueError as error:
             raise self._closed(str(error)) from None
+        spending = Spending()
+        if stored is not None:
+            costs = tuple(stored["earlier"]), tuple(stored["latest"])
+            spending = Spending(*costs, stored["repeats"], stored["sums"])
         if spending.sums < max(seen, was_used):
             raise self._closed("has been deleted, or replaced by an older one")
         self._sums_seen = max(self._sums_seen, spending.sums)
@@ -74,11 +77,7 @@ class Ledger:
         return after.epsilon(budget.delta)
 
     def _write(self, spending: Spending, lock: int) -> None:
-        self.path.parent.mkdir(exist_ok=True)
-        fields = dataclasses.asdict(spending)
-        with atomic_files.replacing(self.path) as file:
-            stored = {"version": VERSION, "sha256": _checksum(fields), "spending": fields}
-            file.write(json.dumps(stored).encode())
+        self._file.write(dataclasses.asdict(spending), locked=True)
         if not os.fstat(lock).st_size:
             # Renaming the lock onto itself puts its folder on disk, with the ledger's in it.
             atomic_files.rename(self._lock_file, self._lock_file)
@@ -93,21 +92,3 @@ class Ledger:
         )
         facts(error).rule = "budget"
         return error
-
-
-def _parse(content: bytes) -> Spending:
-    try:
-        stored = json.loads(content)
-        version = stored["version"]
-        if version == VERSION and stored["sha256"] == _checksum(fields := stored["spending"]):
-            costs = tuple(fields["earlier"]), tuple(fields["latest"])
-            return Spending(*costs, fields["repeats"], fields["sums"])
-    except (ValueError, TypeError, KeyError, RecursionError):
-        version = VERSION
-    if version != VERSION:
-        raise ValueError(f"has the version {version!r:.20}, and this fedexec reads {VERSION}")
-    raise ValueError("is damaged")
-
-
-def _checksum(fields: Any) -> str:
-    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()

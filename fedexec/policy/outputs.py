@@ -8,20 +8,23 @@ structs are not used, since a fingerprint does not cover them.
 
 from __future__ import annotations
 
+import collections
 import enum
 import functools
 import itertools
-from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fedexec._tff import tff
-from fedexec.errors import ComputationError, FedexecError
+import numpy as np
+
+from fedexec._tff import Struct, tff
+from fedexec.errors import FedexecError
 from fedexec.executors.strategies import plan, secure_sums
 from fedexec.graphs.safety import check
-from fedexec.language import syntax
-from fedexec.policy.consent.description.tensors import Tensors
+from fedexec.language import syntax, values
+from fedexec.policy import graph_flow
 from fedexec.policy.fingerprints import dataset_graphs
+from fedexec.policy.graph_flow import CLIENT, TOTAL, TooIntricate, combined
 from fedexec.privacy.person_graph import person_graph
 from fedexec.privacy.settings import Privacy
 
@@ -48,6 +51,7 @@ class Leaf(NamedTuple):
     Attributes:
         term: Inside an aggregate's `accumulate`: `("total", i)` for a part of the running total,
             `("plus", i)` once something else is added to that, or `("mixed",)`.
+        holds: Inside an `accumulate`, as in a `graph_flow.Flow`.
         is_modulus: It travels beside a secure sum, without a mask.
         privacy: The settings of a private sum.
     """
@@ -56,6 +60,7 @@ class Leaf(NamedTuple):
     type: tff.Type
     how: How
     term: tuple[Any, ...] = ()
+    holds: int = 0
     is_modulus: bool = False
     privacy: Privacy | None = None
 
@@ -64,14 +69,54 @@ class Leaf(NamedTuple):
         return self._replace(type=tff.TensorType(self.type.dtype, None)) if is_tensor else self
 
 
-class TooIntricate(ComputationError):
-    """Functions that call functions can take exponential time to follow."""
+class Outputs(NamedTuple):
+    """What leaves. The rule `aggregates_only` and a study's description both read this.
 
-    def __init__(self) -> None:
-        super().__init__("The program is too intricate to describe. Give it fewer parts.")
+    Attributes:
+        result: What is known of the plan's result.
+        leaves: Those of the result. Both are None if the plan is too intricate, or cannot run.
+        lists_values: Whether an aggregate lists or picks clients' values, and so holds them.
+    """
+
+    result: Any = None
+    leaves: Sequence[Leaf] | None = None
+    lists_values: bool = False
+
+    def fit(self, value: Any) -> bool:
+        """Whether a result has these sizes. If they could not be told, nothing was promised."""
+        return self.result is None or _fits(value, self.result)
 
 
-class Walker:
+def outputs_of(roots: Sequence[plan.Node]) -> Outputs:
+    try:
+        return _Interpreter().run(roots)
+    except (TooIntricate, LookupError, TypeError, ValueError, AttributeError):
+        return Outputs()  # Nothing has checked that its parts fit each other.
+
+
+def leaves_of(type_: tff.Type) -> list[Leaf]:
+    walker = _Walker()
+    return walker.leaves(walker.of_type(type_, How.NO_DATA))
+
+
+def is_reading_dataset(node: plan.Node) -> bool:
+    """Whether it is an argument with a dataset in it that reads the site."""
+    graphs = set(dataset_graphs(node)) if type(node) is plan.Source else ()
+    return any(check.reads_site(check.parse(graph)) for graph in graphs)
+
+
+def _fits(value: Any, known: Any) -> bool:
+    if isinstance(value, list):
+        return all(_fits(member, known) for member in value)
+    is_struct = isinstance(value, (tuple, Struct))
+    if type(known) is tuple:
+        return is_struct and len(value) == len(known) and all(map(_fits, value, known))
+    if not isinstance(known.type, tff.TensorType) or known.type.shape is None:
+        return True
+    return not is_struct and values.has_shape(np.shape(value), known.type)
+
+
+class _Walker:
     """Takes values apart and builds them, within a fixed amount of work."""
 
     def __init__(self) -> None:
@@ -82,15 +127,15 @@ class Walker:
         if self._steps > _MOST_STEPS or depth > _MOST_DEPTH:
             raise TooIntricate
 
-    def changed(self, held: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
+    def changed(self, known: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
         self.spend(depth)
-        if type(held) is tuple:
-            return tuple([self.changed(part, change, depth + 1) for part in held])
-        return change(held)
+        if type(known) is tuple:
+            return tuple([self.changed(part, change, depth + 1) for part in known])
+        return change(known)
 
-    def leaves(self, held: Any) -> list[Leaf]:
+    def leaves(self, known: Any) -> list[Leaf]:
         found: list[Leaf] = []
-        self.changed(held, found.append)
+        self.changed(known, found.append)
         return found
 
     def of_type(self, type_: tff.Type, how: How, name: str = "") -> Any:
@@ -107,59 +152,45 @@ def _named_parts(type_: tff.StructType, name: str) -> Iterator[tuple[str, tff.Ty
         yield ".".join(filter(None, (name[-200:], field))), part
 
 
-def worst(leaves: Iterable[Leaf]) -> How:
+def _worst(leaves: Iterable[Leaf]) -> How:
     return max((leaf.how for leaf in leaves), default=How.NO_DATA)
 
 
-def computed_from(leaves: Iterable[Leaf]) -> How:
+def _computed_from(leaves: Iterable[Leaf]) -> How:
     """What is computed from a sum is no longer known to be one."""
-    how = worst(leaves)
+    how = _worst(leaves)
     return how if how is How.NO_DATA else max(how, How.OTHER_AGGREGATE)
 
 
-class Leaving:
-    """Follows one plan.
+class _Interpreter:
+    def __init__(self) -> None:
+        self._walker, self._known = _Walker(), dict[plan.Node, Any]()
+        self._follow = functools.cache(graph_flow.follow)
+        self._at_client, self._depth, self._lists_values = False, 0, False
 
-    Attributes:
-        result: What is known of the plan's result.
-        leaves: Those of the result. Both are None if the plan is too intricate, or cannot run.
-        reads_outside_clients: Whether the site is read in work that is no single client's.
-    """
-
-    def __init__(
-        self, roots: Sequence[plan.Node], tensors: Callable[[syntax.Graph], Tensors]
-    ) -> None:
-        self.result: Any = None
-        self.leaves: list[Leaf] | None = None
-        self.reads_outside_clients = False
-        self._walker, self._held = Walker(), dict[plan.Node, Any]()
-        self._terms = functools.cache(lambda g: list(map(tensors(g).terms, g.output_names)))
-        self._at_client, self._depth = False, 0
-        try:
-            for node in plan.pending(roots):
-                self._at_client = node.per_client
-                self._held[node] = self._operation(node, *map(self._of, node.inputs))
-            # The other roots run only for what they print.
-            leaves = self._walker.leaves(result := self._of(roots[0]))
-            if all(isinstance(leaf, Leaf) for leaf in leaves):
-                self.result, self.leaves = result, leaves
-        except (TooIntricate, LookupError, TypeError, ValueError, AttributeError):
-            pass  # Nothing has checked that its parts fit each other.
+    def run(self, roots: Sequence[plan.Node]) -> Outputs:
+        for node in plan.pending(roots):
+            self._at_client = node.per_client
+            self._known[node] = self._operation(node, *map(self._of, node.inputs))
+        # The other roots run only for what they print.
+        leaves = self._walker.leaves(result := self._of(roots[0]))
+        if not all(isinstance(leaf, Leaf) for leaf in leaves):
+            raise TooIntricate
+        return Outputs(result, leaves, self._lists_values)
 
     def _of(self, node: plan.Node) -> Any:
-        if node not in self._held:
-            self._held[node] = self._given(node)
-        return self._held[node]
+        if node not in self._known:
+            self._known[node] = self._given(node)
+        return self._known[node]
 
     def _given(self, node: plan.Node) -> Any:
         if not isinstance(node, plan.Source):  # From an earlier stage, and typed by its lambdas.
-            held = self._walker.of_type(node.type, How.NOT_AGGREGATED)
-            return self._walker.changed(held, lambda leaf: leaf.of_any_size()._replace(name=""))
+            known = self._walker.of_type(node.type, How.NOT_AGGREGATED)
+            return self._walker.changed(known, lambda leaf: leaf.of_any_size()._replace(name=""))
         if isinstance(node.value, syntax.Function):
             return self._expression(node.value, {})
-        reads = any(check.reads_site(check.parse(graph)) for graph in set(dataset_graphs(node)))
-        self.reads_outside_clients |= reads and not isinstance(node.type, tff.FederatedType)
-        return self._walker.of_type(node.type, How.NOT_AGGREGATED if reads else How.NO_DATA)
+        how = How.NOT_AGGREGATED if is_reading_dataset(node) else How.NO_DATA
+        return self._walker.of_type(node.type, how)
 
     def _operation(self, node: plan.Node, *inputs: Any) -> Any:
         if isinstance(node, plan.Pack):
@@ -182,22 +213,26 @@ class Leaving:
     def _aggregate(self, node: plan.Aggregate, value: Any, zero: Any, accumulate: Any) -> Any:
         walker, positions = self._walker, itertools.count()
         # A total hides nothing that its zero holds, or that every client is given alike.
-        start = worst(walker.leaves(zero))
+        start = _worst(walker.leaves(zero))
         least = max(
-            start, How.NO_DATA if node.inputs[0].per_client else worst(walker.leaves(value))
+            start, How.NO_DATA if node.inputs[0].per_client else _worst(walker.leaves(value))
         )
         total = walker.changed(
-            zero, lambda leaf: leaf.of_any_size()._replace(term=("total", next(positions)))
+            zero, lambda x: x.of_any_size()._replace(term=("total", next(positions)), holds=TOTAL)
         )
+        if node.inputs[0].per_client:
+            value = walker.changed(value, lambda leaf: leaf._replace(holds=CLIENT))
         positions = itertools.count()
 
         def finished(leaf: Leaf) -> Leaf:
-            how = How.SUM if leaf.term == ("plus", next(positions)) else How.OTHER_AGGREGATE
+            is_added, is_listed = leaf.term == ("plus", next(positions)), bool(leaf.holds & CLIENT)
+            self._lists_values |= is_listed
+            how = How.SUM if is_added and not is_listed else How.OTHER_AGGREGATE
             if how is How.SUM and leaf.how is How.PRIVATE_SUM:
                 how = How.PRIVATE_SUM
             if leaf.is_modulus and leaf.how is How.NO_DATA:
                 how = How.NO_DATA
-            leaf = leaf._replace(how=max(how, least), term=())
+            leaf = leaf._replace(how=max(how, least), term=(), holds=0)
             return leaf if start is How.NO_DATA else leaf.of_any_size()
 
         return walker.changed(accumulate((total, value)), finished)
@@ -205,9 +240,9 @@ class Leaving:
     def _expression(self, part: syntax.Expression | None, scope: Mapping[str, Any]) -> Any:
         self._depth += 1
         self._walker.spend(self._depth)
-        held = self._evaluate(part, scope)
+        known = self._evaluate(part, scope)
         self._depth -= 1
-        return held
+        return known
 
     def _evaluate(self, part: syntax.Expression | None, scope: Mapping[str, Any]) -> Any:
         if isinstance(part, syntax.Graph):
@@ -217,7 +252,9 @@ class Leaving:
         if isinstance(part, syntax.Lambda):
             names = map(syntax.Reference, part.captured_names)
             captured = {each.name: self._expression(each, scope) for each in names}
-            return lambda x: self._expression(part.body, ChainMap({part.parameter: x}, captured))
+            return lambda x: self._expression(
+                part.body, collections.ChainMap({part.parameter: x}, captured)
+            )
         if isinstance(part, syntax.Reference):
             return scope[part.name]
         if isinstance(part, syntax.Selection):
@@ -227,7 +264,7 @@ class Leaving:
         if isinstance(part, syntax.Call):
             return self._expression(part.function, scope)(self._expression(part.argument, scope))
         if isinstance(part, syntax.Block):
-            inner = ChainMap[str, Any]({}, scope)  # type: ignore[arg-type]
+            inner = collections.ChainMap[str, Any]({}, scope)  # type: ignore[arg-type]
             for name, value in part.bindings:
                 inner[name] = self._expression(value, inner)
             return self._expression(part.result, inner)
@@ -237,19 +274,24 @@ class Leaving:
 
     def _graph(self, graph: syntax.Graph, argument: Any) -> Any:
         given = self._walker.leaves(argument)
-        self.reads_outside_clients |= graph.facts.reads_site and not self._at_client
-        how = How.NOT_AGGREGATED if graph.facts.reads_site else computed_from(given)
+        how = How.NOT_AGGREGATED if graph.facts.reads_site else _computed_from(given)
         result = self._walker.of_type(graph.type_signature.result, how)
-        if not any(leaf.term for leaf in given):
-            # A marked graph runs only as a private sum. Noise hides no data that all are given.
-            if worst(given) is How.NO_DATA and (privacy := _privacy(graph)):
-                marked = functools.partial(Leaf._replace, how=How.PRIVATE_SUM, privacy=privacy)
-                return self._walker.changed(result, marked)
+        on_total = any(leaf.term for leaf in given)
+        # A marked graph runs only as a private sum. Noise hides no data that all are given.
+        if not on_total and _worst(given) is How.NO_DATA and (privacy := _privacy(graph)):
+            marked = functools.partial(Leaf._replace, how=How.PRIVATE_SUM, privacy=privacy)
+            result = self._walker.changed(result, marked)
+        if not on_total and not _holds(given):
             return result
-        terms = iter(self._terms(graph))
+        if not _has_structure(argument, graph.type_signature.parameter):
+            raise TooIntricate
+        flows = collections.deque(self._follow(graph, tuple(leaf.holds for leaf in given)))
 
         def traced(leaf: Leaf) -> Leaf:
-            parts = [given[index] for index in next(terms, ())]
+            holds, terms = flows.popleft()
+            leaf, parts = leaf._replace(holds=holds), [given[index] for index in terms]
+            if not on_total:
+                return leaf
             if len(parts) == 1:
                 return leaf._replace(term=parts[0].term, name=leaf.name or parts[0].name)
             return _added(leaf, *parts) if parts else leaf._replace(term=_MIXED)
@@ -263,42 +305,52 @@ class Leaving:
         if intrinsic.uri not in secure_sums.OPERATIONS:
             raise TooIntricate
         step, given = intrinsic.uri.removeprefix(secure_sums.PREFIX), walker.leaves(argument)
-        term = _MIXED * any(leaf.term for leaf in given)
+        term, holds = _MIXED * any(leaf.term for leaf in given), _holds(given)
         result = walker.changed(
-            walker.of_type(type_.result, computed_from(given)), lambda x: x._replace(term=term)
+            walker.of_type(type_.result, _computed_from(given)),
+            lambda leaf: leaf._replace(term=term, holds=holds),
         )
         if step in secure_sums.BOUNDS.values():
             names = (leaf.name for leaf in walker.leaves(argument[0]))
             parts = [part._replace(name=next(names, "")) for part in result[0]]
-            how = computed_from(walker.leaves(argument[1]) if step == "modulus" else ())
+            how = _computed_from(walker.leaves(argument[1]) if step == "modulus" else ())
         elif step == "accumulate":
-            parts = list(map(_added, result[0], argument[0][0], argument[1][0]))
-            how = computed_from(state[1] for state in argument)
+            parts = [
+                _added(part._replace(holds=combined(one.holds, other.holds)), one, other)
+                for part, one, other in zip(result[0], argument[0][0], argument[1][0])
+            ]
+            holds = combined(*(state[1].holds for state in argument))
+            how = _computed_from(state[1] for state in argument)
         elif step == "mask":
             parts = list(map(_masked, result[0], argument[0][0]))
             how = argument[0][1].how
         else:
             return result
-        return tuple(parts), result[1]._replace(how=how, is_modulus=True)
+        return tuple(parts), result[1]._replace(how=how, holds=holds, is_modulus=True)
 
     def _over_sequence(self, intrinsic: syntax.Intrinsic, argument: Any) -> Any:
         walker, type_ = self._walker, intrinsic.type_signature
         is_map = intrinsic.uri == "sequence_map"
+        holds, term = argument[is_map].holds, _MIXED * (not self._at_client)
         element = walker.changed(
-            walker.of_type(type_.parameter[is_map].element, How.NOT_AGGREGATED), Leaf.of_any_size
+            walker.of_type(type_.parameter[is_map].element, How.NOT_AGGREGATED),
+            lambda leaf: leaf.of_any_size()._replace(holds=holds),
         )
         if is_map:
-            argument[0](element)
-            return Leaf("", type_.result, How.NOT_AGGREGATED, _MIXED * (not self._at_client))
+            holds |= _holds(walker.leaves(argument[0](element))) & CLIENT
+            return Leaf("", type_.result, How.NOT_AGGREGATED, term, holds)
         _, zero, step = argument
+        state = step((walker.changed(zero, Leaf.of_any_size), element))
+        if _holds(walker.leaves((zero, element, state))):  # One step may only move a value along.
+            state = step((walker.changed(state, Leaf.of_any_size), element))
         starts = iter(walker.leaves(zero))
 
         def reduced(leaf: Leaf) -> Leaf:
             # An empty sequence gives the zero.
             leaf = leaf if leaf.type == next(starts, leaf).type else leaf.of_any_size()
-            return leaf._replace(how=How.NOT_AGGREGATED, term=_MIXED * (not self._at_client))
+            return leaf._replace(how=How.NOT_AGGREGATED, term=term)
 
-        return walker.changed(step((walker.changed(zero, Leaf.of_any_size), element)), reduced)
+        return walker.changed(state, reduced)
 
 
 def _privacy(graph: syntax.Graph) -> Privacy | None:
@@ -309,10 +361,21 @@ def _privacy(graph: syntax.Graph) -> Privacy | None:
     return marked.privacy if marked else None
 
 
-def _select(held: Any, index: int) -> Any:
-    if type(held) is not tuple:
+def _holds(leaves: Iterable[Leaf]) -> int:
+    return graph_flow.union(leaf.holds for leaf in leaves)
+
+
+def _has_structure(known: Any, type_: tff.Type) -> bool:
+    if not isinstance(type_, tff.StructType):
+        return type(known) is not tuple
+    is_alike = type(known) is tuple and len(known) == len(type_)
+    return is_alike and all(map(_has_structure, known, type_))
+
+
+def _select(known: Any, index: int) -> Any:
+    if type(known) is not tuple:
         raise TooIntricate
-    return held[index]
+    return known[index]
 
 
 def _added(result: Leaf, one: Leaf, other: Leaf) -> Leaf:
@@ -320,8 +383,8 @@ def _added(result: Leaf, one: Leaf, other: Leaf) -> Leaf:
     # Adding strings joins them.
     on_numbers = isinstance(result.type, tff.TensorType) and result.type.dtype.kind not in "SUO"
     if on_numbers and total.term[:1] == ("total",) and not value.term:
-        name = value.name or result.name
-        return Leaf(name, result.type, value.how, ("plus", total.term[1]), privacy=value.privacy)
+        name, term = value.name or result.name, ("plus", total.term[1])
+        return result._replace(name=name, how=value.how, term=term, privacy=value.privacy)
     return result._replace(term=_MIXED)
 
 

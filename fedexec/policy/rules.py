@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import dataclasses
-import json
 import re
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, Strict, StrictStr, field_validator
 
 from fedexec.errors import PolicyError, facts
-from fedexec.operator_file import OperatorFile, check_names, versioned_object
+from fedexec.operator_file import OperatorFile, parse_versioned
+from fedexec.validation import Count, Model, Number, must_be
 
 VERSION = 1
 STATISTICS = ("describe", "histogram", "glm", "cox", "kaplan_meier", "log_rank", "features")
@@ -16,65 +17,63 @@ _CLOSED = "The site's policy file is wrong, so the worker refuses everything unt
 _FINGERPRINT = re.compile(r"v1-[0-9a-f]{64}")
 
 
-@dataclasses.dataclass(frozen=True)
-class Budget:
-    epsilon: float
-    delta: float
+class Budget(Model):
+    epsilon: Annotated[Number, Field(ge=0, le=1e9)]
+    delta: Annotated[Number, Field(gt=0, lt=1)]
 
 
-@dataclasses.dataclass(frozen=True)
-class Policy:
-    """None stands for a rule that the file leaves out."""
+def _given(needed: str) -> Any:
+    """A rule may be left out, but `null` is refused: it could be taken for an empty list."""
+    return must_be(needed, lambda value: value is not None)
 
-    coordinators: frozenset[str] | None = None
+
+_Name = Annotated[StrictStr, Field(min_length=1)]
+_Names = Annotated[Annotated[frozenset[_Name], Strict(False)] | None, _given("a list of strings")]
+_Least = Annotated[Count | None, _given("a whole number from 1")]
+_BUDGET = 'like {"epsilon": 8, "delta": 1e-6}, with epsilon from 0 to 1e9 and delta between 0 and 1'
+
+
+class Policy(Model):
+    """None stands for a rule that the file leaves out. `guard` enforces them."""
+
+    noun = "rule"
+
+    coordinators: _Names = None
     aggregates_only: bool = False
-    min_clients: int | None = None
-    approved: frozenset[str] | None = None
-    min_secure_workers: int | None = None
-    min_people: int | None = None
-    statistics: frozenset[str] | None = None
-    budget: Budget | None = None
+    min_clients: _Least = None
+    approved: _Names = None
+    min_secure_workers: _Least = None
+    min_people: _Least = None
+    statistics: _Names = None
+    budget: Annotated[Budget | None, _given(_BUDGET)] = None
+    comment: Annotated[None, BeforeValidator(lambda _: None)] = None
 
     @classmethod
     def parse(cls, content: bytes) -> Policy:
         """Raises `ValueError`, with what to fix. Nothing is guessed: a guess could open a door."""
-        rules = versioned_object(content, VERSION)
-        del rules["version"]
-        rules.pop("comment", None)
-        check_names(rules, [field.name for field in dataclasses.fields(cls)], "rule")
-        return cls(**{name: _checked(name, value) for name, value in rules.items()})
+        return parse_versioned(cls, content, VERSION)
+
+    def has(self, rule: str) -> bool:
+        return getattr(self, rule, None) not in (None, False)
+
+    @field_validator("approved")
+    @classmethod
+    def _whole_fingerprints(cls, names: frozenset[str]) -> frozenset[str]:
+        for name in sorted(names):
+            if not _FINGERPRINT.fullmatch(name):
+                raise ValueError(f"{name!r} is not a fingerprint: copy all of it from the refusal")
+        return names
+
+    @field_validator("statistics")
+    @classmethod
+    def _known_statistics(cls, names: frozenset[str]) -> frozenset[str]:
+        if unknown := names.difference(STATISTICS):
+            choice = ", ".join(STATISTICS)
+            raise ValueError(f"there is no statistic {min(unknown)!r}: choose from {choice}")
+        return names
 
 
-def _budget(value: Any) -> Budget:
-    has_both = isinstance(value, dict) and value.keys() == {"epsilon", "delta"}
-    numbers = has_both and all(type(number) in (int, float) for number in value.values())
-    if not (numbers and 0 <= value["epsilon"] <= 1e9 and 0 < value["delta"] < 1):
-        raise ValueError(
-            'budget must be like {"epsilon": 8, "delta": 1e-6}, with epsilon from 0 to 1e9 and '
-            f"delta between 0 and 1, not {json.dumps(value)}"
-        )
-    return Budget(float(value["epsilon"]), float(value["delta"]))
-
-
-def _checked(name: str, value: Any) -> Any:
-    if name == "budget":
-        return _budget(value)
-    if name == "aggregates_only":
-        if not isinstance(value, bool):
-            raise ValueError(f"{name} must be true or false, not {json.dumps(value)}")
-        return value
-    if name.startswith("min_"):
-        if type(value) is not int or value < 1:
-            raise ValueError(f"{name} must be a whole number from 1, not {json.dumps(value)}")
-        return value
-    if not isinstance(value, list) or not all(isinstance(item, str) and item for item in value):
-        raise ValueError(f"{name} must be a list of strings, not {json.dumps(value)}")
-    for item in value:
-        if name == "approved" and not _FINGERPRINT.fullmatch(item):
-            raise ValueError(f"{item!r} is not a fingerprint: copy all of it from the refusal")
-        if name == "statistics" and item not in STATISTICS:
-            raise ValueError(f"there is no statistic {item!r}: choose from {', '.join(STATISTICS)}")
-    return frozenset(value)
+_NO_RULES = Policy()
 
 
 class PolicyFile:
@@ -90,7 +89,7 @@ class PolicyFile:
 
     def current(self) -> Policy:
         """Raises `PolicyError` while the file is wrong or missing."""
-        return Policy() if self._file is None else self._file.current()
+        return _NO_RULES if self._file is None else self._file.current()
 
     def _parse(self, content: bytes) -> Policy:
         policy = Policy.parse(content)

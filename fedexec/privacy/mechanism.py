@@ -91,7 +91,12 @@ class Mechanism:
     """Once `permit` has returned, nothing about the rows can make a sum fail."""
 
     def __init__(self, site: Site, loader: GraphLoader, device: str | None, cores: int) -> None:
-        self.site, self._loader, self._device, self._cores = site, loader, device, cores
+        self._site, self._loader, self._device, self._cores = site, loader, device, cores
+
+    def holds_out_by_position(self, asked: PrivateSum) -> bool:
+        request = asked.graph.request
+        by_place = isinstance(request, Request) and request.holdout and not request.holdout_by
+        return bool(by_place) and not self._site.names_people()
 
     async def run(self, asked: PrivateSum, permit: Permit) -> Any:
         """Returns a value of the type of one person's result."""
@@ -100,10 +105,10 @@ class Mechanism:
         if isinstance(request, Request):
             types = [leaf for node in asked.shared for leaf in datasets.leaf_types(node.type)]
             shared = list(map(tf.constant, asked.tensors(), map(datasets.tensor_dtype, types)))
-            maker = self.site.dataset_maker(request)
+            maker = self._site.dataset_maker(request)
             runs = _PersonRuns(graph, self._loader, request.fields, maker, shared, self._device)
             parts = _draw(
-                asked, lambda client: self.site.readable_examples(client, request), permit
+                asked, lambda client: self._site.readable_examples(client, request), permit
             )
             total = await runs.total(PeopleRows.join(request.fields, parts), self._cores)
         else:
@@ -113,7 +118,7 @@ class Mechanism:
             }
 
             def read(client_id: str) -> PeopleRows:
-                table = self.site.readable_table(client_id, kinds)
+                table = self._site.readable_table(client_id, kinds)
                 return _binned(table, request, edges, client_id)
 
             rows = _joined_bins(_draw(asked, read, permit))

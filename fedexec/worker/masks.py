@@ -25,7 +25,6 @@ from fedexec.executors.strategies import secure_sums
 from fedexec.pki.certificates import WORKER, Certificate
 from fedexec.pki.folders import MemberFolder, Membership
 
-VERSION = 1
 _LABEL = b"fedexec secure sum 1"
 
 
@@ -52,7 +51,7 @@ class Masker:
             signature = own.key.sign(_LABEL + public, *_scheme(own.key.public_key()))
             fields.update(certificate=own.certificate.pem, signature=signature)
         encoded = {name: base64.b64encode(value).decode() for name, value in fields.items()}
-        return json.dumps({"version": VERSION, **encoded}).encode()
+        return json.dumps(encoded).encode()
 
     def mask(
         self, parts: Sequence[np.ndarray], moduli: Sequence[int], offers: Sequence[bytes]
@@ -88,8 +87,6 @@ def _verify(offer: bytes, member: Membership | None) -> tuple[bytes, str]:
     """The key in an offer, and whose it is."""
     try:
         fields = json.loads(offer)
-        if fields["version"] != VERSION:
-            raise PolicyError("Workers differ in their secure sums. Upgrade the older ones.")
         public, pem, signature = (
             base64.b64decode(fields[name]) for name in ("key", "certificate", "signature")
         )

@@ -27,22 +27,22 @@ from fedexec.graphs.running.loader import GraphLoader
 from fedexec.graphs.safety.files import FileAccess
 from fedexec.language import caches, sql_clients, syntax
 from fedexec.policy.audit import Entry
-from fedexec.policy.counting import ReadTracker
+from fedexec.policy.consent.approvals import Approvals
+from fedexec.policy.counting import Counter, ReadTracker
+from fedexec.policy.guard import CallGuard, Guard
 from fedexec.privacy.mechanism import Mechanism
 from fedexec.site_stats import service as summaries
 from fedexec.transport import wire_errors
 from fedexec.transport.streaming.encoding import ArgumentCache, Missing
 from fedexec.transport.streaming.framing import ProtocolError
 from fedexec.transport.streaming.protocol_pb2 import Error
-from fedexec.worker.admission import Admission
 from fedexec.worker.calls import Calls
 from fedexec.worker.client_state import state_services
 from fedexec.worker.masks import Masker
-from fedexec.worker.private_strategy import PrivateStrategy
 from fedexec.worker.process import prepare_device
-from fedexec.worker.proposals.keeping import Proposals
+from fedexec.worker.proposals import Proposals
 from fedexec.worker.records import Records
-from fedexec.worker.session import Session
+from fedexec.worker.session import GuardedStrategy, Session
 from fedexec.worker.worker_options import WorkerOptions
 
 
@@ -52,13 +52,13 @@ class Runtime:
     def __init__(
         self,
         options: WorkerOptions,
-        admission: Admission,
+        guard: Guard,
         records: Records,
         *,
         trusted: bool = False,
     ) -> None:
         self.options, self.limits = options, options.limits()
-        self.admission, self.records = admission, records
+        self.guard, self.records = guard, records
         # So that replicas get equal work. Only to the user whose cluster and data these are.
         self.shares_sizes = trusted and options.shared and options.policy is None
         self.instance = secrets.token_hex(16)
@@ -81,7 +81,9 @@ class Runtime:
         self._eager = EagerTFExecutor._with_loader(loader, device)
         self._mechanism = Mechanism(self.site, loader, device, options.cores) if self.site else None
         self._computations: Cache[syntax.Function] = Cache(self.limits.graph_cache_bytes)
-        self.proposals = Proposals(options, self.computation, self.count_clients)
+        paths = {"policy": options.policy, "audit_log": options.audit_log}
+        self._approvals = Approvals(options.state_dir, self.limits, self.count_clients, **paths)
+        self.proposals = Proposals(self._approvals, self.limits, self.computation)
 
     def _file_access(self) -> FileAccess:
         readable = [Path(folder) for folder in self.options.allow_read]
@@ -105,21 +107,23 @@ class Runtime:
     def new_session(self, clients: int) -> Session:
         self.limits.check("clients", clients, "The number of clients")
         eager, options = self._eager, self.options
-        strategy = PrivateStrategy(
+        counter = Counter(clients)
+        guard = CallGuard(self.guard, self._approvals, counter)
+        strategy = GuardedStrategy(
             FederatedResolvingStrategy(
                 eager, eager, [eager] * clients, options.cores, may_block=True
             ),
-            self.proposals,
-            mechanism=self._mechanism,
-            budget=self.admission.budget,
-            fingerprinted=bool(options.policy or options.audit_log),
+            guard,
+            counter,
+            self._mechanism,
+            analysed=bool(options.policy or options.audit_log),
             on_start=self.records.write_start,
         )
         return Session(
             ReferenceResolvingExecutor(FederatingExecutor(lambda _: strategy, eager)),
-            strategy,
-            Masker(self.admission.credentials, self.admission.check_secure_peers),
-            exports_datasets=self.site is None or options.allow_dataset_export,
+            guard,
+            Masker(self.guard.credentials, self.guard.check_secure_peers),
+            clients,
         )
 
     def computation(self, digest: bytes, serialized: bytes | None) -> syntax.Function:

@@ -21,10 +21,10 @@ from fedexec.compat import for_workers
 from fedexec.concurrency.threads import start_thread
 from fedexec.errors import ArgumentError
 from fedexec.pki.folders import MemberFolder
+from fedexec.policy.guard import Guard, Setup
 from fedexec.transport.channels import addresses, sockets, tls, tunnel
 from fedexec.transport.channels.addresses import PrivateSocket
 from fedexec.transport.streaming import framing
-from fedexec.worker.admission import Admission
 from fedexec.worker.records import Metrics, Records
 from fedexec.worker.worker_options import WorkerOptions
 
@@ -56,7 +56,7 @@ def serve(options: WorkerOptions, *, cluster_name: str | None = None) -> NoRetur
 
 class _Worker:
     def __init__(self, options: WorkerOptions, cluster_name: str | None) -> None:
-        self._admission, metrics = Admission(options), Metrics()
+        self._guard, metrics = Guard(_setup(options)), Metrics()
         records = Records(options.audit_log, metrics)
         limits = options.limits()
         # Every stream and every plain request holds a thread. They start only when needed.
@@ -88,13 +88,13 @@ class _Worker:
         process.tune_process(options.cores)
         self._release_memory, self._released, self._next_warning = process.release_memory, 0.0, 0.0
         self._runtime: Runtime = Runtime(
-            options, self._admission, records, trusted=cluster_name is not None
+            options, self._guard, records, trusted=cluster_name is not None
         )
         for speedup, reason in speedups.probe_all().items():
             logging.info("The speed-up of %s is off: %s.", speedup, reason)
         name = options.name or cluster_name or ""
         if options.join is not None:
-            name = _joining_name(options, self._admission.credentials)
+            name = _joining_name(options, self._guard.credentials)
         self._streaming = StreamingService(self._runtime, name)
         self._tff = TffService(self._runtime)
         self._health = health.HealthServicer()
@@ -148,11 +148,11 @@ class _Worker:
             host = f"[{host}]" if ":" in host and not host.startswith("[") else host
             address = f"{host}:{options.port}"
         try:
-            if self._admission.credentials is None:
+            if self._guard.credentials is None:
                 port = self._server.add_insecure_port(address)
             else:
                 port = self._server.add_secure_port(
-                    address, tls.for_server(self._admission.credentials)
+                    address, tls.for_server(self._guard.credentials)
                 )
         except RuntimeError:
             raise ArgumentError(
@@ -162,7 +162,7 @@ class _Worker:
         return address if addresses.is_unix(host) else f"{host}:{port}"
 
     def _join(self, coordinator: str, name: str, own_socket: str) -> None:
-        arguments = coordinator, name, self._admission.credentials, own_socket, self._stopping
+        arguments = coordinator, name, self._guard.credentials, own_socket, self._stopping
         start_thread(_keep_joined, *arguments, name="join")
 
     def _serve_metrics(self, metrics: Metrics, options: WorkerOptions) -> None:
@@ -173,15 +173,29 @@ class _Worker:
         metrics.watch("waiting_calls", "Calls that await a turn", lambda: runtime.calls.load[1])
         metrics.watch("coordinators", "Open streams", self._streaming.count_coordinators)
         metrics.watch("clients", "Clients whose data is here", runtime.count_clients)
-        metrics.watch_budget(self._admission.balance)
+        metrics.watch_budget(self._guard.balance)
         port = metrics.serve(*wanted, self._stopping)
         logging.info("Metrics are at http://%s:%d/metrics", wanted[0], port)
 
     def _warn_of_expiry(self) -> None:
-        if self._admission.credentials is not None and time.time() > self._next_warning:
+        if self._guard.credentials is not None and time.time() > self._next_warning:
             self._next_warning = time.time() + _DAY
-            if warning := self._admission.credentials.current().own.expiry_warning():
+            if warning := self._guard.credentials.current().own.expiry_warning():
                 logging.warning("%s", warning)
+
+
+def _setup(options: WorkerOptions) -> Setup:
+    return Setup(
+        certs=options.certs,
+        policy=options.policy,
+        state_dir=options.state_dir,
+        join=options.join,
+        is_replica=options.shared,
+        has_data=options.has_data,
+        has_dictionary=options.dictionary is not None,
+        shares_schema=options.shares_schema,
+        exports_datasets=options.allow_dataset_export or not options.has_data,
+    )
 
 
 def _joining_name(options: WorkerOptions, credentials: MemberFolder | None) -> str:

@@ -1,77 +1,153 @@
-"""One coordinator's executor at a worker, and the values in it."""
+"""One coordinator's executor at a worker: the values in it, and its strategy under the guard."""
 
 from __future__ import annotations
 
+import functools
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from fedexec._tff import Executor, ExecutorValue, tff
-from fedexec.errors import ComputationError, PolicyError
-from fedexec.executors.strategies import secure_sums
+from fedexec.concurrency import cancellation
+from fedexec.errors import ComputationError, DataError
+from fedexec.executors.strategies import plan, secure_sums
+from fedexec.executors.strategies.strategy import Stage, Strategy
 from fedexec.language import values
 from fedexec.language.values import struct_of
+from fedexec.policy.analysis import Analysis
 from fedexec.policy.audit import Entry
+from fedexec.policy.counting import Counter
+from fedexec.policy.fingerprints import Fingerprints
+from fedexec.policy.guard import CallGuard
 from fedexec.policy.rules import Policy
-from fedexec.worker.guarded_strategy import GuardedStrategy
+from fedexec.privacy.mechanism import Mechanism, PrivateSum, private_sums
+from fedexec.transport.streaming.framing import ProtocolError
+from fedexec.transport.streaming.protocol_pb2 import Batch, Operation
 
 
-class Session:
-    """Both protocols come down to these operations. Callers hold `lock` around them."""
+class NamedValues:
+    """The values in an executor. Both protocols, and proposals, come down to these operations."""
 
-    def __init__(
-        self,
-        executor: Executor,
-        strategy: GuardedStrategy,
-        masker: secure_sums.Masker,
-        *,
-        exports_datasets: bool,
-    ) -> None:
-        self.lock = threading.Lock()
-        self.last_used = time.monotonic()
-        self._executor, self._strategy, self._masker = executor, strategy, masker
-        self._exports_datasets = exports_datasets
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
         self._values: dict[str, ExecutorValue] = {}
 
     async def create_value(self, name: str, value: Any, type_: tff.Type) -> None:
         self._values[name] = await self._executor.create_value(value, type_)
 
     async def create_call(self, name: str, operands: Sequence[str]) -> None:
-        self._values[name] = await self._executor.create_call(*map(self._get, operands))
+        self._values[name] = await self._executor.create_call(*map(self.get, operands))
 
     async def create_struct(self, name: str, names: Sequence[str], parts: Sequence[str]) -> None:
-        elements = struct_of(
-            [field or None for field in names], [self._get(part) for part in parts]
-        )
+        elements = struct_of([field or None for field in names], [self.get(part) for part in parts])
         self._values[name] = await self._executor.create_struct(elements)
 
     async def create_selection(self, name: str, source: str, index: int) -> None:
-        self._values[name] = await self._executor.create_selection(self._get(source), index)
+        self._values[name] = await self._executor.create_selection(self.get(source), index)
 
-    async def compute(
-        self, name: str, policy: Policy, entry: Entry, disposed: Iterable[str] = ()
-    ) -> tuple[Any, tff.Type]:
-        """`disposed` go first: a value that is still held would be kept for every client."""
-        value = self._get(name)
-        self.dispose(disposed)
-        entry.type, entry.clients = str(value.type_signature), await self._strategy.count_clients()
-        self._strategy.policy, self._strategy.entry = policy, entry
-        secure_sums.masker.set(self._masker)  # For this task only.
-        if not self._exports_datasets and values.contains(value.type_signature, tff.SequenceType):
-            raise PolicyError(
-                "The result holds a dataset, and this worker keeps its data at its site. Return an "
-                "aggregate, or have the site start the worker with --allow-dataset-export."
-            )
-        return await value.compute(), value.type_signature
+    async def replay(self, batch: Batch, read: Callable[[Operation], tuple[Any, tff.Type]]) -> None:
+        """Does a batch's operations. `read` gives the value that one brings, and its type."""
+        for operation in batch.operations:
+            cancellation.current().check()
+            name, kind = operation.name, operation.WhichOneof("kind")
+            if kind == "value":
+                await self.create_value(name, *read(operation))
+            elif kind == "call":
+                await self.create_call(name, operation.call.values)
+            elif kind == "struct":
+                await self.create_struct(name, operation.struct.names, operation.struct.values)
+            elif kind == "selection":
+                (source,) = operation.selection.values
+                await self.create_selection(name, source, operation.selection.index)
+            else:
+                raise ProtocolError("an operation of a kind that it does not know")
 
     def dispose(self, names: Iterable[str]) -> None:
         for name in names:
             self._values.pop(name, None)
 
-    def _get(self, name: str) -> ExecutorValue:
+    def get(self, name: str) -> ExecutorValue:
         if name not in self._values:
             raise ComputationError(
                 f"The worker has no value {name[:40]!r}: it failed, or was freed."
             )
         return self._values[name]
+
+
+class Session(NamedValues):
+    """Callers hold `lock` around its operations."""
+
+    def __init__(
+        self, executor: Executor, guard: CallGuard, masker: secure_sums.Masker, clients: int
+    ) -> None:
+        super().__init__(executor)
+        self.lock = threading.Lock()
+        self.last_used = time.monotonic()
+        self._guard, self._masker, self._clients = guard, masker, clients
+
+    async def compute(
+        self, name: str, policy: Policy, entry: Entry, disposed: Iterable[str] = ()
+    ) -> tuple[Any, tff.Type]:
+        """`disposed` go first: a value that is still held would be kept for every client."""
+        value = self.get(name)
+        self.dispose(disposed)
+        type_ = value.type_signature
+        entry.type, entry.clients = str(type_), self._clients
+        self._guard.begin(policy, entry, returns_dataset=values.contains(type_, tff.SequenceType))
+        secure_sums.masker.set(self._masker)  # For this task only.
+        return await value.compute(), type_
+
+
+class GuardedStrategy(Strategy):
+    """Wraps another, and asks the guard at each step. Private sums run by the worker's own code.
+
+    Args:
+        mechanism: None on a worker without data.
+        analysed: False on a worker with neither rules nor an audit log, which is spared the work.
+    """
+
+    def __init__(
+        self,
+        inner: Strategy,
+        guard: CallGuard,
+        counter: Counter,
+        mechanism: Mechanism | None,
+        *,
+        analysed: bool,
+        on_start: Callable[[Entry], None],
+    ) -> None:
+        super().__init__(*inner.executors())
+        self._inner, self._guard, self._counter, self._mechanism = inner, guard, counter, mechanism
+        self._fingerprints = Fingerprints() if analysed else None
+        self._on_start = on_start
+
+    async def count_clients(self) -> int:
+        return await self._inner.count_clients()
+
+    async def run(self, roots: Sequence[plan.Node]) -> None:
+        if self._fingerprints is not None:
+            self._guard.check_plan(Analysis(roots, self._fingerprints.of(roots)))
+        if self._guard.entry.event == "call":
+            self._on_start(self._guard.entry)
+        self._counter.watch()
+        await super().run(roots)
+        self._guard.check_result(plan.value_of(roots[0]))
+
+    async def run_stage(self, stage: Stage) -> dict[plan.Node, Any]:
+        if not (sums := private_sums(stage)):
+            return await self._guard.run_stage(stage, self._inner.run_stage)
+        await self._settle(stage.sinks)
+        return {asked.sink: await self._run_private(asked) for asked in sums}
+
+    async def _run_private(self, asked: PrivateSum) -> Any:
+        guard, mechanism = self._guard, self._mechanism
+        if mechanism is None:
+            raise DataError("A private sum needs a worker that was started with --data.")
+        guard.check_private_sum(asked, mechanism)
+        with guard.reading_privately():
+            total = await mechanism.run(asked, functools.partial(guard.charge, asked))
+        # The program's own aggregate is given the noised total as if it were one client's value.
+        value, zero, accumulate, _ = asked.sink.inputs
+        pair = plan.Pack([None, None], [zero, plan.Source(total, value.type)])
+        return await (await plan.embed(self._server, plan.Call(accumulate, pair), {})).compute()

@@ -15,14 +15,13 @@ from fedexec._tff import tf
 from fedexec._version import __version__
 from fedexec.concurrency.cancellation import Cancellation, Cancelled
 from fedexec.concurrency.threads import finish, start_thread
-from fedexec.errors import FedexecError, PolicyError
+from fedexec.errors import FedexecError
 from fedexec.policy.audit import Entry
+from fedexec.policy.guard import Caller
 from fedexec.policy.rules import Policy
 from fedexec.transport.streaming import encoding, framing
 from fedexec.transport.streaming.encoding import Missing
 from fedexec.transport.streaming.protocol_pb2 import Batch, Budget, Hello, Message
-from fedexec.worker.admission import Caller
-from fedexec.worker.budget import refuse_surveyed_schema
 from fedexec.worker.runtime import Runtime
 from fedexec.worker.session import Session
 
@@ -63,7 +62,7 @@ class StreamingService:
             return list(self._coordinators)
 
     def _converse(self, frames: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
-        caller = self._runtime.admission.identify(context)
+        caller = self._runtime.guard.identify(context)
         coordinator = _Coordinator(self._runtime, self._name, caller, context.cancel)
         with self._lock:
             self._coordinators.add(coordinator)
@@ -122,7 +121,7 @@ class _Coordinator:
 
     def _greet(self, hello: Hello, coordinators: int) -> bool:
         runtime = self._runtime
-        runtime.admission.admit(self._caller)
+        runtime.guard.admit(self._caller)
         runtime.limits.check("coordinators", coordinators, "The number of coordinators")
         running, waiting = runtime.calls.load
         answer = Hello(
@@ -192,34 +191,34 @@ class _Coordinator:
         return self.sessions[batch.executor]
 
     def _answer(self, received: framing.Received, session: Session | None, entry: Entry) -> None:
-        request, admission = received.message, self._runtime.admission
+        request, guard = received.message, self._runtime.guard
         reply, proposals = Message(id=request.id), self._runtime.proposals
         warn = functools.partial(self._warn, request.id)
         try:
             if request.HasField("schema"):
-                refuse_surveyed_schema(self._runtime.options, admission.admit(self._caller))
+                guard.check_schema(guard.admit(self._caller))
                 # Without a dictionary all of the data is read, so it counts as a call.
                 with self._runtime.calls.admitted(self._running[request.id], warn):
                     self._describe(reply)
                     self._send(reply, entry)
             elif request.HasField("proposal"):
-                policy = admission.admit(self._caller)
+                policy = guard.admit(self._caller)
                 with self._runtime.calls.admitted(self._running[request.id], warn):
                     reply.decision.CopyFrom(proposals.receive(received, policy, entry))
                     self._send(reply, entry)
             elif request.HasField("decision"):  # Not logged: one who waits asks again and again.
-                asked = request.decision.id, self._caller.name, admission.admit(self._caller)
+                asked = request.decision.id, self._caller.name, guard.admit(self._caller)
                 self.link.send(Message(id=request.id, decision=proposals.decision(*asked)))
             elif request.HasField("budget"):
-                balance = admission.budget.balance(admission.admit(self._caller))
-                self._send(Message(id=request.id, budget=Budget(**balance)), entry)
+                guard.admit(self._caller)
+                self._send(Message(id=request.id, budget=Budget(**guard.balance())), entry)
             elif session is None:
-                admission.admit(self._caller)
+                guard.admit(self._caller)
                 self._send(reply, entry, known_catalogue=request.catalogue.version)
             else:
                 # The reply is queued before the call counts as ended, so a shutdown waits for it.
                 with session.lock, self._runtime.calls.admitted(self._running[request.id], warn):
-                    work = self._run(received, session, reply, admission.admit(self._caller), entry)
+                    work = self._run(received, session, reply, guard.admit(self._caller), entry)
                     self._send(reply, entry, finish(work))
         except Missing:
             self.link.send(Message(id=request.id, missing=True))
@@ -235,10 +234,8 @@ class _Coordinator:
 
     def _describe(self, reply: Message) -> None:
         site = self._runtime.site
-        if site is None or not self._runtime.options.shares_schema:
-            raise PolicyError("The site shares no schema. It needs --dictionary or --share-schema.")
         reply.schema.SetInParent()
-        for column in site.schema.columns():
+        for column in site.schema.columns() if site else ():
             reply.schema.columns.add(
                 name=column.name, type=column.type, unit=column.unit, levels=column.levels
             )
@@ -274,17 +271,7 @@ class _Coordinator:
         batch = received.message.batch
         # All are read before any is used, so that a batch that must be resent has done nothing.
         given = self._read_values(received)
-        for operation in batch.operations:
-            name, kind = operation.name, operation.WhichOneof("kind")
-            if kind == "value":
-                await session.create_value(name, *given.pop(name))
-            elif kind == "call":
-                await session.create_call(name, operation.call.values)
-            elif kind == "struct":
-                await session.create_struct(name, operation.struct.names, operation.struct.values)
-            else:
-                (source,) = operation.selection.values
-                await session.create_selection(name, source, operation.selection.index)
+        await session.replay(batch, lambda operation: given.pop(operation.name))
         value, type_ = await session.compute(batch.compute, policy, entry, batch.dispose)
         encoder = encoding.Encoder()
         reply.result.SetInParent()

@@ -81,13 +81,13 @@ class TffService:
     def _serve(self, name: str, method: Callable[..., Any], request: Any, context: Any) -> Any:
         if name.startswith(("Create", "Compute")) and request.executor.id not in self._sessions:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, "No such executor: get a new one.")
-        runtime, caller = self._runtime, self._runtime.admission.identify(context)
+        runtime, caller = self._runtime, self._runtime.guard.identify(context)
         event = "connect" if name == "GetExecutor" else "call"
         visit = _Visit(Entry(caller.name, caller.address, event), Cancellation())
         context.add_callback(visit.stop.cancel)
         try:
             if not name.startswith("Dispose"):  # Those also serve as heartbeats.
-                visit.policy = runtime.admission.admit(caller)
+                visit.policy = runtime.guard.admit(caller)
             runtime.limits.check("value_bytes", request.ByteSize(), "A request's size in bytes")
             reply = getattr(executor_pb2, f"{name}Response")(**method(request, visit))
             if name == "Compute":

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import secrets
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +13,19 @@ from fedexec import framework as fw
 from fedexec.executors.strategies import plan
 from fedexec.executors.strategies.strategy import Strategy
 from fedexec.language import datasets, values
-from fedexec.policy.consent.description.derive import describe
+from fedexec.policy.analysis import Analysis
+from fedexec.policy.consent.description import describe
 from fedexec.policy.fingerprints import Fingerprints
 
 
 class Seen(NamedTuple):
     fingerprint: str
     description: dict
+
+
+def analysed(roots):
+    """Under a fingerprint of its own, so that no finding comes from the cache."""
+    return Analysis(roots, f"v1-{secrets.token_hex(32)}")
 
 
 def zeros(type_, clients):
@@ -47,7 +54,7 @@ class Describing(Strategy):
         raise AssertionError("Nothing is to run.")
 
     async def run(self, roots):
-        description = describe(roots)
+        description = describe(analysed(roots))
         assert json.loads(json.dumps(description)) == description
         # Not the offers of keys before a secure sum, which need no approval.
         if description["inputs"] or description["reads"] or description["facts"]:

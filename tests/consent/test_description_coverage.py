@@ -9,11 +9,15 @@ from fedexec import PolicyError
 from fedexec.executors.strategies import plan
 from fedexec.graphs import nodes
 from fedexec.language import builders, syntax
-from fedexec.policy.consent.description.derive import describe
-from fedexec.policy.consent.description.sizes import DescribedSizes
+from fedexec.policy.audit import Entry
+from fedexec.policy.consent.approvals import Approvals
+from fedexec.policy.consent.description import describe
 from fedexec.policy.consent.description_text import render
+from fedexec.policy.counting import Counter
 from fedexec.policy.fingerprints import Fingerprints
-from tests.consent.described import Seen
+from fedexec.policy.guard import CallGuard, Guard, Setup, as_part
+from fedexec.policy.rules import Policy
+from tests.consent.described import Seen, analysed
 from tests.security.sites import IDS, client_total
 
 INT = tff.TensorType(np.int32)
@@ -30,7 +34,7 @@ def gathered(function, names=("value",), ids=("ada",)):
 
 
 def seen(roots):
-    return Seen(Fingerprints().of(roots), describe(roots))
+    return Seen(Fingerprints().of(roots), describe(analysed(roots)))
 
 
 def in_lambda(graph, claimed):
@@ -99,7 +103,7 @@ def test_a_plan_of_exponential_size_is_said_to_be_unknown(monkeypatch):
     node = gathered(syntax.as_function(client_total))[0]
     for _ in range(60):
         node = plan.Pack([None, None], [node, node])
-    description = describe([node])
+    description = describe(analysed([node]))
     assert description["leaves"] is None
     assert description["reads"][0]["columns"] == ["value"]
     assert "Warnings\n  - What leaves could not be worked out" in render([description])
@@ -108,10 +112,27 @@ def test_a_plan_of_exponential_size_is_said_to_be_unknown(monkeypatch):
 @pytest.mark.parametrize(("result", "fits"), [(np.int32(3), True), (np.arange(500), False)])
 def test_a_result_must_have_the_described_size(result, fits):
     roots = gathered(syntax.as_function(client_total))
-    sizes = DescribedSizes(Fingerprints().of(roots), roots)
-    roots[0].finish([(np.int32(1),), (result,)])
+    guard = CallGuard(
+        Guard(Setup()), Approvals(None, None, None, policy=None, audit_log=None), Counter(1)
+    )
+    analysis = analysed(roots)
+    policy = Policy(approved={analysis.fingerprint})
+    guard.begin(policy, Entry(None, "", "call"), returns_dataset=False)
+    guard.check_plan(analysis)
+    value = [(np.int32(1),), (result,)]
     if fits:
-        assert sizes.check() is None
+        assert guard.check_result(value) is None
     else:
         with pytest.raises(PolicyError, match=r"rule approved.*shape that its graphs declare"):
-            sizes.check()
+            guard.check_result(value)
+
+
+def test_an_aggregate_that_cannot_be_described_is_refused(monkeypatch):
+    add = source(syntax.as_function(tff.tensorflow.computation(lambda a, b: a + b, INT, INT)))
+    each = gathered(syntax.as_function(client_total))[0].inputs[0].inputs[0]
+    roots = [plan.Aggregate(each, plan.Source(np.int32(0), INT), add, add)]
+    assert "aggregates_only" not in as_part(analysed(roots)).objections
+    monkeypatch.setattr("fedexec.policy.outputs._MOST_STEPS", 3)
+    analysis = analysed(roots)
+    assert describe(analysis)["leaves"] is None
+    assert "too intricate" in as_part(analysis).objections["aggregates_only"]

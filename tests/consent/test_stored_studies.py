@@ -13,11 +13,10 @@ from pathlib import Path
 import pytest
 
 from fedexec.cli.main import main
+from fedexec.policy.consent.approvals import Approvals
 from fedexec.policy.consent.review import Review
 from fedexec.policy.consent.study import Decision, Store
 from fedexec.policy.rules import Policy
-from fedexec.worker.proposals.keeping import Proposals
-from fedexec.worker.worker_options import WorkerOptions
 from tests.consent.sites import command
 
 KEPT = Path(__file__).with_name("kept") / "state-v1"
@@ -43,7 +42,7 @@ def statuses(state):
 
 def test_review_finds_a_policy_that_the_worker_was_given_with_a_tilde(state, monkeypatch):
     monkeypatch.setenv("HOME", str(state.parent))
-    Proposals(WorkerOptions(state_dir=str(state), policy="~/policy.json"), None, None)
+    Approvals(str(state), None, None, policy="~/policy.json", audit_log=None)
     assert Review(str(state), None, None).rules() == Policy(approved=frozenset())
 
 

@@ -16,7 +16,7 @@ from fedexec.policy.ledger import Ledger
 from fedexec.policy.rules import Budget, Policy
 from harness.processes import wait_for
 
-AMPLE = Budget(1e9, 1e-6)
+AMPLE = Budget(epsilon=1e9, delta=1e-6)
 KEPT = Path(__file__).with_name("kept")
 MIXED = [Privacy(1, 1.1, 0.01)] * 5 + [Privacy(9, 8), Privacy(1, 2, 0.3)] * 3 + [Privacy(2, 30)]
 
@@ -46,7 +46,7 @@ def test_the_kept_ledger_opens_and_goes_on(tmp_path):
 
 def test_callers_at_once_get_exactly_the_rounds_that_were_planned(tmp_path):
     privacy, shared = Privacy(1, 1.3, 0.05), Ledger(tmp_path)
-    budget = Budget(privacy.epsilon(25, 1e-6), 1e-6)
+    budget = Budget(epsilon=privacy.epsilon(25, 1e-6), delta=1e-6)
 
     def charge(number):
         with contextlib.suppress(fedexec.PolicyError):
@@ -107,7 +107,7 @@ CHARGING = """
 import sys, fedexec
 from fedexec.policy.ledger import Ledger, Budget
 while True:
-    Ledger(sys.argv[1]).charge(fedexec.Privacy(1, 5), Budget(1e9, 1e-6))
+    Ledger(sys.argv[1]).charge(fedexec.Privacy(1, 5), Budget(epsilon=1e9, delta=1e-6))
     assert "tensorflow" not in sys.modules
     print(flush=True)
 """

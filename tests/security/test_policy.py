@@ -221,7 +221,13 @@ def test_a_typo_is_an_error(text, message):
 def test_a_policy_of_the_first_format_keeps_its_meaning(encoding):
     text = """{"version": 1, "coordinators": ["lab"], "aggregates_only": true, "min_clients": 5,
                "approved": [], "min_secure_workers": 2}"""
-    assert Policy.parse(text.encode(encoding)) == Policy({"lab"}, True, 5, set(), 2)
+    assert Policy.parse(text.encode(encoding)) == Policy(
+        coordinators={"lab"},
+        aggregates_only=True,
+        min_clients=5,
+        approved=set(),
+        min_secure_workers=2,
+    )
 
 
 def test_a_comment_is_no_rule():
@@ -238,5 +244,7 @@ def test_naming_coordinators_needs_certificates(run_worker, tmp_path):
 
 def test_the_kept_policy_with_a_budget_opens():
     kept = Path(__file__).with_name("kept") / "policy-v1-budget.json"
-    expected = Policy(min_people=10, statistics={"describe", "glm"}, budget=Budget(8, 1e-6))
+    expected = Policy(
+        min_people=10, statistics={"describe", "glm"}, budget=Budget(epsilon=8, delta=1e-6)
+    )
     assert Policy.parse(kept.read_bytes()) == expected

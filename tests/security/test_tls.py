@@ -12,9 +12,9 @@ import fedexec
 from fedexec import ArgumentError, PolicyError, WorkerUnavailableError
 from fedexec.pki import certificates
 from fedexec.pki.folders import read_certificate
+from fedexec.policy.guard import Caller, Guard, Setup
 from fedexec.transport.channels import addresses
 from fedexec.transport.channels.addresses import open_channel
-from fedexec.worker.admission import Admission, Caller
 from fedexec.worker.worker_options import WorkerOptions
 from tests.security.other_authority import write_members
 from tests.security.sites import add_up, secure_total, total, write_data
@@ -99,7 +99,7 @@ def test_both_ends_warn_of_expiry(connect, start_worker, issue):
 
 
 def test_a_connection_does_not_outlive_its_certificate(issue, certs, monkeypatch):
-    gate = Admission(WorkerOptions(certs=str(issue("a", "worker"))))
+    gate = Guard(Setup(certs=str(issue("a", "worker"))))
     caller = Caller("", read_certificate(certs / "cert.pem"))
     gate.admit(caller)
     later = certificates.now() + datetime.timedelta(days=1000)

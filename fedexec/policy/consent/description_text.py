@@ -46,7 +46,7 @@ def render(descriptions: Sequence[dict[str, Any]]) -> str:
     """Returns the text for all the stages of one study, from what `describe` gave for each."""
     reads = [read for stage in descriptions for read in stage["reads"]]
     sections: dict[str, Iterable[str]] = {
-        "Warnings": cautions(descriptions) or ["None."],
+        "Warnings": _cautions(descriptions) or ["None."],
         "What it reads": [*_columns(reads), *_files(reads)] or ["No columns and no files."],
         "What it keeps at this site": list(_state(reads)) or ["Nothing."],
         "What leaves this site": _leaves(descriptions),
@@ -79,7 +79,7 @@ def _columns(reads: Sequence[dict[str, Any]]) -> Iterator[str]:
         elif "columns" in read:
             groups["Any columns that it chooses while it runs"].update(())
     for rows, columns in sorted(groups.items()):
-        yield f"{rows}: {listed(columns)}" if columns else f"{rows}."
+        yield f"{rows}: {_listed(columns)}" if columns else f"{rows}."
 
 
 def _rows(read: dict[str, Any]) -> str:
@@ -109,7 +109,7 @@ def _files(reads: Sequence[dict[str, Any]]) -> Iterator[str]:
     ):
         names = _named(reads, kind)
         if names - {None}:
-            yield f"{known}: {listed(names - {None})}"
+            yield f"{known}: {_listed(names - {None})}"
         if None in names:
             yield computed
 
@@ -119,7 +119,7 @@ def _state(reads: Sequence[dict[str, Any]]) -> Iterator[str]:
         names = _named(reads, kind)
         parts = ["its own layers of the model"] * ("" in names)
         if named := names - {None, ""}:
-            parts.append(f"the values named {listed(named)}")
+            parts.append(f"the values named {_listed(named)}")
         parts += ["values whose names it computes"] * (None in names)
         if parts:
             yield f"For each client it {verb} {' and '.join(parts)}."
@@ -140,7 +140,7 @@ def _leaves(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
             groups[_way(leaf)].append(leaf)
         for way, values in groups.items():
             yield f"{margin}{way}:"
-            yield from (f"{margin}\t{line}" for line in summed_up(values))
+            yield from (f"{margin}\t{line}" for line in _summed_up(values))
 
 
 def _way(leaf: dict[str, Any]) -> str:
@@ -163,7 +163,7 @@ def _choices(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
         lines: dict[str, None] = {}
         for stage in stages:
             values = [value for value in stage["inputs"] if value["each_client"] == each_client]
-            lines.update(dict.fromkeys(summed_up(values)))
+            lines.update(dict.fromkeys(_summed_up(values)))
         if lines:
             yield f"{title}:"
             yield from (f"\t{line}" for line in lines)
@@ -190,7 +190,7 @@ def _cannot_tell(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
     yield from _CANNOT_TELL
 
 
-def cautions(stages: Sequence[dict[str, Any]]) -> list[str]:
+def _cautions(stages: Sequence[dict[str, Any]]) -> list[str]:
     return [*_of_leaves(stages), *_of_reads(stages), *_of_sums(stages)]
 
 
@@ -208,17 +208,19 @@ def _of_leaves(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
         yield "Values leave that are not combined over clients. They can be the records themselves."
     if "each client" in ways:
         yield "A separate value leaves for each client. It can be that client's own records."
-    if "other aggregate" in ways:
+    if any("lists values" in stage["facts"] for stage in stages):
+        yield "An aggregate lists or picks clients' own values, as a sample does."
+    elif "other aggregate" in ways:
         yield (
             "An aggregate is not a plain sum. Like a maximum or a sample, it can be one client's "
             "own values, or a list of them."
         )
-    if any(size(leaf) is None for leaves in sent for leaf in leaves):
+    if any(_size(leaf) is None for leaves in sent for leaf in leaves):
         yield "Nothing limits the size of what leaves, so it can hold all that is read."
-    elif (most := max(map(numbers_in, sent), default=0)) >= _LARGE:
+    elif (most := max(map(_numbers_in, sent), default=0)) >= _LARGE:
         yield (
-            f"{counted(most, 'number')} can leave at once. That is room enough to hide records in, "
-            "and records can sometimes be worked out from a model's update."
+            f"{_counted(most, 'number')} can leave at once. That is room enough to hide records "
+            "in, and records can sometimes be worked out from a model's update."
         )
 
 
@@ -227,7 +229,7 @@ def _of_reads(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
     reads = [read for stage in stages for read in stage["reads"]]
     computed = {read["kind"] for read in reads if read.get("name", read.get("columns")) is None}
     if services := [read["name"] for read in reads if read["kind"] == "unknown"]:
-        yield f"It asks for {listed(services)}, which cannot be described. It may read anything."
+        yield f"It asks for {_listed(services)}, which cannot be described. It may read anything."
     if computed & {"examples", "metadata", "statistic", "features"}:
         yield "It chooses columns while it runs, so it can read any column of any split."
     if computed & {"file", "file names"}:
@@ -240,7 +242,7 @@ def _of_reads(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
     if computed & {"state read", "state kept"}:
         yield "It chooses while it runs which of the clients' stored values to use."
     if clients := [read["name"] for read in reads if read["kind"] == "named client"]:
-        yield f"It singles out clients by name, whichever take part: {listed(clients)}."
+        yield f"It singles out clients by name, whichever take part: {_listed(clients)}."
     if "reads outside clients" in facts:
         yield "It reads the site's data outside any one client's own work."
     steps = {read.get("step") for read in reads}
@@ -271,14 +273,14 @@ def quoted(name: str) -> str:
     """No name can end its own quotes, begin a line, or steer a terminal."""
     shown = printable(name[:_LONGEST_NAME].replace("\\", "\\\\").replace('"', '\\"'), keep="")
     rest = len(name) - _LONGEST_NAME
-    return f'"{shown}"' + (f" (and {counted(rest, 'more character')})" if rest > 0 else "")
+    return f'"{shown}"' + (f" (and {_counted(rest, 'more character')})" if rest > 0 else "")
 
 
-def listed(names: Iterable[str]) -> str:
+def _listed(names: Iterable[str]) -> str:
     return ", ".join(map(quoted, sorted(set(names))))
 
 
-def counted(count: int, noun: str) -> str:
+def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + "s" * (count != 1)
 
 
@@ -290,7 +292,7 @@ def steps(numbers: Sequence[int]) -> str:
     return f"steps {text}" if numbers[1:] else f"step {text}"
 
 
-def size(value: Value) -> int | None:
+def _size(value: Value) -> int | None:
     """How many numbers it holds, or None if nothing limits its size."""
     shape = value["shape"]
     if shape is None or None in shape or value["dtype"] == "string":
@@ -299,16 +301,16 @@ def size(value: Value) -> int | None:
     return 2**63 if sum(n.bit_length() - 1 for n in shape) >= 63 else math.prod(shape)
 
 
-def numbers_in(values: Iterable[Value]) -> int:
-    return sum(size(value) or 0 for value in values)
+def _numbers_in(values: Iterable[Value]) -> int:
+    return sum(_size(value) or 0 for value in values)
 
 
-def summed_up(values: Sequence[Value]) -> list[str]:
+def _summed_up(values: Sequence[Value]) -> list[str]:
     """A line for each name, up to a few. Those without a limit come first, then the largest."""
     groups = collections.defaultdict(list)
     for value in values:
-        groups[size(value) is None, value["name"]].append(value)
-    keys = sorted(groups, key=lambda key: (not key[0], -numbers_in(groups[key])))
+        groups[_size(value) is None, value["name"]].append(value)
+    keys = sorted(groups, key=lambda key: (not key[0], -_numbers_in(groups[key])))
     shown = keys if len(keys) <= _MOST_VALUES + 1 else keys[:_MOST_VALUES]
     lines = [f"{quoted(key[1])}: " * bool(key[1]) + _amount(groups[key]) for key in shown]
     if rest := [value for key in keys[len(shown) :] for value in groups[key]]:
@@ -319,16 +321,16 @@ def summed_up(values: Sequence[Value]) -> list[str]:
 def _amount(values: Sequence[Value]) -> str:
     dtypes = sorted({value["dtype"] for value in values})
     if len(values) > 1:
-        endless = sum(size(value) is None for value in values)
-        sizes = [counted(numbers_in(values), "number")] * (endless < len(values))
-        sizes += [f"{counted(endless, 'value')} of any size"] * bool(endless)
+        endless = sum(_size(value) is None for value in values)
+        sizes = [_counted(_numbers_in(values), "number")] * (endless < len(values))
+        sizes += [f"{_counted(endless, 'value')} of any size"] * bool(endless)
         return f"{' and '.join(sizes)} ({len(values):,} arrays of {', '.join(dtypes)})"
     (dtype,), shape = dtypes, values[0]["shape"]
     if dtype == "dataset":
         return "a table with any number of rows"
     if dtype == "string":
         return "a text of any length" if shape == [] else "texts of any length"
-    noun, count = _KINDS.get(dtype.rstrip("0123456789"), "number"), size(values[0])
+    noun, count = _KINDS.get(dtype.rstrip("0123456789"), "number"), _size(values[0])
     layout = " x ".join("any" if n is None else str(n) for n in (shape or [])[:8])
     details = f"{dtype}, {layout}" if 1 < len(shape or []) <= 8 else dtype
-    return f"{f'any amount of {noun}s' if count is None else counted(count, noun)} ({details})"
+    return f"{f'any amount of {noun}s' if count is None else _counted(count, noun)} ({details})"

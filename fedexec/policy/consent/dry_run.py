@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from typing import Any
 
 import numpy as np
@@ -35,12 +34,9 @@ def slices() -> datasets.SerializedDataset:
 
 
 class DryExecutor(Executor):
-    """Keeps track of types alone. Every result is blank. A value's `content` is its name."""
+    """Keeps track of types alone. Every result is blank."""
 
     _traits = Traits(runs_lambdas=True)
-
-    def __init__(self) -> None:
-        self._names = map(str, itertools.count())
 
     async def create_value(self, value: object, type_spec: Any = None) -> LayerValue:
         return self._new(type_of(value, type_spec))
@@ -61,7 +57,7 @@ class DryExecutor(Executor):
         return blank(value.type_signature)
 
     def _new(self, type_: Any) -> LayerValue:
-        return LayerValue(self, next(self._names), type_)
+        return LayerValue(self, None, type_)
 
 
 class DryStrategy(Strategy):

@@ -5,7 +5,6 @@ consent/ID.study.json         who asks for what. The worker writes it once
     consent/ID.decisions.json     written by `fedexec review` alone
     consent/worker.json           where the worker has its policy and its audit log
 
-Each holds `version`, `content` and the content's `sha256`, so damage cannot pass for a decision.
 Nothing takes a lock, which a replica that froze would hold for ever.
 """
 
@@ -14,19 +13,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
-import hashlib
-import json
 import os
 import re
-import secrets
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedexec import atomic_files
 from fedexec.errors import ArgumentError, PolicyError
-from fedexec.policy.consent import description
-from fedexec.policy.rules import Policy
+from fedexec.policy.checksummed import ChecksummedFile, checksum
 
 PENDING, APPROVED, REJECTED = "pending", "approved", "rejected"
 REVOKED, EXPIRED, DAMAGED = "revoked", "expired", "damaged"
@@ -40,10 +34,6 @@ def now() -> datetime.datetime:
 
 def timestamp() -> str:
     return now().isoformat(timespec="milliseconds")
-
-
-def checksum(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def check_text(name: str, text: object, longest: int) -> None:
@@ -82,17 +72,6 @@ class Part:
     objections: dict[str, str]
     statistic: str | None
     private_statistic: str | None = None
-
-    def statistic_under(self, policy: Policy) -> str | None:
-        return self.statistic if policy.budget is None else self.private_statistic
-
-    def is_allowed(self, policy: Policy) -> bool:
-        """Whether the policy lets it run without a decision."""
-        if self.fingerprint in (policy.approved or ()):
-            return True
-        if (statistic := self.statistic_under(policy)) and policy.statistics is not None:
-            return statistic in policy.statistics
-        return policy.approved is None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,23 +136,11 @@ class Study:
         first = self.parts[0]
         return (first.statistic or first.private_statistic) if self.title is None else None
 
-    def needs_no_decision(self, policy: Policy) -> bool:
-        return all(part.is_allowed(policy) for part in self.parts)
-
-    def objections(self, policy: Policy) -> list[str]:
-        """A sentence for each reason why the policy will refuse it, even if it is approved."""
-        pairs = dict.fromkeys(pair for part in self.parts for pair in part.objections.items())
-        return [
-            f"The rule {rule} will refuse it, approved or not: {reason}."
-            for rule, reason in pairs
-            if getattr(policy, rule, None)
-        ]
-
     def covers(self, coordinator: str | None, fingerprint: str | None) -> bool:
         return coordinator == self.coordinator and fingerprint in self.fingerprints
 
 
-STORE_VERSION = 1
+STORE_VERSION, DESCRIPTION_VERSION = 1, 1
 _ID = re.compile(f"[0-9a-f]{{{ID_LENGTH}}}")
 _STUDY, _DESCRIPTION, _DECISIONS = ".study.json", ".description.json", ".decisions.json"
 _WORKER = "worker.json"
@@ -221,7 +188,7 @@ class Store:
         path = self.folder / (study.id + _DESCRIPTION)
         if content is None or content["study"] != study.digest:
             raise _unreadable(path, "it is missing, or another study's")
-        if any(each["version"] != description.VERSION for each in content["descriptions"]):
+        if any(each["version"] != DESCRIPTION_VERSION for each in content["descriptions"]):
             raise _unreadable(path, "it was written by another version of fedexec")
         return content["descriptions"]
 
@@ -251,36 +218,18 @@ class Store:
         is_its_own = content["study"] == study.digest
         return [Decision(**each) for each in content["decisions"]] if is_its_own else None
 
+    def _file(self, name: str) -> ChecksummedFile:
+        return ChecksummedFile(self.folder / name, STORE_VERSION, "content")
+
     def _read(self, name: str) -> Any:
-        path = self.folder / name
         try:
-            stored = json.loads(path.read_bytes())
-            if stored["version"] != STORE_VERSION:
-                raise _unreadable(path, f"this fedexec reads only version {STORE_VERSION} of it")
-            if stored["sha256"] != checksum(stored["content"]):
-                raise ValueError
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            raise _unreadable(path, error.strerror) from None
-        except (ValueError, KeyError, TypeError, RecursionError):
-            raise _unreadable(path, "it is damaged") from None
-        return stored["content"]
+            return self._file(name).read()
+        except ValueError as error:
+            raise _unreadable(self.folder / name, f"it {error}") from None
 
     def _write(self, name: str, content: Any) -> None:
-        content = json.loads(json.dumps(content))  # As it will be read: JSON's keys are text.
-        stored = {"version": STORE_VERSION, "sha256": checksum(content), "content": content}
-        draft = self.folder / f"{secrets.token_hex(8)}.partial"
         try:
-            self.folder.mkdir(mode=0o700, exist_ok=True)
-            try:
-                with atomic_files.writing(draft) as file:
-                    file.write(json.dumps(stored, indent=1).encode() + b"\n")
-                    if os.geteuid() == 0:  # Or the worker could not read what root has decided.
-                        os.fchown(file.fileno(), self.folder.stat().st_uid, -1)
-                atomic_files.rename(draft, self.folder / name)
-            finally:
-                draft.unlink(missing_ok=True)
+            self._file(name).write(content)
         except OSError as error:
             raise PolicyError(
                 "The site's --state-dir cannot be written to.",

@@ -118,21 +118,13 @@ def _refusal(first: Message) -> str | None:
     return framing.mismatch(first.hello)
 
 
-class StreamingStub(Stub):
-    """Names values itself, so that it can queue operations and send them with the next compute."""
+class QueueingStub(Stub):
+    """Names values itself, so that it can queue operations until the next compute."""
 
-    def __init__(self, connection: StreamingConnection, traffic: Traffic) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self._conversation, self._limits = connection.conversation(), connection.limits
-        self._traffic = traffic
-        self._executor = self._clients = 0
         self._names = map(str, itertools.count())
         self._queued: list[tuple[Operation, ValueRequest | None]] = []
-
-    def get_executor(self, request: Any) -> executor_pb2.GetExecutorResponse:
-        self._executor = self._conversation.new_id()
-        self._clients = request.cardinalities[0].cardinality
-        return executor_pb2.GetExecutorResponse(executor={"id": str(self._executor)})
 
     def create_value(self, request: ValueRequest) -> executor_pb2.CreateValueResponse:
         name = self._queue(request, value={"type": encoding.encode_type(request.type)})
@@ -153,6 +145,26 @@ class StreamingStub(Stub):
         name = self._queue(selection={"values": [request.source_ref.id], "index": request.index})
         return executor_pb2.CreateSelectionResponse(value_ref=name)
 
+    def _queue(self, request: ValueRequest | None = None, **fields: Any) -> dict[str, str]:
+        operation = Operation(name=next(self._names), **fields)
+        self._queued.append((operation, request))
+        return {"id": operation.name}
+
+
+class StreamingStub(QueueingStub):
+    """Sends the queued operations to a worker, as one batch."""
+
+    def __init__(self, connection: StreamingConnection, traffic: Traffic) -> None:
+        super().__init__()
+        self._conversation, self._limits = connection.conversation(), connection.limits
+        self._traffic = traffic
+        self._executor = self._clients = 0
+
+    def get_executor(self, request: Any) -> executor_pb2.GetExecutorResponse:
+        self._executor = self._conversation.new_id()
+        self._clients = request.cardinalities[0].cardinality
+        return executor_pb2.GetExecutorResponse(executor={"id": str(self._executor)})
+
     def compute(self, request: ComputeRequest) -> Any:
         operations, self._queued = self._queued, []
         fields = {"dispose": self._take_disposed(), "compute": request.name}
@@ -169,11 +181,6 @@ class StreamingStub(Stub):
         self._queued = []
         self._conversation.link.send(Message(release=self._executor))
         return executor_pb2.DisposeExecutorResponse()
-
-    def _queue(self, request: ValueRequest | None = None, **fields: Any) -> dict[str, str]:
-        operation = Operation(name=next(self._names), **fields)
-        self._queued.append((operation, request))
-        return {"id": operation.name}
 
     def _send(
         self,

@@ -1,4 +1,4 @@
-"""`aggregates_only` refuses aggregates that hold clients' values, and no others."""
+"""`aggregates_only` refuses aggregates that hold clients' values, as their descriptions warn."""
 
 import numpy as np
 import pytest
@@ -6,11 +6,14 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 from fedexec import PolicyError
+from fedexec.policy.consent.description_text import render
+from tests.consent.described import stages
 from tests.security.sites import IDS, secure_total, totals
 
 CLIENTS = ["ada", "bo", "cy"]
 TOTALS = [3, 30, 5400]
 REFUSED = "rule aggregates_only.*lists or picks"
+WARNED = "An aggregate lists or picks"
 LIST, PAIR = tff.TensorType(np.int32, [None]), tff.TensorType(np.int32, [2])
 
 
@@ -20,8 +23,17 @@ def federation(connect, north):
     return connect(north)
 
 
+def program_of(aggregate):
+    return tff.federated_computation(lambda ids: aggregate(totals(ids)), IDS)
+
+
 def aggregated(aggregate):
-    return tff.federated_computation(lambda ids: aggregate(totals(ids)), IDS)(CLIENTS)
+    return program_of(aggregate)(CLIENTS)
+
+
+def told(program, argument=CLIENTS):
+    """What the operator reads."""
+    return " ".join(render([seen.description for seen in stages(program, argument)]).split())
 
 
 def folded(step, zero, type_=np.int32, wrap=lambda accumulate: accumulate):
@@ -40,6 +52,15 @@ def through(factory, dtype=np.int32):
     process = factory.create(tff.TensorType(dtype))
     cast = tff.tensorflow.computation(lambda x: tf.cast(x, dtype), np.int32)
     return lambda values: process.next(process.initialize(), tff.federated_map(cast, values))
+
+
+def in_sequence(accumulate):
+    """Hands it the client's value as the one element of a sequence."""
+    alone = tff.tensorflow.computation(lambda x: tf.data.Dataset.from_tensors(x), np.int32)
+    parameter = accumulate.type_signature.parameter
+    return tff.federated_computation(
+        lambda total, x: tff.sequence_reduce(alone(x), total, accumulate), *parameter
+    )
 
 
 def appended(total, x):
@@ -85,6 +106,7 @@ LISTING = {
     "last": lambda: folded(lambda _, x: x, 0),
     "last in a loop": lambda: folded(in_loop(lambda _, x: x), 0),
     "last in a reduction": lambda: folded(in_reduction(lambda _, x: x), 0),
+    "last in a sequence": lambda: folded(lambda _, x: x, 0, wrap=in_sequence),
     "first": lambda: folded(lambda t, x: tf.cond(t > 0, lambda: t, lambda: x), 0),
     "two largest": lambda: folded(
         lambda t, x: tf.sort(appended(t, x))[1:], np.zeros(2, np.int32), PAIR
@@ -95,8 +117,10 @@ LISTING = {
 
 @pytest.mark.parametrize("name", LISTING)
 def test_an_aggregate_that_lists_or_picks_is_refused(name):
+    program = program_of(LISTING[name]())
     with pytest.raises(PolicyError, match=REFUSED):
-        aggregated(LISTING[name]())
+        program(CLIENTS)
+    assert WARNED in told(program)
 
 
 def test_a_sample_runs_without_the_rule_and_not_on_the_plain_protocol(connect, north):
@@ -117,6 +141,7 @@ COMBINING = {
     "variable": (lambda: folded(added_in_variable, 0), sum(TOTALS)),
     "loop": (lambda: folded(in_loop(tf.add), 0), sum(TOTALS)),
     "reduction": (lambda: folded(in_reduction(tf.add), 0), sum(TOTALS)),
+    "sequence": (lambda: folded(lambda t, x: t + x, 0, wrap=in_sequence), sum(TOTALS)),
     "histogram": (
         lambda: folded(
             lambda t, x: tf.tensor_scatter_nd_add(t, [[x % 2]], [1]), np.zeros(2, np.int32), LIST
@@ -129,7 +154,9 @@ COMBINING = {
 @pytest.mark.parametrize("name", COMBINING)
 def test_an_aggregate_that_combines_runs(name):
     make, expected = COMBINING[name]
-    np.testing.assert_array_equal(aggregated(make()), expected)
+    program = program_of(make())
+    np.testing.assert_array_equal(program(CLIENTS), expected)
+    assert WARNED not in told(program)
 
 
 def test_tffs_own_aggregators_run():
@@ -142,3 +169,16 @@ def test_tffs_own_aggregators_run():
     ):
         result = aggregated(through(factory, np.float32)).result
         np.testing.assert_allclose(result, np.mean(TOTALS), rtol=0.01)
+
+
+def test_a_dataset_that_reads_the_site_is_refused_as_its_description_warns():
+    lines = tff.SequenceType(np.str_)
+    count = tff.tensorflow.computation(lambda data: data.reduce(0, lambda n, _: n + 1), lines)
+    program = tff.federated_computation(
+        lambda each: tff.federated_sum(tff.federated_map(count, each)),
+        tff.FederatedType(lines, tff.CLIENTS),
+    )
+    files = [tf.data.TextLineDataset("bo.csv")]
+    with pytest.raises(PolicyError, match="rule aggregates_only.*outside a client's own work"):
+        program(files)
+    assert "outside any one client's own work" in told(program, files)

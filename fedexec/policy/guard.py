@@ -1,0 +1,409 @@
+"""Decides whether a call may run at a site, and whether its result may leave.
+
+A request meets the checks in the order of this file:
+
+1. `Guard.admit`: is the coordinator served at all?
+2. `objections`: does a rule refuse the plan, approved or not?
+3. `approval_needed`: does the plan need the site's approval, and has it got that?
+4. `CallGuard.run_stage`: are enough clients and people behind each value? Or for a private sum,
+   `CallGuard.charge`: does the budget cover it?
+5. `CallGuard.check_result`: is the result as large as the site was told?
+
+They look at the plan that is about to run, so they hold on both protocols, and however a
+coordinator has cut its program into operations. Steps 2 and 3 also tell the researcher and the
+operator where a study stands. So this module loads no TensorFlow, and is handed what needs it: the
+`Analysis` of a plan, and the `Counter` of what is read.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from absl import logging
+
+from fedexec.display import printable
+from fedexec.errors import ArgumentError, DataError, PolicyError, facts
+from fedexec.pki.certificates import COORDINATOR, WORKER, Certificate
+from fedexec.pki.folders import MemberFolder
+from fedexec.policy.audit import Entry
+from fedexec.policy.consent.study import Part, Study
+from fedexec.policy.ledger import Ledger
+from fedexec.policy.rules import Policy, PolicyFile, refusal
+from fedexec.transport.channels import addresses
+
+if TYPE_CHECKING:
+    import grpc
+    import numpy as np
+
+    from fedexec.executors.strategies.plan import Node
+    from fedexec.executors.strategies.strategy import Stage
+    from fedexec.policy.analysis import Analysis
+    from fedexec.policy.consent.approvals import Approvals
+    from fedexec.policy.counting import Count, Counter
+    from fedexec.policy.outputs import Outputs
+    from fedexec.privacy.mechanism import Mechanism, PrivateSum
+    from fedexec.site_stats.request import Request
+
+# With two, each could work out the other's part from the total.
+_SECURE_WORKERS = 3
+_certificate = functools.lru_cache(maxsize=256)(Certificate)
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What the guard needs to know of the worker's flags."""
+
+    certs: str | None = None
+    policy: str | None = None
+    state_dir: str | None = None
+    join: str | None = None
+    is_replica: bool = False
+    has_data: bool = True
+    has_dictionary: bool = False
+    shares_schema: bool = False
+    exports_datasets: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
+class Caller:
+    address: str
+    certificate: Certificate | None
+
+    @property
+    def name(self) -> str | None:
+        return self.certificate.name if self.certificate else None
+
+
+class Guard:
+    """One worker's. Raises `ArgumentError` if its certificates or its policy cannot be used."""
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.credentials = MemberFolder(setup.certs, WORKER) if setup.certs else None
+        self._policy = PolicyFile(setup.policy, knows_callers=self.credentials is not None)
+        self._ledger = Ledger(setup.state_dir) if setup.state_dir else None
+        try:
+            self._rules()
+        except PolicyError as error:
+            raise ArgumentError(facts(error).detail or facts(error).message) from None
+
+    def identify(self, context: grpc.ServicerContext) -> Caller:
+        proven = context.auth_context().get("x509_pem_cert") if self.credentials else None
+        return Caller(self.setup.join or context.peer(), proven and _certificate(proven[0]))
+
+    def admit(self, caller: Caller) -> Policy:
+        """The rules for a request. Asked every time, since connections outlive certificates."""
+        policy = self._rules()
+        if self.credentials is None:
+            return policy
+        if (certificate := caller.certificate) is None:
+            raise PolicyError("The coordinator's certificate is missing.")
+        member = self.credentials.current()
+        if fault := member.why_unusable():
+            raise PolicyError(f"The site's {fault}.")
+        if fault := member.revoked(certificate):
+            raise PolicyError(f"The certificate of the coordinator {caller.name!r} {fault}.")
+        if fault := certificate.date_fault():
+            raise PolicyError(f"The coordinator's certificate {fault}. Issue a new one.")
+        if certificate.role not in (None, COORDINATOR):
+            raise PolicyError(f"A certificate with the role {certificate.role!r} cannot command.")
+        if self.setup.join and certificate.hosts:
+            host = addresses.split(self.setup.join)[0]
+            if not certificate.names_host(host):
+                raise PolicyError(
+                    f"The coordinator's certificate is wrongly named: it is for "
+                    f"{certificate.hosts}, and the worker dialled {host!r}. Issue it again with "
+                    "that --host."
+                )
+        if policy.coordinators is None and certificate.role is None:
+            reason = f"the certificate of {caller.name!r} has no role, so the policy must name it"
+            raise refusal("coordinators", reason)
+        if policy.coordinators is not None and caller.name not in policy.coordinators:
+            raise refusal("coordinators", f"it does not name {caller.name!r}")
+        return policy
+
+    def check_schema(self, policy: Policy) -> None:
+        if policy.budget is not None and not self.setup.has_dictionary:
+            raise refusal("budget", "without a dictionary, the schema would be taken from the data")
+        if not self.setup.shares_schema:
+            raise PolicyError("The site shares no schema. It needs --dictionary or --share-schema.")
+
+    def check_secure_peers(self, names: Sequence[str]) -> None:
+        """One certificate is one worker, however many processes use it."""
+        policy = self._policy.current()
+        least = policy.min_secure_workers or (_SECURE_WORKERS if self.setup.has_data else 1)
+        # Another authority's certificates may serve in either role.
+        count = len(set(names) - (policy.coordinators or frozenset()))
+        if count < least:
+            raise refusal(
+                "min_secure_workers",
+                f"a secure sum needs {least} workers with clients in the call, and has {count}. "
+                "Add sites, or ask the site to lower that in its --policy",
+            )
+
+    def balance(self) -> dict[str, float]:
+        """The budget's `epsilon` and `delta`, and what is `spent`. Without one they are NaN."""
+        if (budget := self._policy.current().budget) is None:
+            return dict.fromkeys(("epsilon", "delta", "spent"), math.nan)
+        spent = self.ledger().read().epsilon(budget.delta)
+        return {"epsilon": budget.epsilon, "delta": budget.delta, "spent": spent}
+
+    def ledger(self) -> Ledger:
+        if self._ledger is None:
+            raise refusal("budget", "the worker needs a --state-dir, in which to keep its ledger")
+        if self.setup.is_replica:
+            reason = (
+                "the worker is a replica, and cannot tell that the others charge the same ledger. "
+                "Run one worker, without --shared"
+            )
+            raise refusal("budget", reason)
+        return self._ledger
+
+    def _rules(self) -> Policy:
+        """Refuses everything while the policy is wrong, or has a budget that cannot be kept."""
+        policy = self._policy.current()
+        if policy.budget is not None:
+            self.ledger().read()
+        return policy
+
+
+_OUTSIDE_CLIENTS = "it reads the site's data outside a client's own work. Use tff.federated_map"
+# A rule, what it will not have in a plan, and why. Of a rule's reasons, the first is given.
+_OBJECTIONS: Sequence[tuple[str, Callable[[Analysis], bool], str]] = (
+    (
+        "budget",
+        lambda plan: plan.reads_plainly(),
+        "it reads the site's data, and only a private sum may. Pass privacy=fedexec.Privacy(...) "
+        "to build_fed_avg, build_evaluation or Cohort.histogram",
+    ),
+    (
+        "budget",
+        lambda plan: plan.may_show_memory(),
+        "outside a private sum, DynamicStitch could show old memory",
+    ),
+    (
+        "aggregates_only",
+        lambda plan: plan.gathers(),
+        "it asks for a value for each client. Aggregate them, as with tff.federated_sum",
+    ),
+    ("aggregates_only", lambda plan: plan.reads_outside_clients(), _OUTSIDE_CLIENTS),
+    (
+        "aggregates_only",
+        lambda plan: plan.aggregates() and plan.outputs().lists_values,
+        "its aggregate lists or picks clients' values, as a sample does. Combine them, as with "
+        "tff.federated_sum or tff.federated_max",
+    ),
+    (
+        "aggregates_only",
+        lambda plan: plan.aggregates() and plan.outputs().leaves is None,
+        "its aggregate is too intricate to follow",
+    ),
+    ("min_people", lambda plan: plan.reads_outside_clients(), _OUTSIDE_CLIENTS),
+)
+
+
+def as_part(plan: Analysis, name: str = "", under: Policy | None = None) -> Part:
+    """What the rules need to know of a plan: those `under` one policy, or all that there are."""
+    reasons: dict[str, str] = {}
+    for rule, finds, reason in _OBJECTIONS:
+        if rule not in reasons and (under is None or under.has(rule)) and finds(plan):
+            reasons[rule] = reason
+    statistics = [r.statistic if r else None for r in (plan.statistic, plan.private_statistic)]
+    return Part(name, plan.fingerprint, reasons, *statistics)
+
+
+def objections(policy: Policy, part: Part) -> list[tuple[str, str]]:
+    """Each rule that refuses a part even if it is approved, and its reason."""
+    return [(rule, reason) for rule, reason in part.objections.items() if policy.has(rule)]
+
+
+def objections_to(policy: Policy, study: Study) -> list[str]:
+    """The same for all the parts of a study, in sentences."""
+    found = dict.fromkeys(each for part in study.parts for each in objections(policy, part))
+    return [f"The rule {rule} will refuse it, approved or not: {reason}." for rule, reason in found]
+
+
+def statistic_of(policy: Policy, part: Part) -> str | None:
+    """Only a budget makes up for the checks of each bin that a private histogram skips."""
+    return part.statistic if policy.budget is None else part.private_statistic
+
+
+def approval_needed(policy: Policy, part: Part) -> str | None:
+    """The rule under which a part runs only in an approved study, or None if it needs none."""
+    if part.fingerprint in (policy.approved or ()):
+        return None
+    if (statistic := statistic_of(policy, part)) and policy.statistics is not None:
+        return None if statistic in policy.statistics else "statistics"
+    return None if policy.approved is None else "approved"
+
+
+class CallGuard:
+    """For one coordinator's executor. Its methods raise `PolicyError`, and `begin` comes first."""
+
+    policy: Policy
+    entry: Entry
+
+    def __init__(self, guard: Guard, approvals: Approvals, counter: Counter) -> None:
+        self._guard, self._approvals, self._counter = guard, approvals, counter
+        # The executor may hold values that were made before the policy had a budget.
+        self._ran_without_budget = False
+        self._statistic: Request | None = None
+        self._described: Outputs | None = None
+
+    def begin(self, policy: Policy, entry: Entry, *, returns_dataset: bool) -> None:
+        self.policy, self.entry, self._described = policy, entry, None
+        if returns_dataset and not self._guard.setup.exports_datasets:
+            raise PolicyError(
+                "The result holds a dataset, and this worker keeps its data at its site. Return an "
+                "aggregate, or have the site start the worker with --allow-dataset-export."
+            )
+
+    def check_plan(self, plan: Analysis) -> None:
+        """Comes before any of it runs."""
+        policy, entry = self.policy, self.entry
+        entry.fingerprint, self._statistic = plan.fingerprint, plan.statistic
+        self._counter.allow_statistic(plan.statistic is not None)
+        if policy.budget is None:
+            self._ran_without_budget = True
+        elif self._ran_without_budget:
+            raise self._refusal(
+                "budget", "the call began before the site had a budget. Run it again"
+            )
+        if plan.only_offers_keys():  # For a secure sum, which is checked when it comes.
+            entry.event, entry.clients = "keys", 0
+            return
+
+        part = as_part(plan, under=policy)
+        statistic = statistic_of(policy, part)
+        if statistic and (request := plan.statistic or plan.private_statistic):
+            entry.statistic, entry.columns = statistic, sorted(request.columns)
+        if found := objections(policy, part):
+            raise self._refusal(*found[0])
+
+        if self._approvals.approves(entry) or part.fingerprint in (policy.approved or ()):
+            self._described = plan.outputs()
+        elif rule := approval_needed(policy, part):
+            kept = self._approvals.keep_refused(plan, as_part, entry)
+            reason = "the site has not approved it"
+            if rule == "statistics":
+                reason = (
+                    f"{statistic} is not among the statistics that it allows, and {reason}. Ask "
+                    "the site to add it"
+                )
+            elif not kept:
+                reason += ". Ask the site to add its fingerprint"
+            raise refusal(rule, reason, part.fingerprint, kept)
+
+    async def run_stage(
+        self, stage: Stage, run: Callable[[Stage], Awaitable[dict[Node, Any]]]
+    ) -> dict[Node, Any]:
+        """Returns what may leave of the results of `run`.
+
+        The coordinator's list of clients proves nothing: what counts is whose data was read.
+        """
+        least_people = self.policy.min_people
+        # What is kept may be aggregated later, when nothing is read any more.
+        by_client = self.policy.has("min_clients") and bool(stage.aggregates or stage.retained)
+        if not (by_client or least_people):
+            return await run(stage)
+        if by_client:
+            self._require_clients(self._counter.listed)
+        with self._counter.counting(stage, clients=by_client, people=bool(least_people)) as count:
+            results = await run(stage)
+        if by_client:
+            self._check_clients(count, [results[total] for total in stage.aggregates])
+        if least_people and self._statistic is None:
+            self._check_people(count, stage, least_people)
+        elif least_people and self._statistic and count.answers:
+            from fedexec.policy.disclosure import release  # It loads TensorFlow.
+
+            (total,) = stage.aggregates
+            results[total] = release(self._statistic, count.answers, results[total], least_people)
+        return results
+
+    def _check_clients(self, count: Count, totals: Sequence[Any]) -> None:
+        if count.read_outside_clients():
+            reason = "it reads a client's data outside a client's own work. Use tff.federated_map"
+            raise self._refusal("min_clients", reason)
+        if count.read_across_clients():
+            reason = "one client's work reads several clients' data, so they cannot be counted"
+            raise self._refusal("min_clients", reason)
+        for clients in count.clients(totals):
+            self._require_clients(clients)
+
+    def _check_people(self, count: Count, stage: Stage, least: int) -> None:
+        if (people := count.people(up_to=least)) is None:
+            return
+        if stage.gathers and people.in_smallest_client < least:
+            reason = (
+                f"it asks for a value for each client, and one has fewer than {least} people. "
+                "Aggregate them, as with tff.federated_sum"
+            )
+            raise self._refusal("min_people", reason)
+        if stage.aggregates:
+            self._require_people(people.in_all)
+
+    def check_private_sum(self, asked: PrivateSum, mechanism: Mechanism) -> None:
+        """Comes before any row is read. Under a budget, no refusal may rest on the data."""
+        if (budget := self.policy.budget) is None:
+            return
+        if mechanism.holds_out_by_position(asked):
+            reason = (
+                "the site's dictionary names no person, so a holdout goes by each row's position, "
+                "and one row would move the others. Pass holdout_by, or read a split that the site "
+                "has stored"
+            )
+            raise refusal("budget", reason)
+        self._require_clients(len(asked.client_ids()))
+        self._guard.ledger().afford(asked.graph.privacy, budget)
+
+    def charge(self, asked: PrivateSum, people: Sequence[np.ndarray]) -> None:
+        """Comes once each client's people are known, and before any work on them."""
+        if (budget := self.policy.budget) is not None:
+            self.entry.epsilon_spent = self._guard.ledger().charge(asked.graph.privacy, budget)
+        elif self.policy.has("min_clients") or self.policy.has("min_people"):
+            clients, everyone = self._counter.behind_private_sum(people)
+            self._require_clients(clients)
+            self._require_people(everyone)
+
+    @contextlib.contextmanager
+    def reading_privately(self) -> Iterator[None]:
+        """An error's row, file or cell may tell of someone, also under --share-errors."""
+        try:
+            yield
+        except DataError as error:
+            if self.policy.budget is None:
+                raise
+            logging.error("A private sum cannot read its data. %s", printable(str(error)))
+            raise DataError(
+                "The site cannot read this: a file is damaged, or lacks a column or the split. "
+                "Check the request against federation.schema(). The site's log has the cause.",
+                client_id=error.client_id,
+            ) from None
+
+    def check_result(self, value: Any) -> None:
+        """An approval rests on the types that graphs declare, to which TensorFlow holds none."""
+        if self._described is not None and not self._described.fit(value):
+            reason = "its result does not have the shape that its graphs declare. Mend their types"
+            raise self._refusal("approved", reason)
+
+    def _require_clients(self, count: int) -> None:
+        if count < (least := self.policy.min_clients or 0):
+            reason = (
+                f"an aggregate needs {least} distinct clients of this site, and has {count}. One "
+                "that has no examples, or is left out of the round, does not count"
+            )
+            raise self._refusal("min_clients", reason)
+
+    def _require_people(self, count: int) -> None:
+        if count < (least := self.policy.min_people or 0):
+            reason = f"an aggregate needs {least} people of this site, and has fewer. Add clients"
+            raise self._refusal("min_people", reason)
+
+    def _refusal(self, rule: str, reason: str) -> PolicyError:
+        return refusal(rule, reason, self.entry.fingerprint)
