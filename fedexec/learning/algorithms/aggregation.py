@@ -78,7 +78,7 @@ class Tally(NamedTuple):
 
     weight: Any
     clients: Any
-    weighing_clients: Any
+    weighing_clients: Any  # Set by `contributions.declare`, for a site's min_clients.
     empty_clients: Any
     non_finite_clients: Any
     num_examples: Any

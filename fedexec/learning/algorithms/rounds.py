@@ -20,6 +20,7 @@ from fedexec.learning.algorithms.clients import Client, ClientFormat, Settings
 from fedexec.learning.algorithms.hook import FedAvgState, Hook, Outcome
 from fedexec.learning.algorithms.local_training import LocalTraining, Trained
 from fedexec.learning.keras import randomness
+from fedexec.policy import contributions
 
 
 class Report(NamedTuple):
@@ -108,7 +109,7 @@ class Round:
         tally = Tally(
             weight=weight,
             clients=tf.constant(1, tf.int64),
-            weighing_clients=tf.cast(weight > 0, tf.int64),
+            **contributions.declare(weight > 0),
             empty_clients=tf.cast(empty, tf.int64),
             non_finite_clients=tf.cast(~finite & ~empty, tf.int64),
             num_examples=count,
