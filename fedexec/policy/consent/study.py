@@ -1,6 +1,8 @@
 """A study that waits at a site, the decisions about it, and their files under `--state-dir`.
 
-consent/ID.study.json         who asks for what. The worker writes it once
+The worker and `fedexec review` share these:
+
+    consent/ID.study.json         who asks for what. The worker writes it once
     consent/ID.description.json   what the worker found in its programs
     consent/ID.decisions.json     written by `fedexec review` alone
     consent/worker.json           where the worker has its policy and its audit log
