@@ -1,9 +1,14 @@
 BIN := .venv/bin
 READY := .venv/.ready
+RAY := .venv/.ray
 # TFF's and tensorflow-privacy's wheels, which the build packs.
 WHEELS := .venv/wheels
 INSTALL := -m pip install --quiet --no-deps
+# Files go in order, so that a folder's shared workers start once, and the longest come early.
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 export FEDEXEC_WHEELS ?= $(CURDIR)/$(WHEELS)
+# The tests start many Pythons, each of which would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-slow test-ray lint bench flower pfl protocol
 
@@ -11,13 +16,12 @@ demo: $(READY)
 	$(BIN)/fedexec demo
 
 test: $(READY)
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+	$(PYTEST) -m "not slow"
 
-test-slow: $(READY)
-	$(BIN)/pytest -q -n 2 --dist loadfile -m slow
+test-slow: $(RAY)
+	$(PYTEST) -m slow
 
-test-ray: $(READY)
-	$(BIN)/python $(INSTALL) -r requirements/ray.txt
+test-ray: $(RAY)
 	$(BIN)/python -m tests.clusters.on_ray
 
 bench: $(READY)
@@ -50,4 +54,8 @@ $(READY): requirements/current.txt setup.py bundling/build_backend.py $(wildcard
 	$(BIN)/python bundling/build_backend.py $(WHEELS)
 	$(BIN)/python $(INSTALL) --no-build-isolation --editable .
 	$(BIN)/python scripts/unpack-worker-binary.py $(WHEELS)/tensorflow_federated-*.whl
+	touch $@
+
+$(RAY): requirements/ray.txt $(READY)
+	$(BIN)/python $(INSTALL) -r $<
 	touch $@

@@ -57,6 +57,7 @@ def raylet():
 
 
 class TestOneCluster:
+    @pytest.mark.usefixtures("new_pythons")  # The launcher would count as left over.
     def test_the_weights_are_those_of_a_local_cluster(self, cluster, site_folders):
         process = study.build_process(batch_size=2, epochs=2)
         with fedexec.connect(cluster.addresses) as federation:

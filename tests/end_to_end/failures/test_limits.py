@@ -1,6 +1,5 @@
 """Each limit refuses what is past it, names its setting, and leaves the worker serving."""
 
-import os
 import re
 from pathlib import Path
 
@@ -12,6 +11,7 @@ import tensorflow_federated as tff
 import fedexec
 from fedexec.concurrency.threads import finish
 from fedexec.limits import GIB, Limits
+from fedexec.machine import free_memory
 from fedexec.transport.channels import addresses
 from fedexec.transport.streaming import encoding, framing
 from harness.processes import wait_for
@@ -183,10 +183,12 @@ def test_strings_and_many_small_tensors_stay_out_of_the_message(sites, connect, 
     assert len(encoder.blobs) == 998
 
 
-@pytest.mark.skipif(not os.environ.get("FEDEXEC_TEST_HUGE"), reason="needs FEDEXEC_TEST_HUGE=1")
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize("kind", ["one tensor", "many tensors", "strings"])
 def test_values_over_2_gib_travel_both_ways(kind, start_worker, connect):
+    if free_memory() < (needed := 15 if kind == "strings" else 10) * GIB:
+        pytest.skip(f"It needs {needed} GiB of free memory.")
     size = 2**31 + 2**20
     connect(start_worker("large"), timeout=30)
     if kind == "strings":
