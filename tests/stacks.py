@@ -23,7 +23,9 @@ def runs_on(*names):
     return mark
 
 
+# Each intrinsic, and each kind of value, has a test that runs everywhere. Its variants do not.
 everywhere = runs_on(*ALL)
+against_stock = runs_on("default", "stock")
 beyond_stock = runs_on(*OURS)
 
 

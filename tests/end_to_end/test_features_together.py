@@ -174,7 +174,11 @@ def test_kills_a_revocation_a_resume_and_fusing_change_no_bit(method, programs, 
         assert fused == ["fused"] and FUSED in study.south.process.output
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(
+    ("method", "study"),
+    [*((each, "fused") for each in METHODS), ("shared", "plain")],
+    indirect=["study"],
+)
 def test_the_rules_hold_for_an_approved_study(method, programs, study):
     process = programs[method]
     with study.listen():

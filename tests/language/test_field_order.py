@@ -34,7 +34,7 @@ def dataset_of(make):
     return tf.data.Dataset.range(1, 4).map(lambda i: make(10 * i, i))
 
 
-@runs_on("default", "hand_built", "plain")
+@runs_on("default", "plain")
 @each_kind
 def test_operators_on_arguments(make, first):
     element = type_of(make)

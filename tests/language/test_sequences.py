@@ -9,6 +9,7 @@ import tensorflow_federated as tff
 
 from tests.stacks import (
     OURS,
+    against_stock,
     assert_same,
     at_clients,
     at_server,
@@ -100,7 +101,7 @@ def test_sequence_map_at_the_clients():
     assert run([Dataset.range(1, 4)]) == [246]
 
 
-@everywhere
+@against_stock
 def test_sequence_operators_on_structures():
     pair = OrderedDict(a=np.int64, z=np.int64)
     swap = local(lambda a, z: OrderedDict(b=z + 1, y=(a,)), pair)
@@ -143,7 +144,7 @@ def test_sequence_map_with_a_lambda_that_captures():
     assert lists(run(7, [Dataset.range(3), Dataset.range(4, 5)])) == [[7, 17, 27], [47]]
 
 
-@our_coordinator
+@runs_on("default", "worker_binary")
 @pytest.mark.parametrize("wanted", [OrderedDict, Record])
 def test_fields_of_elements_match_by_name(wanted):
     def total(dataset):
@@ -173,7 +174,7 @@ def numbered(words):
     return Dataset.from_tensor_slices(words).map(table.lookup)
 
 
-@everywhere
+@runs_on("default", "plain", "stock")
 def test_arguments_that_capture_a_lookup_table_or_a_variable():
     offset = tf.Variable(10, dtype=tf.int64)
     clients = [numbered(["b", "c", "a"]), Dataset.range(2).map(lambda x: x + offset)]
@@ -182,7 +183,7 @@ def test_arguments_that_capture_a_lookup_table_or_a_variable():
     assert lists(each_first_eight(clients)) == [[2, -1, 1], [20, 21]]
 
 
-@everywhere
+@runs_on("default", "plain", "stock")
 def test_results_that_capture_a_lookup_table():
     number = mapped(local(numbered, tff.TensorType(np.str_, [None])))
     passed_on = federated(
@@ -202,7 +203,7 @@ def shuffled(seed):
     return Dataset.range(4).shuffle(4, seed=seed).repeat(2)
 
 
-@everywhere
+@against_stock
 def test_a_seeded_shuffle_gives_the_same_epochs_on_every_call():
     expected = [elements(shuffled(seed)) for seed in (1, 2)]
     assert expected[0][:4] != expected[0][4:]
@@ -214,7 +215,7 @@ def test_a_seeded_shuffle_gives_the_same_epochs_on_every_call():
         assert lists(run([1, 2])) == expected
 
 
-@everywhere
+@against_stock
 def test_cached_datasets_keep_to_their_own_elements():
     clients = [Dataset.range(n, n + 2).cache().repeat(2) for n in range(3)]
     assert lists(each_first_eight(clients)) == [[n, n + 1] * 2 for n in range(3)]

@@ -8,7 +8,7 @@ import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tests.stacks import OURS, assert_same, at_clients, everywhere, mapped, runs_on
+from tests.stacks import OURS, against_stock, assert_same, at_clients, everywhere, mapped, runs_on
 
 local = tff.tensorflow.computation
 # What TFF's own coordinator cannot send or rebuild.
@@ -87,7 +87,7 @@ def test_results_have_the_containers_that_they_were_written_with():
     assert_same(mapped(local(nest, np.int32))([1, 2]), [nest(np.int32(1)), nest(np.int32(2))])
 
 
-@everywhere
+@against_stock
 def test_an_empty_named_tuple():
     assert_same(local(lambda x: (x, Nothing()), np.int32)(1), (np.int32(1), Nothing()))
 
@@ -124,7 +124,7 @@ def test_ragged_tensors():
         assert [ragged.to_list() for ragged in each] == [[[], [0], [0, 1]], [[]]]
 
 
-@everywhere
+@against_stock
 def test_variables_start_afresh_for_every_client_and_call():
     @local(np.int32)
     def count(x):
@@ -136,7 +136,7 @@ def test_variables_start_afresh_for_every_client_and_call():
         assert mapped(count)(list(range(6))) == list(range(100, 106))
 
 
-@everywhere
+@against_stock
 def test_lookup_tables_start_afresh_for_every_client():
     @local(tff.TensorType(np.str_, [None]))
     def look_up(words):

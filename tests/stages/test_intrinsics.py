@@ -9,6 +9,7 @@ import tensorflow_federated as tff
 
 from tests.stacks import (
     OURS,
+    against_stock,
     at_clients,
     at_server,
     beyond_stock,
@@ -184,7 +185,7 @@ def test_select_gives_each_client_its_slices_in_the_order_of_its_keys():
     np.testing.assert_array_equal(slices, table[keys])
 
 
-@everywhere
+@against_stock
 def test_select_of_named_slices_with_keys_that_clients_compute():
     named = local(lambda value, key: OrderedDict(a=key, z=value * key), np.int32, np.int32)
     keys_of = local(lambda x: tf.stack([x, x + 1]), np.int32)
@@ -224,7 +225,7 @@ def test_unplaced_computations():
     assert federated(lambda: 5)() == 5
 
 
-@everywhere
+@against_stock
 def test_polymorphic_computations():
     square = local(lambda x: x * x)
     total_of_squares = federated(
