@@ -55,7 +55,12 @@ def attention(tokens):
 
 @runs_on("default")
 @pytest.mark.parametrize(
-    ("network", "inputs"), [(convolutional, IMAGES), (recurrent, TOKENS), (attention, TOKENS)]
+    ("network", "inputs"),
+    [
+        (convolutional, IMAGES),
+        pytest.param(recurrent, TOKENS, marks=pytest.mark.slow),
+        (attention, TOKENS),
+    ],
 )
 def test_gradients_of_models(network, inputs):
     def gradients(batch):

@@ -56,6 +56,7 @@ def test_nor_is_one_that_was_killed_for_its_memory(replicas, connect, gate, in_b
     assert gate.arrivals(second, "ann") == 0
 
 
+@pytest.mark.slow
 def test_clients_that_lose_a_second_worker_get_no_third(replicas, connect, gate, in_background):
     workers = replicas("abc")
     federation = connect(*workers, timeout=2)

@@ -105,7 +105,9 @@ def test_close_ends_a_call_at_once_and_later_calls_raise(
         north.wait_until(streams=0, calls=0, executors=0)
 
 
-@pytest.mark.parametrize("coordinator_is", ["killed", "frozen"])
+@pytest.mark.parametrize(
+    "coordinator_is", ["killed", pytest.param("frozen", marks=pytest.mark.slow)]
+)
 def test_a_worker_frees_what_a_lost_coordinator_left(
     coordinator_is, launcher, start_worker, site_flags, gate, tmp_path, cleanup
 ):
@@ -128,6 +130,7 @@ def test_a_worker_frees_what_a_lost_coordinator_left(
     assert time.monotonic() - started < PATIENCE / 2  # So it was not the default of idle_seconds.
 
 
+@pytest.mark.slow
 def test_a_reply_that_is_stuck_on_its_way_does_not_keep_a_silent_coordinators_values(
     start_worker, site_flags, relay_to, connect, in_background
 ):

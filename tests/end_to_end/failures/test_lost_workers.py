@@ -131,6 +131,7 @@ def test_a_cut_in_the_middle_of_an_upload_or_download_changes_nothing(
     np.testing.assert_array_equal(call()[0], vector)
 
 
+@pytest.mark.slow
 def test_an_upload_that_is_stuck_for_good_does_not_keep_the_worker_from_being_dialled_again(
     sites, relay_to, connect
 ):
@@ -175,6 +176,7 @@ def test_a_call_does_not_wait_for_a_worker_that_it_does_not_need(sites, connect,
     assert summarise(gate.path, ["ann", "art"]) == expected(["ann", "art"])
 
 
+@pytest.mark.slow
 def test_a_call_that_ends_its_worker_every_time_is_run_four_times(
     sites, connect, gate, in_background
 ):

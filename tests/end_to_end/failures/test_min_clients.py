@@ -54,6 +54,7 @@ def test_a_round_covers_exactly_the_survivors_until_the_worker_rejoins(
     assert federation.last_call.dropped == []
 
 
+@pytest.mark.slow
 def test_a_loss_in_the_second_stage_leaves_no_trace_of_the_first(
     sites, connect, gate, in_background
 ):
@@ -104,6 +105,7 @@ def test_one_partition_may_take_more_workers_than_there_are_reruns(
         assert call() == {"sum": 1, "count": 1, "mean": 1}
 
 
+@pytest.mark.slow
 def test_replicas_and_workers_without_data_take_over(
     start_worker, site_flags, connect, gate, in_background
 ):
@@ -124,6 +126,7 @@ def test_replicas_and_workers_without_data_take_over(
         refused()
 
 
+@pytest.mark.slow
 def test_a_worker_that_is_down_at_connect_joins_later(sites, connect, gate):
     north, south, _ = sites
     south.process.kill()

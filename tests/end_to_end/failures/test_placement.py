@@ -52,7 +52,13 @@ def to_south(both, relay_to):
     return relay_to(both[1])
 
 
-@pytest.mark.parametrize("how", ["computation", "plain protocol", "dataset"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "computation",
+        *(pytest.param(how, marks=pytest.mark.slow) for how in ("plain protocol", "dataset")),
+    ],
+)
 def test_a_lost_sites_client_without_an_id_is_dropped(how, both, to_south, connect):
     mode = "REQUEST_REPLY" if how == "plain protocol" else "STREAMING"
     federation = connect(both[0], to_south, timeout=2, min_clients=1, rpc_mode=mode)
@@ -67,6 +73,7 @@ def test_a_lost_sites_client_without_an_id_is_dropped(how, both, to_south, conne
     assert federation.last_call.dropped == [1]
 
 
+@pytest.mark.slow
 def test_a_site_that_has_never_answered_is_not_stood_in_for(both, to_south, connect):
     to_south.cut()
     with pytest.warns(RuntimeWarning, match="joins when it answers"):
@@ -83,6 +90,7 @@ def test_a_site_that_has_never_answered_is_not_stood_in_for(both, to_south, conn
     assert one_each() == 101
 
 
+@pytest.mark.slow
 def test_only_a_replica_of_the_same_site_takes_over(start_worker, folders, connect):
     names = {"north": "north", "south": "south", "spare": "south"}
     workers = [start_worker(n, "--data", folders / site, "--shared") for n, site in names.items()]

@@ -55,6 +55,7 @@ def test_totals_come_in_their_turn_and_add_up_to_the_same_bits(
     assert federation.last_call.round_trips == 1
 
 
+@pytest.mark.slow
 def test_a_worker_that_waits_for_its_turn_is_not_late(sites, connect, gate, arrived):
     connect(*sites)
     large_total(gate.path, CLIENTS)  # Loads the graphs.
