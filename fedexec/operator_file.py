@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import difflib
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -54,16 +53,6 @@ def parse_versioned(model: type[M], content: bytes, version: int) -> M:
 
     Raises `ValueError`, with what to fix.
     """
-    given = versioned_object(content, version)
-    del given["version"]
-    try:
-        return model.model_validate(given)
-    except ValidationError as error:
-        raise ValueError(explain(error, show=json.dumps)) from None
-
-
-def versioned_object(content: bytes, version: int) -> dict[str, Any]:
-    """Raises `ValueError`, with what to fix, as the functions below do."""
     try:
         given = json.loads(content, object_pairs_hook=once_each)
     except UnicodeDecodeError:
@@ -72,9 +61,12 @@ def versioned_object(content: bytes, version: int) -> dict[str, Any]:
         raise ValueError(f"it is not JSON: {error}") from None
     if not isinstance(given, dict) or "version" not in given:
         raise ValueError(f'it must be an object that begins {{"version": {version}, ...')
-    if type(found := given["version"]) is not int or found != version:
+    if type(found := given.pop("version")) is not int or found != version:
         raise ValueError(f"its version is {found!r}, and this fedexec reads {version}")
-    return given
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        raise ValueError(explain(error, show=json.dumps)) from None
 
 
 def once_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
@@ -84,10 +76,3 @@ def once_each(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
             raise ValueError(f"{name!r} stands twice")
         members[name] = value
     return members
-
-
-def check_names(given: Iterable[str], known: Sequence[str], noun: str) -> None:
-    for name in given:
-        if name not in known:
-            nearest = difflib.get_close_matches(name, known, n=1) or known
-            raise ValueError(f"there is no {noun} {name!r}: write {' or '.join(nearest)}")
