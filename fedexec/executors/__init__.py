@@ -1,1 +1,1 @@
-"""The executor layers. They know nothing of gRPC, files or Keras."""
+"""The executor layers, and the stack that is made of them. Start with `stack.py`."""
