@@ -10,12 +10,7 @@ import numpy as np
 
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
-from fedexec.learning.algorithms.clients import (
-    SETTINGS_SPEC,
-    Client,
-    ClientFormat,
-    Settings,
-)
+from fedexec.learning.algorithms.clients import SETTINGS_SPEC, Client, ClientFormat, Settings
 from fedexec.learning.algorithms.hook import Hook
 from fedexec.learning.keras import batches, randomness
 from fedexec.learning.keras.adapters import KerasAdapter, version_of

@@ -79,7 +79,8 @@ class Round:
             counts = tf.cast(report.tally.weighing_clients, tf.bool)
             outcome = Outcome(trained.weights, gathered, finite, counts)
             extra, written = hook.save(server[hook.field], client, own, outcome)
-            sent += [extra] * hook.sends
+            if hook.sends:
+                sent.append(extra)
             writes += written
         answer = (*sent, report) if sent else report
         if not writes:
