@@ -12,6 +12,7 @@ import numbers
 import os
 import secrets
 import shutil
+import signal
 import site
 import socket
 import subprocess
@@ -173,7 +174,7 @@ class _DriverProcess:
         try:
             self._process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
-            self._process.kill()  # Ray's processes and actors follow their driver.
+            self._kill_group()
             self._process.wait()
         assert self._process.stdin is not None
         with contextlib.suppress(OSError):
@@ -181,6 +182,11 @@ class _DriverProcess:
         if self._reader is not None:
             self._reader.join(5)
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _kill_group(self) -> None:
+        """Ray's actors follow their driver, but its agents outlive one that is killed."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
 
     def _order(self, order: Any) -> None:
         assert self._process.stdin is not None
@@ -206,6 +212,7 @@ class _DriverProcess:
         if self._closing:
             return "This cluster is closed. Start a new one."
         self._process.wait()
+        self._kill_group()
         log = (self._folder / "driver.log").read_text(errors="replace")
         return f"Ray has stopped, or did not start. Its last words:\n{log[-2000:].strip()}"
 
