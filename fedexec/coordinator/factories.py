@@ -94,7 +94,7 @@ class RemoteExecutorFactory(tff.framework.ExecutorFactory):
         try:
             stop = Cancellation()
             with self.serving(), stop.applied(), self._closing.calling(stop.cancel):
-                return call.run()
+                result = call.run()
         except (Cancelled, WorkerUnavailableError):
             if self.closed:
                 raise FedexecError(
@@ -103,9 +103,10 @@ class RemoteExecutorFactory(tff.framework.ExecutorFactory):
             raise
         finally:
             self.last_call = report = call.report()
-            hand_back(report)
             for cluster in self._clusters:
                 cluster._relay_output()
+        hand_back(report)
+        return result
 
 
 def _clusters_of(targets: Iterable[Any]) -> list[Any]:

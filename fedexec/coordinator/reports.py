@@ -54,7 +54,7 @@ _askers = contextvars.ContextVar("fedexec_reports", default=())
 
 @contextlib.contextmanager
 def call_reports() -> Iterator[list[CallReport]]:
-    """Yields the reports of the calls that the block itself makes, and of no other thread's.
+    """Yields the reports of the block's own calls that succeed, and of no other thread's.
 
     TFF's contexts return a call's result and nothing else, so its report comes back this way.
     """

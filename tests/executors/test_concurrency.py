@@ -5,10 +5,13 @@ import concurrent.futures
 from collections import OrderedDict
 
 import numpy as np
+import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 
-from tests.stacks import OURS, assert_same, at_clients, runs_on
+import fedexec
+from fedexec.coordinator.reports import call_reports
+from tests.stacks import OURS, assert_same, at_clients, mapped, runs_on
 from tests.stages import tiny_task
 
 install = tff.framework.get_context_stack().install
@@ -90,3 +93,18 @@ def test_train_model_resumes_and_matches_a_loop_on_stock_tff(bare_federation, on
     assert list(metrics.values()) == [1, 2, 3]
     final = list(models.values().values())[-1]
     assert_same(final.global_model_weights, state.global_model_weights, 1e-6)
+
+
+def test_a_block_gets_the_reports_of_its_own_calls_that_succeed(bare_federation):
+    root = tff.tensorflow.computation(lambda x: tf.debugging.check_numerics(x**0.5, ""), np.float32)
+
+    def elsewhere():
+        with install(bare_federation.context):
+            plus_total([1, 2, 3])
+
+    with call_reports() as reports, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        mapped(root)([1.0, 4.0])
+        pool.submit(elsewhere).result(timeout=120)
+        with pytest.raises(fedexec.ComputationError):
+            mapped(root)([-1.0])
+    assert [report.clients for report in reports] == [2]
