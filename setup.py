@@ -44,6 +44,7 @@ setup(
         "psutil>=5.9",
         "pyarrow>=21",
         "pydantic>=2.9,<3",
+        "pyopenssl>=25.1",
         "scikit-learn>=1.5,<2",
         "scipy>=1.13",
         "tabulate>=0.9",

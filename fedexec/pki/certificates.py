@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import datetime
 import ipaddress
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
-from cryptography.x509 import verification
+from OpenSSL import crypto
 
 AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.pem", "cert.pem", "key.pem"
 WORKER, COORDINATOR = "worker", "coordinator"
@@ -36,9 +35,6 @@ UNREADABLE = (
     x509.DuplicateExtension,
     x509.UnsupportedGeneralNameType,
 )
-# Extensions that constrain no path, even when they are critical. `fault` checks the uses itself.
-_DESCRIPTIVE = (x509.SubjectAlternativeName, x509.ExtendedKeyUsage, x509.CertificatePolicies)
-_USUAL_DEPTH = 8  # The verifier also limits a path's length.
 
 
 def now() -> datetime.datetime:
@@ -116,12 +112,7 @@ class Certificate:
                     "with a key of P-256, P-384 or RSA"
                 )
         if breach := _breach(path):
-            return (
-                f"fails the check of its chain's constraints ({breach}). Ask its authority for one "
-                "that keeps to them. A chain with constraints must be of version 3, signed with "
-                "ECDSA or with RSA of 2048 bits or more, and limit names only to IP ranges or to "
-                "domains without a leading dot"
-            )
+            return f"breaks the rules of its chain ({breach}). Ask its authority for another"
         return None
 
 
@@ -192,43 +183,18 @@ def _issued(issuer: x509.Certificate, certificate: x509.Certificate) -> bool:
 
 
 def _breach(path: Sequence[x509.Certificate]) -> str | None:
-    """Why the verifier refuses a path from a member to its authority, each signed by the next."""
-    either = verification.Criticality.AGNOSTIC
-    anything = verification.ExtensionPolicy.permit_all()
-    issuers = anything.require_present(x509.BasicConstraints, either, None)
-    issuers = issuers.may_be_present(x509.KeyUsage, either, _require_signing)
-    builder = verification.PolicyBuilder().store(verification.Store([path[-1]])).time(now())
-    builder = builder.extension_policies(ca_policy=issuers, ee_policy=anything)
-    try:
-        if any(_has_constraint(each, depth) for depth, each in enumerate(path)):
-            builder.build_client_verifier().verify(path[0], list(path[1:-1]))
-    except (verification.VerificationError, *UNREADABLE) as error:
-        reason = re.split(r" \(encountered|: AlgorithmIdentifier", str(error))[0]
-        return re.split(r"(?:exhausted|failed|[Ee]rror): ", reason)[-1]
-    return None
+    """Why OpenSSL refuses a path from a member to its authority.
 
-
-def _has_constraint(certificate: x509.Certificate, depth: int) -> bool:
-    """Whether it leaves the verifier anything to decide, at so many steps from the member.
-
-    The verifier refuses forms that TLS takes and private authorities use, such as version 1 and
-    Ed25519. So it is not asked about a path that its signatures and dates settle.
+    cryptography's own verifier knows only the forms of the public web. Private authorities use
+    others that TLS takes: version 1, Ed25519, `.example.org` as a constraint.
     """
-    for each in certificate.extensions:
-        value = each.value
-        if isinstance(value, x509.BasicConstraints):
-            binds = value.path_length is not None and value.path_length < depth - 1
-        elif isinstance(value, x509.KeyUsage):
-            binds = depth > 0 and not value.key_cert_sign
-        else:
-            binds = isinstance(value, x509.NameConstraints) or (
-                each.critical and not isinstance(value, _DESCRIPTIVE)
-            )
-        if binds:
-            return True
-    return depth > _USUAL_DEPTH or not certificate.issuer
-
-
-def _require_signing(_: Any, __: x509.Certificate, usage: x509.KeyUsage | None) -> None:
-    if usage is not None and not usage.key_cert_sign:
-        raise ValueError("an issuer's key is not for signing certificates")
+    try:
+        member, *between, authority = map(crypto.X509.from_cryptography, path)
+        trusted = crypto.X509Store()
+        trusted.add_cert(authority)
+        trusted.set_time(now())
+        trusted.set_flags(crypto.X509StoreFlags.PARTIAL_CHAIN)  # It need not be a root.
+        crypto.X509StoreContext(trusted, member, between).verify_certificate()
+    except (crypto.X509StoreContextError, crypto.Error) as error:
+        return str(error)
+    return None

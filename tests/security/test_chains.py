@@ -1,4 +1,4 @@
-"""Certificates from other authorities: the usual forms are taken, and what TLS refuses is named."""
+"""Certificates from other authorities: what TLS takes is taken, and what it refuses is named."""
 
 import concurrent.futures
 import datetime
@@ -76,6 +76,9 @@ TAKEN = {
     "short RSA authority": lambda: chain(root={"key": rsa.generate_private_key(65537, 1024)}),
     "path length": lambda: chain(root={"path_length": 1}, middle={"path_length": 0}),
     "domain": lambda: chain(middle=only(x509.DNSName("example"))),
+    "dotted domain": lambda: chain(middle=only(x509.DNSName(".example"))),
+    "subject": lambda: chain(middle=only(x509.DirectoryName(named("site")))),
+    "domain, in a rare form": lambda: chain(middle={**only(x509.DNSName("example")), **edwards()}),
     "Ed25519 authority with the usual limits": lambda: chain(
         root={**edwards(), "path_length": 1, "critical": [SIGNS_CERTIFICATES]}
     ),
@@ -106,14 +109,17 @@ REFUSED = {
     "P-521": (lambda: chain(leaf=curve(ec.SECP521R1)), "key of the kind P-521"),
     "Koblitz authority": (lambda: chain(root=curve(ec.SECP256K1)), "issuer with .* secp256k1"),
     "path length": (lambda: chain(middle={"path_length": 0}, second=True), "path length"),
-    "domain": (lambda: chain(middle=only(x509.DNSName("other"))), "name constraint"),
-    "dotted domain": (lambda: chain(middle=only(x509.DNSName(".other"))), "name constraint"),
-    "excluded": (lambda: chain(middle=never(x509.DNSName("example"))), "name constraint"),
-    "dotted, excluded": (lambda: chain(middle=never(x509.DNSName(".example"))), "name constraint"),
-    "subject": (lambda: chain(middle=only(x509.DirectoryName(named("x")))), "nameConstraints"),
+    "domain": (lambda: chain(middle=only(x509.DNSName("other"))), "subtree violation"),
+    "dotted domain": (lambda: chain(middle=only(x509.DNSName(".other"))), "subtree violation"),
+    "excluded": (lambda: chain(middle=never(x509.DNSName("example"))), "subtree violation"),
+    "dotted, excluded": (
+        lambda: chain(middle=never(x509.DNSName(".example"))),
+        "subtree violation",
+    ),
+    "subject": (lambda: chain(middle=only(x509.DirectoryName(named("x")))), "subtree violation"),
     "domain, in a rare form": (
         lambda: chain(middle={**only(x509.DNSName("other")), **edwards()}),
-        "Forbidden public key algorithm.*signed with ECDSA",
+        "subtree violation",
     ),
     "path length, in a rare form": (
         lambda: chain(root=edwards(), middle={"path_length": 0}, second=True),
@@ -121,7 +127,7 @@ REFUSED = {
     ),
     "no signing": (
         lambda: chain(middle={"critical": [x509.KeyUsage(True, *[False] * 8)]}),
-        "not for signing",
+        "invalid CA|certificate signing",
     ),
     "issuer of clients": (
         lambda: chain(middle={"critical": [x509.ExtendedKeyUsage([x509.OID_CLIENT_AUTH])]}),
@@ -145,18 +151,6 @@ def test_what_tls_refuses_is_named_and_joins_no_secure_sum(tmp_path, issue, name
     masker = Masker(types.SimpleNamespace(current=lambda: member), check_peers=len)
     with pytest.raises(PolicyError, match=f"lists a worker whose certificate .*{message}"):
         masker.mask([], [], [masker.offer()])
-
-
-@pytest.mark.parametrize(
-    ("name", "cause"),
-    [(x509.DNSName(".example"), "malformed DNS"), (x509.DirectoryName(named("site")), "directory")],
-)
-def test_a_constraint_that_cannot_be_checked_is_refused_with_the_forms_that_can(
-    tmp_path, name, cause
-):
-    folder = write_member(tmp_path / "site", chain(middle=only(name)))
-    with pytest.raises(ArgumentError, match=f"{cause}.*domains without a leading dot"):
-        Credentials.load(folder, "worker")
 
 
 def test_a_coordinator_names_the_key_that_a_worker_cannot_use(tmp_path):
