@@ -202,7 +202,6 @@ def _number(kind: type, convert: Callable[[Any], Any]) -> BeforeValidator:
 Whole = Annotated[int, _number(numbers.Integral, int), must_be("a whole number")]
 Count = Annotated[Whole, Field(ge=1), must_be("a whole number from 1")]
 Number = Annotated[float, _number(numbers.Real, float), must_be("a number")]
-Text = Annotated[str, must_be("text that is not empty", str.strip)]
 PathText = Annotated[str, _converts(os.PathLike, os.fspath), must_be("a path")]
 # Given as a list.
 Items = Annotated[tuple[T, ...], _converts(list, tuple)]

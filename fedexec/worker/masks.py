@@ -25,6 +25,8 @@ from fedexec.executors.strategies import secure_sums
 from fedexec.pki.certificates import WORKER, Certificate
 from fedexec.pki.folders import MemberFolder, Membership
 
+# TFF's protocol states no version, and masks that differ would give a wrong sum in silence.
+VERSION = 1
 _LABEL = b"fedexec secure sum 1"
 
 
@@ -51,7 +53,7 @@ class Masker:
             signature = own.key.sign(_LABEL + public, *_scheme(own.key.public_key()))
             fields.update(certificate=own.certificate.pem, signature=signature)
         encoded = {name: base64.b64encode(value).decode() for name, value in fields.items()}
-        return json.dumps(encoded).encode()
+        return json.dumps({"version": VERSION, **encoded}).encode()
 
     def mask(
         self, parts: Sequence[np.ndarray], moduli: Sequence[int], offers: Sequence[bytes]
@@ -87,6 +89,11 @@ def _verify(offer: bytes, member: Membership | None) -> tuple[bytes, str]:
     """The key in an offer, and whose it is."""
     try:
         fields = json.loads(offer)
+        if fields["version"] != VERSION:
+            raise PolicyError(
+                f"Another worker has version {fields['version']!r:.20} of secure sums, and this "
+                f"one has {VERSION}. Install one version of fedexec at all sites."
+            )
         public, pem, signature = (
             base64.b64decode(fields[name]) for name in ("key", "certificate", "signature")
         )

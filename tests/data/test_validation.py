@@ -10,7 +10,9 @@ from pydantic import Field
 
 from fedexec.errors import ArgumentError
 from fedexec.operator_file import parse_versioned
-from fedexec.validation import Count, Items, Model, Number, PathText, Text, must_be
+from fedexec.validation import Count, Items, Model, Number, PathText, must_be
+
+Text = Annotated[str, must_be("text that is not empty", str.strip)]
 
 
 class Ward(Model):

@@ -187,6 +187,7 @@ class TestKeys:
             (masker("b", by="foreign").offer(), "foreign"),
             (json.dumps(swapped).encode(), "no worker has signed"),
             (Masker(None, print).offer(), "no worker has signed"),
+            (b'{"version": 2}', "version 2 of secure sums, and this one has 1"),
             (b"[]", "no worker has signed"),
         ]:
             with pytest.raises(PolicyError, match=message):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ssl
-from typing import Any
 
 import grpc
 from cryptography.hazmat.primitives.serialization import Encoding
@@ -74,11 +73,8 @@ def certificate_at(address: str, own: Credentials | None, timeout: float) -> Cer
             context.wrap_socket(plain, server_hostname=host) as secured,
         ):
             # Before Python 3.13 only the private object gives the intermediates too.
-            inner: Any = getattr(secured, "_sslobj", None)
-            chain = inner.get_unverified_chain() if hasattr(inner, "get_unverified_chain") else []
-            pem = "".join(each.public_bytes() for each in chain)
-            leaf = secured.getpeercert(binary_form=True) or b""
-        return Certificate((pem or ssl.DER_cert_to_PEM_cert(leaf)).encode())
+            chain = secured._sslobj.get_unverified_chain()  # type: ignore[attr-defined]
+        return Certificate("".join(each.public_bytes() for each in chain or ()).encode())
     except ssl.SSLError as error:
         if error.reason == "WRONG_VERSION_NUMBER":
             return None
