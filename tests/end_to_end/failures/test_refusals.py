@@ -120,7 +120,10 @@ BAD_REQUESTS = [
     (computation(b"\xff"), "computation that cannot be"),
     (computation(computation_pb2.Computation().SerializeToString()), "cannot run"),
     ({"executor": 1, "compute": "nothing"}, "has no value 'nothing'"),
-    ({"executor": 1, "operations": [{"name": "x"}]}, "an operation of a kind that it does not know"),
+    (
+        {"executor": 1, "operations": [{"name": "x"}]},
+        "an operation of a kind that it does not know",
+    ),
     ({"executor": 2, "clients": 2**32 - 1}, "the limit clients"),
 ]
 
