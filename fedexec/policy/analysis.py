@@ -6,6 +6,7 @@ operator, so the two cannot disagree.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 
@@ -36,8 +37,6 @@ class Analysis:
 
     Attributes:
         given: The nodes that are there already: arguments, functions and earlier stages' values.
-        statistic: The step of a built-in statistic that it is, if it is one.
-        private_statistic: The same for a private sum.
     """
 
     def __init__(self, roots: Sequence[plan.Node], fingerprint: str) -> None:
@@ -45,7 +44,6 @@ class Analysis:
         self._uses = [*(source for node in self._nodes for source in node.inputs), *roots]
         self._sinks = [node for node in self._nodes if isinstance(node, plan.Sink)]
         self.given = [node for node in dict.fromkeys(self._uses) if node.done]
-        self.statistic, self.private_statistic = self._statistic(), self._private_statistic()
 
     def outputs(self) -> Outputs:
         key = self.fingerprint
@@ -96,18 +94,19 @@ class Analysis:
         graphs = {graph for node in self.inputs() for graph in dataset_graphs(node)}
         return list(map(check.parse, graphs))
 
-    def _plain_functions(self) -> list[syntax.Function]:
-        return [f for node in self._uses for f in node.functions if not person_graph(f)]
-
-    def _private_statistic(self) -> Request | None:
+    @functools.cached_property
+    def private_statistic(self) -> Request | None:
+        """The built-in statistic of which it is the private form, if it is one."""
         asked = private_sum(self._sinks[0]) if len(self._sinks) == 1 else None
         request = asked.graph.request if asked else None
         return request if isinstance(request, Request) else None
 
-    def _statistic(self) -> Request | None:
-        """It must be one statistic's sum, and reach the data in no other way.
+    @functools.cached_property
+    def statistic(self) -> Request | None:
+        """The step of a built-in statistic that it is, if it is one.
 
-        Only then does a site know what leaves: the sum of what its own code gave for each client.
+        It must be one statistic's sum, and reach the data in no other way. Only then does a site
+        know what leaves: the sum of what its own code gave for each client.
         """
         sinks = self._sinks
         calls = [node for node in self._nodes if node.per_client and isinstance(node, plan.Call)]
@@ -126,6 +125,9 @@ class Analysis:
             return None
         outputs = self.outputs()
         return None if outputs.leaves is None or outputs.lists_values else request
+
+    def _plain_functions(self) -> list[syntax.Function]:
+        return [f for node in self._uses for f in node.functions if not person_graph(f)]
 
 
 def reads_site(stage: Stage) -> bool:

@@ -266,7 +266,8 @@ class CallGuard:
     def check_plan(self, plan: Analysis) -> None:
         """Comes before any of it runs."""
         policy, entry = self.policy, self.entry
-        entry.fingerprint, self._statistic = plan.fingerprint, plan.statistic
+        entry.fingerprint = plan.fingerprint  # First: a plan that is malformed is audited with it.
+        self._statistic = plan.statistic
         self._counter.allow_statistic(plan.statistic is not None)
         if policy.budget is None:
             self._ran_without_budget = True

@@ -121,6 +121,7 @@ def test_a_graph_with_a_way_across_people_is_refused_before_it_costs(site, funct
     before = site.federation.budgets().spent[0]
     with pytest.raises(fedexec.ComputationError, match=reason):
         private_sum(Privacy(1, 1), function)(WARDS)
+    assert site.last_line()["fingerprint"].startswith("v1-")
     assert site.federation.budgets().spent[0] == before
 
 
