@@ -169,11 +169,15 @@ class _Interpreter:
         self._at_client, self._depth, self._lists_values = False, 0, False
 
     def run(self, roots: Sequence[plan.Node]) -> Outputs:
-        for node in plan.pending(roots):
-            self._at_client = node.per_client
-            self._known[node] = self._operation(node, *map(self._of, node.inputs))
-        # The other roots run only for what they print.
-        leaves = self._walker.leaves(result := self._of(roots[0]))
+        try:
+            for node in plan.pending(roots):
+                self._at_client = node.per_client
+                self._known[node] = self._operation(node, *map(self._of, node.inputs))
+            # The other roots run only for what they print.
+            leaves = self._walker.leaves(result := self._of(roots[0]))
+        finally:
+            # Its functions refer back to it, and that cycle would keep the nodes' values alive.
+            self._known.clear()
         if not all(isinstance(leaf, Leaf) for leaf in leaves):
             raise TooIntricate
         return Outputs(result, leaves, self._lists_values)
@@ -204,7 +208,7 @@ class _Interpreter:
         if isinstance(node, plan.Gather):
             return self._walker.changed(inputs[0], lambda x: x._replace(how=How.EACH_CLIENT))
         if isinstance(node, plan.Slices):
-            inputs[2]((inputs[1], Leaf("", tff.TensorType("int32"), How.NOT_AGGREGATED)))
+            inputs[2]((inputs[1], Leaf("", tff.TensorType(np.int32), How.NOT_AGGREGATED)))
             return Leaf("", tff.SequenceType(()), How.NOT_AGGREGATED)
         if isinstance(node, (plan.Scatter, plan.Drain)):
             return inputs[0]

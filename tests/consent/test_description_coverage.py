@@ -1,5 +1,8 @@
 """A description stays true of every call that has its fingerprint."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -136,3 +139,24 @@ def test_an_aggregate_that_cannot_be_described_is_refused(monkeypatch):
     analysis = analysed(roots)
     assert describe(analysis)["leaves"] is None
     assert "too intricate" in as_part(analysis).objections["aggregates_only"]
+
+
+def test_the_analysis_keeps_no_part_of_a_plan_alive(cleanup):
+    """Its nodes hold a call's arguments and results, which may be large."""
+    gc.disable()
+    cleanup.callback(gc.enable)
+    roots = gathered(syntax.as_function(client_total))
+    result = weakref.ref(roots[0])
+    assert analysed(roots).outputs().leaves
+    del roots
+    assert result() is None
+
+
+def test_a_selection_that_the_worker_makes_itself_is_described():
+    keys = tff.FederatedType(tff.TensorType(np.int32, [2]), tff.CLIENTS)
+    ids = plan.Scatter(plan.Source([[0, 1]], keys), keys.member)
+    row = source(syntax.as_function(tff.tensorflow.computation(lambda a, b: a + b, INT, INT)))
+    rows = tff.FederatedType(tff.SequenceType(INT), tff.CLIENTS)
+    slices = plan.Slices(plan.Gather(ids), plan.Source(np.int32(0), INT), row, rows)
+    (leaf,) = describe(analysed([plan.Gather(plan.Scatter(slices, rows.member))]))["leaves"]
+    assert (leaf["dtype"], leaf["how"]) == ("dataset", "each client")
