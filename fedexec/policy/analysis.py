@@ -25,7 +25,6 @@ from fedexec.site_stats.request import STATISTIC_SERVICE, Request
 
 _PLUMBING = ("Const", "EnsureShape", "Identity", "NoOp", "Placeholder")
 _known: weakref.WeakKeyDictionary[syntax.Graph, Request | str | None] = weakref.WeakKeyDictionary()
-# By fingerprint, which covers all that they rest on.
 _outputs: Cache[Outputs] = Cache(256)
 
 
@@ -46,7 +45,8 @@ class Analysis:
         self.given = [node for node in dict.fromkeys(self._uses) if node.done]
 
     def outputs(self) -> Outputs:
-        key = self.fingerprint
+        # A fingerprint knows an earlier stage's value by its origin, and not by its type.
+        key = (self.fingerprint, *(n.type for n in self.given if type(n) is not plan.Source))
         return _outputs.get(key) or _outputs.put(key, outputs_of(self._roots))
 
     def gathers(self) -> bool:
