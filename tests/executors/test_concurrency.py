@@ -11,8 +11,8 @@ import tensorflow_federated as tff
 
 import fedexec
 from fedexec.coordinator.reports import call_reports
+from tests.executors.strategies import tiny_task
 from tests.stacks import OURS, assert_same, at_clients, mapped, runs_on
-from tests.stages import tiny_task
 
 install = tff.framework.get_context_stack().install
 

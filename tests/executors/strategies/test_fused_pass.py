@@ -20,9 +20,9 @@ from fedexec.graphs.running import joined, loaded
 from fedexec.graphs.safety import reads
 from fedexec.graphs.site_calls import site_call
 from fedexec.graphs.speed import calling_thread, sliced_loops, speedups
+from tests.executors.strategies.one_site import IDS, SIZES, OneSite, write_clients
 from tests.graphs.test_random_graphs import SIZE, random_program
 from tests.stacks import at_clients, mapped
-from tests.stages.one_site import IDS, SIZES, OneSite, write_clients
 
 EXAMPLE = collections.OrderedDict(x=tf.TensorSpec([3]), y=tf.TensorSpec([], tf.int32))
 examples = fedexec.client_dataset(EXAMPLE)

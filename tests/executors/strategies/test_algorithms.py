@@ -7,8 +7,8 @@ import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 
+from tests.executors.strategies.tiny_task import DATASETS, SPEC, dense, model_fn
 from tests.stacks import assert_same
-from tests.stages.tiny_task import DATASETS, SPEC, dense, model_fn
 
 algorithms, sgd = tff.learning.algorithms, tff.learning.optimizers.build_sgdm
 

@@ -6,9 +6,9 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
+from tests.executors.strategies.one_site import IDS, SIZES, OneSite, write_clients
+from tests.executors.strategies.test_fused_pass import computation, examples
 from tests.stacks import mapped
-from tests.stages.one_site import IDS, SIZES, OneSite, write_clients
-from tests.stages.test_fused_pass import computation, examples
 
 
 @pytest.fixture(scope="module")
