@@ -35,7 +35,7 @@ def serialize(dataset: tf.data.Dataset | SerializedDataset) -> SerializedDataset
         # Policy 1 lets stateful ops such as random ones through without a warning.
         graph = tf.raw_ops.DatasetToGraphV2(input_dataset=variant, external_state_policy=1)
     except tf.errors.OpError as error:
-        if "Resource Anonymous/" in error.message:
+        if "Anonymous/" in error.message:  # The rest depends on what the process has run before.
             raise ComputationError(
                 "A dataset cannot travel with a lookup table that was private to one run. Use its "
                 "elements where it was made, or build the table from constants."
