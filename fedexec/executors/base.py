@@ -67,7 +67,7 @@ class Traits(NamedTuple):
 
     # It takes a closed lambda whole, so the lambda need not be interpreted for it.
     runs_lambdas: bool = False
-    # Its `create_` operations return at once, and only `compute` waits for anything.
+    # Its `create_` operations return at once. Only `compute` waits, and it does so by blocking.
     only_queues: bool = False
     # Makes one function of several of its operations, as `EagerTFExecutor` can.
     fuse: Callable[..., Awaitable[Any]] | None = None

@@ -8,7 +8,7 @@ from typing import Any
 
 from fedexec._tff import Executor, ExecutorValue
 from fedexec.concurrency import cancellation
-from fedexec.concurrency.threads import finish, in_thread
+from fedexec.concurrency.threads import finish, finish_without_loop, in_thread
 from fedexec.executors.base import LayerValue, Traits, named_elements, traits_of
 from fedexec.language.values import struct_of
 
@@ -60,9 +60,12 @@ class ThreadDelegatingExecutor(Executor):
         return LayerValue(self, created, lambda: created.type_signature)
 
     async def _delegate(self, operation: Callable[..., Coroutine], *operands: Any) -> Any:
+        # An event loop has its price too, and a target that queues has no use for one.
+        complete = finish_without_loop if traits_of(self._target).only_queues else finish
+
         def run() -> Any:
             with self._busy:
                 cancellation.current().check()  # It may have waited behind another.
-                return finish(operation(*operands))
+                return complete(operation(*operands))
 
         return await in_thread(run)
