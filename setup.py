@@ -43,7 +43,7 @@ setup(
         "protobuf>=7.35.1",  # The version of the protoc that wrote protocol_pb2.py.
         "psutil>=5.9",
         "pyarrow>=21",
-        "pydantic>=2.9,<3",
+        "pydantic>=2.10,<3",  # Before that, a NumPy string matches no Literal.
         "pyopenssl>=25.1",
         "scikit-learn>=1.5,<2",
         "scipy>=1.13",
