@@ -33,6 +33,7 @@ class Entry:
     rule: str | None = None
     statistic: str | None = None
     columns: list[str] | None = None
+    withheld: list[str] | None = None
     epsilon_spent: float | None = None
     study: str | None = None
     decision: dict[str, str | None] | None = None
@@ -61,7 +62,7 @@ class AuditLog:
             del fields["statistic"], fields["columns"]
         if entry.epsilon_spent is None:
             del fields["epsilon_spent"]
-        for name in ("study", "decision"):
+        for name in ("study", "decision", "withheld"):
             if fields[name] is None:
                 del fields[name]
         try:

@@ -3,16 +3,14 @@
 A request meets the checks in the order of this file:
 
 1. `Guard.admit`: is the coordinator served at all?
-2. `objections`: does a rule refuse the plan, approved or not?
-3. `approval_needed`: does the plan need the site's approval, and has it got that?
-4. `CallGuard.run_stage`: are enough clients and people behind each value? Or for a private sum,
+2. `CallGuard.check_plan`: does a rule refuse the plan? If it needs the site's approval, has it got
+   that?
+3. `CallGuard.run_stage`: are enough clients and people behind each value? Or for a private sum,
    `CallGuard.charge`: does the budget cover it?
-5. `CallGuard.check_result`: is the result as large as the site was told?
+4. `CallGuard.check_result`: is the result as large as the site was told?
 
 They look at the plan that is about to run, so they hold on both protocols, and however a
-coordinator has cut its program into operations. Steps 2 and 3 also tell the researcher and the
-operator where a study stands. So this module loads no TensorFlow, and is handed what needs it: the
-`Analysis` of a plan, and the `Counter` of what is read.
+coordinator has cut its program into operations.
 """
 
 from __future__ import annotations
@@ -30,8 +28,8 @@ from fedexec.display import printable
 from fedexec.errors import ArgumentError, DataError, PolicyError, facts
 from fedexec.pki.certificates import COORDINATOR, WORKER, Certificate
 from fedexec.pki.folders import MemberFolder
+from fedexec.policy import plan_rules
 from fedexec.policy.audit import Entry
-from fedexec.policy.consent.study import Part, Study
 from fedexec.policy.ledger import Ledger
 from fedexec.policy.rules import Policy, PolicyFile, refusal
 from fedexec.transport.channels import addresses
@@ -62,6 +60,7 @@ class Setup:
     policy: str | None = None
     state_dir: str | None = None
     join: str | None = None
+    closed: bool = False
     is_replica: bool = False
     has_data: bool = True
     has_dictionary: bool = False
@@ -85,7 +84,9 @@ class Guard:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         self.credentials = MemberFolder(setup.certs, WORKER) if setup.certs else None
-        self._policy = PolicyFile(setup.policy, knows_callers=self.credentials is not None)
+        self._policy = PolicyFile(
+            setup.policy, knows_callers=bool(setup.certs), closed=setup.closed
+        )
         self._ledger = Ledger(setup.state_dir) if setup.state_dir else None
         try:
             self._rules()
@@ -172,76 +173,6 @@ class Guard:
         return policy
 
 
-_OUTSIDE_CLIENTS = "it reads the site's data outside a client's own work. Use tff.federated_map"
-# A rule, what it will not have in a plan, and why. Of a rule's reasons, the first is given.
-_OBJECTIONS: Sequence[tuple[str, Callable[[Analysis], bool], str]] = (
-    (
-        "budget",
-        lambda plan: plan.reads_plainly(),
-        "it reads the site's data, and only a private sum may. Pass privacy=fedexec.Privacy(...) "
-        "to build_fed_avg, build_evaluation or Cohort.histogram",
-    ),
-    (
-        "budget",
-        lambda plan: plan.may_show_memory(),
-        "outside a private sum, DynamicStitch could show old memory",
-    ),
-    (
-        "aggregates_only",
-        lambda plan: plan.gathers(),
-        "it asks for a value for each client. Aggregate them, as with tff.federated_sum",
-    ),
-    ("aggregates_only", lambda plan: plan.reads_outside_clients(), _OUTSIDE_CLIENTS),
-    (
-        "aggregates_only",
-        lambda plan: plan.aggregates() and plan.outputs().lists_values,
-        "its aggregate lists or picks clients' values, as a sample does. Combine them, as with "
-        "tff.federated_sum or tff.federated_max",
-    ),
-    (
-        "aggregates_only",
-        lambda plan: plan.aggregates() and plan.outputs().leaves is None,
-        "its aggregate is too intricate to follow",
-    ),
-    ("min_people", lambda plan: plan.reads_outside_clients(), _OUTSIDE_CLIENTS),
-)
-
-
-def as_part(plan: Analysis, name: str = "", under: Policy | None = None) -> Part:
-    """What the rules need to know of a plan: those `under` one policy, or all that there are."""
-    reasons: dict[str, str] = {}
-    for rule, finds, reason in _OBJECTIONS:
-        if rule not in reasons and (under is None or under.has(rule)) and finds(plan):
-            reasons[rule] = reason
-    statistics = [r.statistic if r else None for r in (plan.statistic, plan.private_statistic)]
-    return Part(name, plan.fingerprint, reasons, *statistics)
-
-
-def objections(policy: Policy, part: Part) -> list[tuple[str, str]]:
-    """Each rule that refuses a part even if it is approved, and its reason."""
-    return [(rule, reason) for rule, reason in part.objections.items() if policy.has(rule)]
-
-
-def objections_to(policy: Policy, study: Study) -> list[str]:
-    """The same for all the parts of a study, in sentences."""
-    found = dict.fromkeys(each for part in study.parts for each in objections(policy, part))
-    return [f"The rule {rule} will refuse it, approved or not: {reason}." for rule, reason in found]
-
-
-def statistic_of(policy: Policy, part: Part) -> str | None:
-    """Only a budget makes up for the checks of each bin that a private histogram skips."""
-    return part.statistic if policy.budget is None else part.private_statistic
-
-
-def approval_needed(policy: Policy, part: Part) -> str | None:
-    """The rule under which a part runs only in an approved study, or None if it needs none."""
-    if part.fingerprint in (policy.approved or ()):
-        return None
-    if (statistic := statistic_of(policy, part)) and policy.statistics is not None:
-        return None if statistic in policy.statistics else "statistics"
-    return None if policy.approved is None else "approved"
-
-
 class CallGuard:
     """For one coordinator's executor. Its methods raise `PolicyError`, and `begin` comes first."""
 
@@ -278,27 +209,8 @@ class CallGuard:
         if plan.only_offers_keys():  # For a secure sum, which is checked when it comes.
             entry.event, entry.clients = "keys", 0
             return
-
-        part = as_part(plan, under=policy)
-        statistic = statistic_of(policy, part)
-        if statistic and (request := plan.statistic or plan.private_statistic):
-            entry.statistic, entry.columns = statistic, sorted(request.columns)
-        if found := objections(policy, part):
-            raise self._refusal(*found[0])
-
-        if self._approvals.approves(entry) or part.fingerprint in (policy.approved or ()):
+        if plan_rules.check(plan, policy, self._approvals, entry):
             self._described = plan.outputs()
-        elif rule := approval_needed(policy, part):
-            kept = self._approvals.keep_refused(plan, as_part, entry)
-            reason = "the site has not approved it"
-            if rule == "statistics":
-                reason = (
-                    f"{statistic} is not among the statistics that it allows, and {reason}. Ask "
-                    "the site to add it"
-                )
-            elif not kept:
-                reason += ". Ask the site to add its fingerprint"
-            raise refusal(rule, reason, part.fingerprint, kept)
 
     async def run_stage(
         self, stage: Stage, run: Callable[[Stage], Awaitable[dict[Node, Any]]]

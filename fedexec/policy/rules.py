@@ -81,10 +81,11 @@ class PolicyFile:
 
     Args:
         knows_callers: Whether coordinators prove who they are.
+        closed: Whether a rule that the file leaves out has its default.
     """
 
-    def __init__(self, path: str | None, *, knows_callers: bool) -> None:
-        self._knows_callers = knows_callers
+    def __init__(self, path: str | None, *, knows_callers: bool, closed: bool = False) -> None:
+        self._knows_callers, self._closed = knows_callers, closed
         self._file = None if path is None else OperatorFile(path, self._parse, "policy", _CLOSED)
 
     def current(self) -> Policy:

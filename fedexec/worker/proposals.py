@@ -13,7 +13,7 @@ from fedexec.executors.strategies import plan
 from fedexec.executors.strategies.strategy import Stage
 from fedexec.language import syntax
 from fedexec.limits import Limits
-from fedexec.policy import guard
+from fedexec.policy import plan_rules
 from fedexec.policy.analysis import Analysis
 from fedexec.policy.audit import Entry
 from fedexec.policy.consent import study as states
@@ -55,7 +55,7 @@ class Proposals:
 
         def note(name: str, analysis: Analysis) -> None:
             if analysis.fingerprint not in found:
-                found[analysis.fingerprint] = guard.as_part(analysis, name), describe(analysis)
+                found[analysis.fingerprint] = plan_rules.as_part(analysis, name), describe(analysis)
 
         decoder = encoding.Decoder(received.blobs, self._limits, _Functions(self._load).get)
         for call in proposal.calls:
@@ -74,10 +74,10 @@ class Proposals:
 def _answer(study: Study, policy: Policy) -> Decision:
     """Where no decision is needed none may ever come, so there a study counts as approved."""
     status, note = _TOLD.get(study.status, states.PENDING), note_for_researcher(study)
-    needs_decision = any(guard.approval_needed(policy, part) for part in study.parts)
+    needs_decision = any(plan_rules.approval_needed(policy, part) for part in study.parts)
     if status == states.PENDING and not needs_decision:
         status, note = states.APPROVED, "The site's policy asks for no approval."
-    note = " ".join(filter(None, (note, *guard.objections_to(policy, study))))
+    note = " ".join(filter(None, (note, *plan_rules.objections_to(policy, study))))
     return Decision(id=study.id, status=status, note=note, fingerprints=study.fingerprints)
 
 

@@ -18,7 +18,8 @@ from fedexec.policy.consent.description import describe
 from fedexec.policy.consent.description_text import render
 from fedexec.policy.counting import Counter
 from fedexec.policy.fingerprints import Fingerprints
-from fedexec.policy.guard import CallGuard, Guard, Setup, as_part
+from fedexec.policy.guard import CallGuard, Guard, Setup
+from fedexec.policy.plan_rules import as_part
 from fedexec.policy.rules import Policy
 from tests.consent.described import Seen, analysed
 from tests.security.sites import IDS, client_total

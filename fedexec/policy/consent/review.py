@@ -14,7 +14,7 @@ from typing import Any
 import psutil
 
 from fedexec.errors import ArgumentError, FedexecError
-from fedexec.policy import audit, guard
+from fedexec.policy import audit, plan_rules
 from fedexec.policy.audit import AuditLog, Entry
 from fedexec.policy.consent import study as states
 from fedexec.policy.consent.study import APPROVED, REJECTED, REVOKED, Decision, Store, Study
@@ -135,7 +135,7 @@ def warnings_if_approved(review: Review, study: Study) -> Iterator[str]:
             f"The rule min_clients will refuse its aggregates: they need {least} clients, and "
             f"the site had {study.clients} when it was asked."
         )
-    yield from guard.objections_to(policy, study)
+    yield from plan_rules.objections_to(policy, study)
 
 
 def warnings_if_closed(review: Review, study: Study) -> Iterator[str]:
@@ -159,13 +159,13 @@ def _sharing_a_step(review: Review, study: Study) -> Iterator[Study]:
 
 def _ways_round(study: Study, policy: Policy) -> Iterator[str]:
     """How the policy lets a study run, whatever is decided here."""
-    allowed = [part for part in study.parts if not guard.approval_needed(policy, part)]
+    allowed = [part for part in study.parts if not plan_rules.approval_needed(policy, part)]
     if allowed and policy.approved is None:
         yield f"The policy does not require approval, so this runs whatever you decide. {REQUIRE}"
         return
     for part in allowed:
         listed = part.fingerprint in (policy.approved or ())
-        entry = part.fingerprint if listed else guard.statistic_of(policy, part)
+        entry = part.fingerprint if listed else plan_rules.statistic_of(policy, part)
         rule = "approved" if listed else "statistics"
         yield f"The policy has {entry} under {rule}, so that part runs whatever you decide."
 
