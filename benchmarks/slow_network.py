@@ -162,7 +162,7 @@ def main() -> int:
     run("ip link set lo up")
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        data = ["--data", write_site(folder / "site", seed=0)]
+        data = ["--data", write_site(folder / "site", seed=0), "--unrestricted"]
         _, near_port = start_worker(stack, [], *data)
         pid, port = start_worker(stack, ["unshare", "--net"], *data, "--host=0.0.0.0", "--insecure")
         lay_link(stack, folder, pid)

@@ -12,11 +12,15 @@ from harness.processes import wait_for
 class Worker:
     """Listens on a free port of loopback, and on the same one after a restart.
 
+    Unless it is `closed` it is unrestricted, and each row is a person if nothing else is said.
     `constants` changes what no flag does, as in {"fedexec.worker.calls.STOP_SECONDS": 1}.
     """
 
-    def __init__(self, launcher, folder, name, *flags, constants=None):
+    def __init__(self, launcher, folder, name, *flags, constants=None, closed=False):
         self.name, self.port = name, 0
+        if not closed:
+            unsaid = "--data" in flags and not {"--person", "--dictionary"} & set(flags)
+            flags = ["--unrestricted", *["--person", "row"] * unsaid, *flags]
         self._launcher, self._folder, self._starts = launcher, folder, 0
         self._flags, self._constants = ["--name", name, *map(str, flags)], constants or {}
         self.start()

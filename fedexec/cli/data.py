@@ -59,7 +59,8 @@ def _register_split(commands: Any) -> None:
         "--alpha", metavar="A", type=float, help="the Dirichlet parameter: smaller is more skewed"
     )
     parser.add_argument("--seed", metavar="S", type=int, default=0, help="fixes who gets what")
-    add_flags(parser, DataOptions, skip={"data", "client_column", "loader", "dictionary"})
+    skip = {"data", "client_column", "loader", "dictionary", "person"}
+    add_flags(parser, DataOptions, skip=skip)
     parser.set_defaults(run=run_split)
 
 

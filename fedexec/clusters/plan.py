@@ -34,6 +34,7 @@ def plan_workers(
     for wanted in filter(None, paths if here else ()):
         if not os.path.exists(wanted):
             raise ArgumentError(f"There is no data at {wanted!r}. Check the path.")
+    settings.setdefault("unrestricted", True)
     settings.setdefault("share_errors", True)
     settings.setdefault("share_schema", data is not None or "loader" in settings)
     settings.setdefault("threads", -(-usable_cores() // len(paths)) if here else 1)

@@ -80,6 +80,9 @@ class DataOptions(Flags):
     dictionary: Safeguard | None = option(
         None, "what the columns mean and which of them can be read, as JSON", "FILE"
     )
+    person: Safeguard | None = option(
+        None, "who a person is: each row, each client, or a column's IDs", "row|client|COLUMN"
+    )
     limit: Items[str] = option((), "change one of the limits", "NAME=VALUE")
 
     @model_validator(mode="after")

@@ -38,6 +38,7 @@ class WorkerOptions(DataOptions):
     allow_dataset_export: bool = option(False, "let datasets, and so raw examples, leave")
     share_schema: bool = option(False, "without a dictionary, show the columns and their levels")
     share_errors: bool = option(False, "send whole error messages, which may quote data")
+    unrestricted: bool = option(False, "drop the default rules, so that only --policy holds")
     policy: Safeguard | None = option(None, "the site's rules, as JSON", "FILE")
     audit_log: Safeguard | None = option(None, "append a line of JSON for each request", "FILE")
     threads: _Cores | None = option(None, "how many cores to use; all by default", "N")
@@ -99,6 +100,15 @@ class WorkerOptions(DataOptions):
     @property
     def has_data(self) -> bool:
         return self.data is not None or self.loader is not None
+
+    @property
+    def closed(self) -> bool:
+        """Whether the default rules hold."""
+        return (self.has_data or bool(self.allow_read)) and not self.unrestricted
+
+    @property
+    def has_rules(self) -> bool:
+        return self.closed or self.policy is not None
 
     @property
     def shares_schema(self) -> bool:

@@ -27,7 +27,7 @@ class Operator:
         self.state, self.policy = self.home / "state", self.home / "policy.json"
         self.log = self.home / "audit.jsonl"
         self.flags = ["--data", self.data, "--state-dir", self.state, "--threads", 1]
-        self.flags += ["--policy", self.policy, "--audit-log", self.log]
+        self.flags += ["--policy", self.policy, "--audit-log", self.log, "--unrestricted"]
         self.rule(approved=[])
 
     def rule(self, **rules):

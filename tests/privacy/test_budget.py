@@ -159,6 +159,7 @@ def test_a_budget_is_spent_once_and_for_all(start_site):
 def test_a_worker_that_cannot_keep_a_budget_does_not_start(site, run_worker, replica, advice):
     site.rule(budget=AMPLE)
     flags = ["--shared", "--state-dir", site.state] * replica
+    flags += ["--unrestricted", "--person", "row"]
     run_worker("--port", 0, "--data", site.data, "--policy", site.policy, *flags).wait_for_output(
         advice
     )

@@ -27,6 +27,7 @@ def start_site(run_worker, issue, address, tmp_path):
         if not data.exists():
             write_data(data, VALUES[name])
         folder = issue(name, "worker", hosts=[], **certificate)
+        flags = ["--unrestricted", *flags]
         process = run_worker("--join", address, "--data", data, "--certs", folder, *flags)
         process.wait_for_output(f"joining {address}")
         return process

@@ -76,7 +76,7 @@ def join_north(request, study, run_worker, tmp_path):
     address = f"127.0.0.1:{portpicker.pick_unused_port()}"
     data = write_data(tmp_path / "north", VALUES["north"])
     flags = ["--join", address, "--data", data, "--certs", study.folder / "north"]
-    run_worker(*flags).wait_for_output("joining")
+    run_worker(*flags, "--unrestricted").wait_for_output("joining")
     return lambda **options: fedexec.listen(
         address, workers=1, certs=study.lab, timeout=PATIENCE, **options
     )

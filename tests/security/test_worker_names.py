@@ -20,7 +20,9 @@ def nameless(launcher, issue, tmp_path_factory):
         data = write_data(folder / str(number), {"ada": [10**number], f"bad{number}": ["x"]})
         argv = ["worker", "--port", "0", "--data", str(data), "--certs", str(issue(name, "worker"))]
         log = folder / f"{number}.log"
-        processes.append(launcher.start("harness.workers:serve", argv, {}, log=log))
+        processes.append(
+            launcher.start("harness.workers:serve", [*argv, "--unrestricted"], {}, log=log)
+        )
     for process in processes:
         process.wait_for_output("listening on ")
     yield [re.search(r"listening on (\S+)", process.output)[1] for process in processes]

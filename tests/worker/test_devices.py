@@ -26,7 +26,7 @@ def placed(launcher, site_folders, tmp_path, cleanup):
     """Connects to a worker with these flags. Returns a function that gives each op's devices."""
 
     def start(*flags):
-        argv = ["worker", "--port", "0", "--data", str(site_folders[0]), *flags]
+        argv = ["worker", "--port", "0", "--data", str(site_folders[0]), "--unrestricted", *flags]
         worker = launcher.start(
             "tests.service.launchers:printing_placements", argv, log=tmp_path / f"log{len(flags)}"
         )
