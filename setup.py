@@ -39,6 +39,7 @@ setup(
         "pandas>=2.2.2",
         "patsy>=1.0.1",
         "pillow>=10",
+        "platformdirs>=4",
         "prometheus-client>=0.20",
         "protobuf>=7.35.1",  # The version of the protoc that wrote protocol_pb2.py.
         "psutil>=5.9",
@@ -55,7 +56,7 @@ setup(
     extras_require={
         "excel": ["python-calamine>=0.3"],
         "notebook": ["ipykernel>=6", "matplotlib>=3.9"],
-        "ray": ["ray>=2.51"],
+        "ray": ["ray>=2.52"],  # Before that, Ray takes no token.
         "readstat": ["pyreadstat>=1.2.7"],
     },
     entry_points={"console_scripts": ["fedexec = fedexec.cli.main:main"]},

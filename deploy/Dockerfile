@@ -17,7 +17,10 @@ USER 10001
 ENV PATH=/opt/fedexec/bin:$PATH \
     FEDEXEC_DATA=/data \
     FEDEXEC_CERTS=/certs \
+    FEDEXEC_STATE_DIR=/state/clients \
+    FEDEXEC_AUDIT_LOG=/state/audit.jsonl \
     FEDEXEC_METRICS_PORT=9470
+VOLUME /state
 EXPOSE 8470
 # The gRPC port admits only coordinators, and is not there with --join.
 HEALTHCHECK --start-period=2m --timeout=10s CMD ["python", "-c", "import http.client; c = http.client.HTTPConnection('127.0.0.1', 9470); c.request('GET', '/healthz'); assert c.getresponse().status == 200"]

@@ -16,8 +16,6 @@ x-site: &site
 
 x-settings: &settings
   FEDEXEC_THREADS: "2"
-  FEDEXEC_STATE_DIR: /state/clients
-  FEDEXEC_AUDIT_LOG: /state/audit.jsonl
 
 services:
   north:
@@ -25,6 +23,7 @@ services:
     environment:
       <<: *settings
       FEDEXEC_NAME: north
+    env_file: ./sites/north/worker.env
     ports: ["127.0.0.1:8471:8470"]
     networks: [north]
     volumes:
@@ -36,6 +35,7 @@ services:
     environment:
       <<: *settings
       FEDEXEC_NAME: south
+    env_file: ./sites/south/worker.env
     ports: ["127.0.0.1:8472:8470"]
     networks: [south]
     volumes:

@@ -26,7 +26,7 @@ class OperatorFile(Generic[T]):
     """
 
     def __init__(self, path: str, parse: Callable[[bytes], T], kind: str, closed: str) -> None:
-        self._path = Path(path).expanduser().absolute()
+        self._path = Path(path).absolute()
         self._parse, self._kind, self._closed = parse, kind, closed
         self._latest: tuple[bytes, T] | None = None
         try:
@@ -48,10 +48,12 @@ class OperatorFile(Generic[T]):
             raise PolicyError(self._closed, _detail=detail) from None
 
 
-def parse_versioned(model: type[M], content: bytes, version: int) -> M:
+def parse_versioned(
+    model: type[M], content: bytes, version: int, upgrade: Callable[[dict], dict] | None = None
+) -> M:
     """Reads a JSON object, whose "version" is not among the model's keys.
 
-    Raises `ValueError`, with what to fix.
+    Raises `ValueError`, with what to fix. `upgrade` rewrites an object of the version before.
     """
     try:
         given = json.loads(content, object_pairs_hook=once_each)
@@ -61,7 +63,10 @@ def parse_versioned(model: type[M], content: bytes, version: int) -> M:
         raise ValueError(f"it is not JSON: {error}") from None
     if not isinstance(given, dict) or "version" not in given:
         raise ValueError(f'it must be an object that begins {{"version": {version}, ...')
-    if type(found := given.pop("version")) is not int or found != version:
+    found = given.pop("version")
+    if type(found) is int and upgrade and found == version - 1:
+        given = upgrade(given)
+    elif type(found) is not int or found != version:
         raise ValueError(f"its version is {found!r}, and this fedexec reads {version}")
     try:
         return model.model_validate(given)

@@ -62,6 +62,7 @@ def launcher():
     """Forks the tests' processes, and those of every `LocalCluster`. Nothing may outlive it."""
     with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
         patch.setenv("TMPDIR", folder)
+        patch.setenv("XDG_STATE_HOME", f"{folder}/state")
         patch.setattr(tempfile, "tempdir", folder)
         with Launcher() as started:
             start_clusters_with(patch, started.start_program)

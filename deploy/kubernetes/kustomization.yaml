@@ -1,10 +1,13 @@
-# One site's worker. Put its folder of certificates here as ./certs.
+# One site's worker. Put its folder of certificates here as ./certs, and its variables as ./worker.env.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - worker.yaml
   - network.yaml
   - state.yaml
+configMapGenerator:
+  - name: fedexec-settings
+    envs: [worker.env]
 secretGenerator:
   - name: fedexec-certs
     files:

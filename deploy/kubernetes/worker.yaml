@@ -35,10 +35,10 @@ spec:
         - name: worker
           image: fedexec
           args: [worker, --host, 0.0.0.0]
+          envFrom:
+            - configMapRef: {name: fedexec-settings}
           env:
             - {name: FEDEXEC_METRICS_PORT, value: "0.0.0.0:9470"}
-            - {name: FEDEXEC_STATE_DIR, value: /state/clients}
-            - {name: FEDEXEC_AUDIT_LOG, value: /state/audit.jsonl}
             # The worker would otherwise count all of the node's cores.
             - name: FEDEXEC_THREADS
               valueFrom:

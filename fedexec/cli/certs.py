@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
+from fedexec.cli.flags import user_path
 from fedexec.errors import ArgumentError
 from fedexec.pki import authority, requests
 from fedexec.pki.authority import Record, Register, key_digest
@@ -28,37 +28,39 @@ def register(subparsers: Any) -> None:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     init = commands.add_parser("init", help="make a certificate authority")
-    init.add_argument("authority", metavar="AUTHORITY_DIR", type=Path, help="a new folder")
+    init.add_argument("authority", metavar="AUTHORITY_DIR", type=user_path, help="a new folder")
     init.set_defaults(run=run_init)
 
     request = commands.add_parser("request", help="make a member's key, and a request to sign it")
     request.add_argument("name", metavar="NAME", help=_NAME)
     request.add_argument("--host", action="append", default=[], help=_HOST)
-    request.add_argument("--out", required=True, metavar="DIR", type=Path, help="a new folder")
+    request.add_argument("--out", required=True, metavar="DIR", type=user_path, help="a new folder")
     request.set_defaults(run=run_request)
 
     sign = commands.add_parser("sign", help="answer a request with a certificate")
-    sign.add_argument("authority", metavar="AUTHORITY_DIR", type=Path)
-    sign.add_argument("request", metavar="REQUEST", type=Path, help="the member's request.pem")
+    sign.add_argument("authority", metavar="AUTHORITY_DIR", type=user_path)
+    sign.add_argument("request", metavar="REQUEST", type=user_path, help="the member's request.pem")
     sign.add_argument("--role", required=True, choices=(WORKER, COORDINATOR))
     sign.add_argument("--name", help="in place of the name that the request asks for")
     sign.add_argument(
         "--host", action="append", help="in place of the hosts that it asks for; may be repeated"
     )
-    sign.add_argument("--out", required=True, metavar="DIR", type=Path, help="what to send back")
+    sign.add_argument(
+        "--out", required=True, metavar="DIR", type=user_path, help="what to send back"
+    )
     sign.set_defaults(run=run_sign)
 
     revoke = commands.add_parser("revoke", help="put a member's certificates on the list crl.pem")
-    revoke.add_argument("authority", metavar="AUTHORITY_DIR", type=Path)
+    revoke.add_argument("authority", metavar="AUTHORITY_DIR", type=user_path)
     revoke.add_argument("name", metavar="NAME")
     revoke.set_defaults(run=run_revoke)
 
     issue = commands.add_parser("issue", help="make a key and its certificate in one step")
-    issue.add_argument("authority", metavar="AUTHORITY_DIR", type=Path)
+    issue.add_argument("authority", metavar="AUTHORITY_DIR", type=user_path)
     issue.add_argument("name", metavar="NAME", help=_NAME)
     issue.add_argument("--role", required=True, choices=(WORKER, COORDINATOR))
     issue.add_argument("--host", action="append", default=[], help=_HOST)
-    issue.add_argument("--out", required=True, metavar="DIR", type=Path, help="a new folder")
+    issue.add_argument("--out", required=True, metavar="DIR", type=user_path, help="a new folder")
     issue.set_defaults(run=run_issue)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedexec.cli import format_table
-from fedexec.cli.flags import add_flags, read_flags
+from fedexec.cli.flags import add_flags, read_flags, user_path
 from fedexec.data.data_options import FILE_OPTIONS, DataOptions
 from fedexec.display import printable
 from fedexec.errors import ArgumentError
@@ -49,7 +49,9 @@ def _register_split(commands: Any) -> None:
         description="Writes a folder for each site, with a file for each of its clients.",
     )
     parser.add_argument("data", metavar="FILE", help="a table in any format that workers read")
-    parser.add_argument("--out", metavar="DIR", required=True, help="a new or empty folder")
+    parser.add_argument(
+        "--out", metavar="DIR", type=user_path, required=True, help="a new or empty folder"
+    )
     parser.add_argument("--sites", metavar="N", type=int, required=True, help="how many folders")
     by = parser.add_mutually_exclusive_group(required=True)
     by.add_argument("--clients", metavar="N", type=int, help="how many clients, over all sites")
@@ -121,11 +123,11 @@ def run_split(arguments: argparse.Namespace) -> int:
     given = {option: getattr(arguments, option) for option in FILE_OPTIONS}
     options = DataOptions(data=arguments.data, limit=arguments.limit or (), **given)
     rows = []
-    for site, clients in split(options, plan, Path(arguments.out)).items():
+    for site, clients in split(options, plan, arguments.out).items():
         sizes = clients.values()
         rows.append((Path(arguments.out, site), len(sizes), sum(sizes), min(sizes), max(sizes)))
     _print_table(("site", "clients", "rows", "smallest client", "largest client"), rows)
-    print("Serve each with: fedexec worker --data SITE")
+    print("Serve each with: fedexec worker --data SITE --person row")
     return 0
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 from collections.abc import Container
+from pathlib import Path
 from typing import Any, TypeVar
 
 from fedexec.errors import ArgumentError
@@ -37,15 +38,22 @@ def read_flags(namespace: argparse.Namespace, options: type[Options]) -> Options
     given = {}
     for name in options.model_fields:
         value, variable = getattr(namespace, name, None), f"FEDEXEC_{name.upper()}"
-        if value is None and os.environ.get(variable):
+        if value is None and variable in os.environ:
             value = _from_variable(variable, options.kind(name))
         if value is not None:
             given[name] = value
     return options(**given)
 
 
+def user_path(text: str) -> Path:
+    """The `type` of another flag that takes a path. No shell expands `~` in `--out=~/certs`."""
+    return Path(os.path.expanduser(text))
+
+
 def _from_variable(variable: str, kind: type) -> Any:
     text = os.environ[variable]
+    if not text:  # As from a shell's variable that is not set. It may be a safeguard.
+        raise ArgumentError(f"{variable} is empty. Give it a value, or unset it.")
     if kind is tuple:
         return text.split(",")
     try:

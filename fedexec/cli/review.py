@@ -11,6 +11,7 @@ from typing import Any
 
 from fedexec.cli import format_table
 from fedexec.cli.flags import add_flags, read_flags
+from fedexec.data.data_options import Place
 from fedexec.display import printable
 from fedexec.errors import ArgumentError, facts
 from fedexec.policy.consent.review import (
@@ -24,19 +25,20 @@ from fedexec.policy.consent.study import DAMAGED, Study, Unreadable
 from fedexec.policy.consent.study_text import NO_NAME, full_text, minute, one_line, short_title
 from fedexec.policy.ledger import Ledger
 from fedexec.validation import Flags, option
+from fedexec.worker import state_folders
 
 
 class SitePaths(Flags):
-    state_dir: str | None = option(None, "the worker's --state-dir", "DIR")
-    policy: str | None = option(None, "the worker's --policy; by default its last", "FILE")
-    audit_log: str | None = option(None, "the worker's --audit-log; by default its last", "FILE")
+    state_dir: Place | None = option(None, "the worker's --state-dir; by default its own", "DIR")
+    policy: Place | None = option(None, "the worker's --policy; by default its last", "FILE")
+    audit_log: Place | None = option(None, "the worker's --audit-log; by default its last", "FILE")
 
 
 def register(subparsers: Any) -> None:
     parser = subparsers.add_parser(
         "review",
         help="read what researchers ask of a site, and decide",
-        description="Works on a worker's --state-dir, whether or not the worker is running. The "
+        description="Works on a worker's state folder, whether or not the worker is running. The "
         "worker's variables, such as FEDEXEC_STATE_DIR, serve in place of the flags.",
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
@@ -75,9 +77,7 @@ def _review(arguments: argparse.Namespace) -> Review:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     paths = read_flags(arguments, SitePaths)
-    if not paths.state_dir:
-        raise ArgumentError("Give the worker's --state-dir, or set FEDEXEC_STATE_DIR.")
-    return Review(paths.state_dir, paths.policy, paths.audit_log)
+    return Review(paths.state_dir or state_folders.find(), paths.policy, paths.audit_log)
 
 
 def _warn(warnings: Iterable[str]) -> None:

@@ -36,10 +36,12 @@ class LocalCluster(Cluster):
     Args:
         data: A list of paths, one for each worker; or one path that all of them share.
         workers: How many to start, unless `data` is a list. The default is one.
-        **worker_options: The flags of `fedexec worker`, as in `threads=2`.
+        **worker_options: The flags of `fedexec worker`, as in `threads=2`. With
+            `unrestricted=False` the workers are closed, as real sites are. Unless `state_dir` is
+            given, their approvals end with the cluster.
 
     Attributes:
-        workers: The processes, each with `pid`, `log_path` and `restart()`.
+        workers: The processes, each with `pid`, `log_path`, `state_dir` and `restart()`.
 
     Raises:
         ArgumentError: If an option is wrong, or a worker cannot use its data.
@@ -67,6 +69,8 @@ class LocalCluster(Cluster):
                 forked = ending.enter_context(contextlib.closing(forking.Forker(logs))).processes
             for index, (name, options) in enumerate(planned.items()):
                 options = options.replace(host=f"unix:{folder}/{index}.sock")
+                if options.closed and options.state_dir is None:
+                    options = options.replace(state_dir=folder / f"{index}.state")
                 OF_OWN_CLUSTERS.add(options.host)
                 ending.callback(OF_OWN_CLUSTERS.discard, options.host)
                 self.workers.append(LocalWorker(name, options, logs[index], forked[index]))
@@ -106,13 +110,14 @@ class LocalWorker:
         name: What federations call it.
         address: Where it listens, also after a restart.
         log_path: The file with all that it has printed.
+        state_dir: Its state folder, if it has one: what `fedexec review` takes as `--state-dir`.
     """
 
     def __init__(
         self, name: str, options: WorkerOptions, log_path: Path, forked: ForkedProcess | None = None
     ) -> None:
         self.name, self.address, self.log_path = name, options.host, log_path
-        self._options = options
+        self.state_dir, self._options = options.state_dir, options
         self._working_folder = os.getcwd()  # So that relative paths mean the same after a restart.
         self._import_path = [os.path.abspath(entry) for entry in sys.path]
         self._output_lock = threading.Lock()

@@ -63,7 +63,10 @@ def _paths(data: Any, workers: int | None) -> list[str | None]:
         return [None] * (workers or 1)
     try:
         single = isinstance(data, (str, os.PathLike))
-        paths = [os.path.abspath(path) for path in ([data] * (workers or 1) if single else data)]
+        paths = [
+            os.path.abspath(os.path.expanduser(path))
+            for path in ([data] * (workers or 1) if single else data)
+        ]
     except TypeError:
         raise ArgumentError(
             f"data must be a path or a list of paths, not {data!r}. For a number of workers, write "

@@ -78,6 +78,11 @@ class RayCluster(Cluster):
             worker_options["threads"] = math.ceil(num_cpus)
         session = RaySession.choose()
         self._planned = plan_workers(data, workers, worker_options, here=session.address is None)
+        if any(each.closed and each.state_dir is None for each in self._planned.values()):
+            raise ArgumentError(
+                "With unrestricted=False a RayCluster needs a state_dir that every node sees. Each "
+                "site's approvals are in a folder of its name there."
+            )
         request = _request(next(iter(self._planned.values())), num_cpus, num_gpus)
         with self._starting() as ending:
             driver = ending.enter_context(contextlib.closing(_DriverProcess(session)))
@@ -228,7 +233,7 @@ class RaySession:
     def choose(cls) -> RaySession:
         if importlib.util.find_spec("ray") is None:
             raise ModuleNotFoundError(
-                "RayCluster needs Ray. Run:\n\n    pip install 'ray>=2.51'", name="ray"
+                "RayCluster needs Ray. Run:\n\n    pip install 'ray>=2.52'", name="ray"
             )
         ray: Any = sys.modules.get("ray")
         if ray is not None and ray.is_initialized():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import AfterValidator, model_validator
@@ -19,6 +21,13 @@ FILE_OPTIONS = (
     "encoding",
     "sheet",
 )
+# What a person can be, other than the IDs in a column.
+ROW, CLIENT = "row", "client"
+
+
+def person_column(person: str | None) -> str | None:
+    """Columns are found whatever their case, so `Client` names one that is called client."""
+    return None if person in (ROW, CLIENT) else person
 
 
 def _is_encoding(name: str) -> bool:
@@ -31,12 +40,18 @@ def _is_encoding(name: str) -> bool:
 
 def _not_empty(text: str) -> str:
     """An unset shell variable must not drop a safeguard."""
-    if not text:
+    if not text.strip():
         raise ValueError("the value is empty: give it one")
     return text
 
 
-Safeguard = Annotated[PathText, AfterValidator(_not_empty)]
+def _absolute(path: str) -> str:
+    """No shell expands `~` in a variable, or in `--state-dir=~/state`."""
+    return str(Path(os.path.expanduser(path)).absolute())
+
+
+Filled = Annotated[str, AfterValidator(_not_empty)]
+Place = Annotated[PathText, AfterValidator(_not_empty), AfterValidator(_absolute)]
 _Encoding = Annotated[str, must_be("the name of an encoding, such as cp1250", _is_encoding)]
 _Separator = Annotated[
     str,
@@ -54,7 +69,7 @@ _Row = Annotated[
 class DataOptions(Flags):
     """Each field is a flag of `fedexec worker`."""
 
-    data: PathText | None = option(
+    data: Place | None = option(
         None, "a folder with one entry per client, or a single file", "PATH"
     )
     client_column: str | None = option(
@@ -77,10 +92,10 @@ class DataOptions(Flags):
         None, "the row of a CSV file or workbook that names the columns, from 1", "N"
     )
     sheet: str | None = option(None, "which sheet of a workbook to read", "NAME")
-    dictionary: Safeguard | None = option(
+    dictionary: Place | None = option(
         None, "what the columns mean and which of them can be read, as JSON", "FILE"
     )
-    person: Safeguard | None = option(
+    person: Filled | None = option(
         None, "who a person is: each row, each client, or a column's IDs", "row|client|COLUMN"
     )
     limit: Items[str] = option((), "change one of the limits", "NAME=VALUE")

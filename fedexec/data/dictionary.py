@@ -17,11 +17,12 @@ from pydantic import (
 from fedexec.data.batches import name_key
 from fedexec.data.convert.dates import is_whole_date
 from fedexec.data.convert.levels import level_key
+from fedexec.data.data_options import CLIENT, ROW, person_column
 from fedexec.errors import PolicyError
 from fedexec.operator_file import OperatorFile, once_each, parse_versioned
 from fedexec.validation import Items, Model, Number, must_be
 
-VERSION = 1
+VERSION = 2
 # What each type takes beside the keys that all do.
 _KEYS = {
     "number": ("scale", "offset"),
@@ -116,7 +117,7 @@ class Dictionary(Model):
     @classmethod
     def parse(cls, content: bytes) -> Dictionary:
         """Raises `ValueError`, with what to fix."""
-        return parse_versioned(cls, content, VERSION)
+        return parse_versioned(cls, content, VERSION, _from_version_1)
 
     @field_validator("columns")
     @classmethod
@@ -130,15 +131,33 @@ class Dictionary(Model):
                 raise ValueError(f"the name {name!r} must be printable text")
             if name_key(name) in columns:
                 raise ValueError(f"another has the same name as {name!r} but for case or spaces")
-            if person is not None and name_key(source) == name_key(person):
-                raise ValueError(f"{name!r} is the person's, which no study may read: remove it")
+            _check_is_no_id(name, source, person)
             columns[name_key(name)] = column.model_copy(update={"name": name, "source": source})
         return columns
 
 
+def _from_version_1(given: dict[str, Any]) -> dict[str, Any]:
+    """There, `person` was always a column."""
+    if given.get("person") in (ROW, CLIENT):
+        return {**given, "person": given["person"].title()}
+    return given
+
+
+def _check_is_no_id(name: str, source: str, person: str | None) -> None:
+    if is_person_column(source, person):
+        raise ValueError(f"{name!r} is the person's, which no study may read: remove it")
+
+
+def is_person_column(name: str | None, person: str | None) -> bool:
+    column = person_column(person)
+    return name is not None and column is not None and name_key(name) == name_key(column)
+
+
 class DictionaryFile(OperatorFile[Dictionary]):
-    def __init__(self, path: str, client_column: str | None) -> None:
-        self._client_column = client_column
+    """`person` is the worker's `--person`, which a dictionary without its own takes over."""
+
+    def __init__(self, path: str, client_column: str | None, person: str | None) -> None:
+        self._client_column, self._person, self._named_one = client_column, person, False
         super().__init__(path, self._checked, "dictionary", _CLOSED)
 
     def still_is(self, dictionary: Dictionary) -> bool:
@@ -149,9 +168,19 @@ class DictionaryFile(OperatorFile[Dictionary]):
 
     def _checked(self, content: bytes) -> Dictionary:
         dictionary = Dictionary.parse(content)
-        if dictionary.person and name_key(dictionary.person) == name_key(self._client_column or ""):
+        own, given = dictionary.person, self._person
+        if own is None and given is not None:
+            for column in dictionary.columns.values():
+                _check_is_no_id(column.name, column.source, given)
+            return dictionary.model_copy(update={"person": given})
+        if given not in (None, own) and not is_person_column(person_column(own), given):
+            raise ValueError(f"its person is {own!r}, and --person is {given!r}: give only one")
+        if own is None and self._named_one:
+            raise ValueError('it no longer has a person: name the column, or "row" or "client"')
+        if is_person_column(self._client_column, own):
             raise ValueError(
                 "its person is the --client-column, whose values coordinators see: cut the file "
-                "by another column"
+                'by another column, or make the person "client"'
             )
+        self._named_one = own is not None
         return dictionary

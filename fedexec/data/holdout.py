@@ -14,6 +14,7 @@ import numpy as np
 from fedexec.data.batches import Batch
 from fedexec.data.convert import levels
 from fedexec.data.convert.spelling import read_ids
+from fedexec.data.data_options import CLIENT, ROW
 from fedexec.data.faults import Fault
 from fedexec.data.request import Request
 
@@ -26,10 +27,14 @@ def is_held_out(people: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     return _draws(_key(f"{seed}"), np.asarray(people, np.uint64)) < fraction
 
 
-def people_named(batch: Batch, column: str) -> np.ndarray:
-    """The person of each row, from the column that a dictionary names."""
-    people, missing = _hashes(batch, column, "person")
-    batch.refuse(missing, "the person's ID is missing. Fill it in, or remove the row.", column)
+def people_named(batch: Batch, person: str | None, client_id: str) -> np.ndarray | None:
+    """The person of each row, by the site's `person`. None where each row is its own."""
+    if person is None or person == ROW:
+        return None
+    if person == CLIENT:
+        return np.full(len(batch.rows), _key(f"client/{client_id}"))
+    people, missing = _hashes(batch, person, "person")
+    batch.refuse(missing, "the person's ID is missing. Fill it in, or remove the row.", person)
     return people
 
 
@@ -71,8 +76,8 @@ class Holdout:
         held, others = self._sides
         if held and np.isin(np.concatenate(held), np.concatenate(others)).any():
             raise Fault(
-                "holdout_by puts some people on both sides. Leave it out, and the site's "
-                "dictionary keeps each person on one.",
+                "holdout_by puts some people on both sides. Leave it out, and the site "
+                "keeps each person on one.",
                 column=self._request.holdout_by,
             )
 

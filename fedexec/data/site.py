@@ -17,7 +17,7 @@ from fedexec.cache import Cache
 from fedexec.data.consistent_read import read_steadily, while_unchanged
 from fedexec.data.convert.examples import DatasetMaker, Values, to_examples, with_people
 from fedexec.data.convert.frames import KINDS, Columns, read_columns
-from fedexec.data.data_options import DataOptions
+from fedexec.data.data_options import ROW, DataOptions
 from fedexec.data.faults import Fault, located
 from fedexec.data.readable_rows import PeopleRows, readable_columns, readable_examples
 from fedexec.data.request import DATASET_SERVICE, METADATA_SERVICE, Request
@@ -66,6 +66,7 @@ class Site:
         path = data_path(options)
         self.root: Path | None = path.resolve() if path else None
         self._source = choose_source(options, name=name, cache_bytes=cache_bytes)
+        self._person = options.person
         self.schema = SiteSchema(self._source, options)
         if options.client_column is not None:
             cache_bytes -= cache_bytes // 2  # The source keeps the parsed file in the other half.
@@ -135,8 +136,11 @@ class Site:
         return self._read_once(f"people {text}", client_id, split, read)
 
     def names_people(self) -> bool:
+        """Whether a person is more than a row's position."""
         source = self._source
-        return isinstance(source, DescribedSource) and source.file.current().person is not None
+        if isinstance(source, DescribedSource):
+            return source.file.current().person not in (None, ROW)
+        return self._person not in (None, ROW)
 
     def readable_examples(self, client_id: str, request: Request) -> PeopleRows:
         """A request's examples and their people, without the rows that cannot be read."""

@@ -56,7 +56,7 @@ def services(access: FileAccess | None, *, has_policy: bool = False) -> site_cal
 
 def _refuse(*_: tf.Tensor) -> list[tf.Tensor]:
     raise PolicyError(
-        "A worker with a --policy does not read SqlClientData, whose clients it cannot count. Read "
+        "A worker with rules does not read SqlClientData, whose clients it cannot count. Read "
         "its own with fedexec.client_dataset."
     )
 

@@ -61,6 +61,7 @@ class Setup:
     state_dir: str | None = None
     join: str | None = None
     closed: bool = False
+    knows_people: bool = True
     is_replica: bool = False
     has_data: bool = True
     has_dictionary: bool = False
@@ -85,7 +86,10 @@ class Guard:
         self.setup = setup
         self.credentials = MemberFolder(setup.certs, WORKER) if setup.certs else None
         self._policy = PolicyFile(
-            setup.policy, knows_callers=bool(setup.certs), closed=setup.closed
+            setup.policy,
+            knows_callers=bool(setup.certs),
+            knows_people=setup.knows_people,
+            closed=setup.closed,
         )
         self._ledger = Ledger(setup.state_dir) if setup.state_dir else None
         try:

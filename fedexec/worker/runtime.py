@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from fedexec._tff import tff
 from fedexec.cache import Cache
 from fedexec.concurrency.cancellation import Cancelled
+from fedexec.data.data_options import person_column
 from fedexec.data.site import Site
 from fedexec.display import printable
 from fedexec.errors import ArgumentError, ComputationError, FedexecError, facts
@@ -43,6 +44,7 @@ from fedexec.worker.process import prepare_device
 from fedexec.worker.proposals import Proposals
 from fedexec.worker.records import Records
 from fedexec.worker.session import GuardedStrategy, Session
+from fedexec.worker.state_folders import data_set
 from fedexec.worker.worker_options import WorkerOptions
 
 
@@ -60,7 +62,7 @@ class Runtime:
         self.options, self.limits = options, options.limits()
         self.guard, self.records = guard, records
         # So that replicas get equal work. Only to the user whose cluster and data these are.
-        self.shares_sizes = trusted and options.shared and options.policy is None
+        self.shares_sizes = trusted and options.shared and not options.has_rules
         self.instance = secrets.token_hex(16)
         self.calls = Calls(self.limits)
         self.arguments = ArgumentCache(
@@ -76,13 +78,16 @@ class Runtime:
             services.update(state_services(options.state_dir, options.keep_rounds))
         confined = not trusted or options.has_data or options.allow_read
         access = self._file_access() if confined else None
-        services.update(sql_clients.services(access, has_policy=options.policy is not None))
+        services.update(sql_clients.services(access, has_policy=options.has_rules))
         loader = GraphLoader(self.limits, services=services, access=access)
         self._eager = EagerTFExecutor._with_loader(loader, device)
         self._mechanism = Mechanism(self.site, loader, device, options.cores) if self.site else None
         self._computations: Cache[syntax.Function] = Cache(self.limits.graph_cache_bytes)
-        paths = {"policy": options.policy, "audit_log": options.audit_log}
-        self._approvals = Approvals(options.state_dir, self.limits, self.count_clients, **paths)
+        # What `fedexec review` needs to know of this worker.
+        noted: dict[str, Any] = {"policy": options.policy, "audit_log": options.audit_log}
+        if options.closed:
+            noted.update(closed=True, data=data_set(options))
+        self._approvals = Approvals(options.state_dir, self.limits, self.count_clients, **noted)
         self.proposals = Proposals(self._approvals, self.limits, self.computation)
 
     def _file_access(self) -> FileAccess:
@@ -95,8 +100,8 @@ class Runtime:
         if self.site is None or (root := self.site.root) is None:
             return FileAccess(readable, tracker=tracker)
         base = root if root.is_dir() else root.parent
-        described = root if self.options.dictionary is not None else None
-        return FileAccess([root, *readable], base, tracker, described)
+        hides_columns = self.options.dictionary or person_column(self.options.person)
+        return FileAccess([root, *readable], base, tracker, root if hides_columns else None)
 
     def count_clients(self) -> int:
         """Zero while the data cannot be listed: a call would say why."""
@@ -116,7 +121,7 @@ class Runtime:
             guard,
             counter,
             self._mechanism,
-            analysed=bool(options.policy or options.audit_log),
+            analysed=options.has_rules or options.audit_log is not None,
             on_start=self.records.write_start,
         )
         return Session(

@@ -5,12 +5,15 @@ from __future__ import annotations
 import concurrent.futures
 import gc
 import hashlib
+import json
 import os
+import shlex
 import signal
 import socket
 import sys
 import threading
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NoReturn
 
 import grpc
@@ -19,12 +22,15 @@ from grpc_health.v1 import health, health_pb2_grpc
 
 from fedexec.compat import for_workers
 from fedexec.concurrency.threads import start_thread
+from fedexec.display import printable
 from fedexec.errors import ArgumentError
 from fedexec.pki.folders import MemberFolder
 from fedexec.policy.guard import Guard, Setup
+from fedexec.policy.rules import WHO_IS_A_PERSON, Policy, PolicyFile
 from fedexec.transport.channels import addresses, sockets, tls, tunnel
 from fedexec.transport.channels.addresses import PrivateSocket
 from fedexec.transport.streaming import framing
+from fedexec.worker import state_folders
 from fedexec.worker.records import Metrics, Records
 from fedexec.worker.worker_options import WorkerOptions
 
@@ -56,7 +62,10 @@ def serve(options: WorkerOptions, *, cluster_name: str | None = None) -> NoRetur
 
 class _Worker:
     def __init__(self, options: WorkerOptions, cluster_name: str | None) -> None:
-        self._guard, metrics = Guard(_setup(options)), Metrics()
+        knows_people = _knows_people(options, in_cluster=cluster_name is not None)
+        options = state_folders.with_state(options)
+        self._guard, metrics = Guard(_setup(options, knows_people)), Metrics()
+        policy = PolicyFile(options.policy, knows_callers=True, closed=options.closed).current()
         records = Records(options.audit_log, metrics)
         limits = options.limits()
         # Every stream and every plain request holds a thread. They start only when needed.
@@ -87,6 +96,7 @@ class _Worker:
         logging.set_verbosity(logging.WARNING if cluster_name else logging.INFO)
         process.tune_process(options.cores)
         self._release_memory, self._released, self._next_warning = process.release_memory, 0.0, 0.0
+        _warn_of_other_data(options)
         self._runtime: Runtime = Runtime(
             options, self._guard, records, trusted=cluster_name is not None
         )
@@ -103,6 +113,8 @@ class _Worker:
         self._stopping = threading.Event()
         self._serve_metrics(metrics, options)
         self._warn_of_expiry()
+        for line in _terms(options, policy):
+            logging.info("%s", printable(line, keep=""))
         process.on_crash(self._last_words)
         self._server.start()
         if options.join and self._private:
@@ -184,17 +196,62 @@ class _Worker:
                 logging.warning("%s", warning)
 
 
-def _setup(options: WorkerOptions) -> Setup:
+def _knows_people(options: WorkerOptions, *, in_cluster: bool) -> bool:
+    """A closed worker has to. In a cluster each row is a person, unless it is told otherwise."""
+    from fedexec.data.sources.choose import data_path, dictionary_file  # They load Arrow.
+
+    data_path(options)  # So that a mistyped path gets no state folder.
+    if options.person is not None or in_cluster or not options.has_data:
+        return True
+    if (file := dictionary_file(options)) is not None and file.current().person is not None:
+        return True
+    if options.closed:
+        raise ArgumentError(
+            f"The site's rules count people, so say who a person is. {WHO_IS_A_PERSON}. A "
+            'dictionary\'s "person" does the same. For data that needs no rules, pass '
+            "--unrestricted."
+        )
+    return False
+
+
+def _warn_of_other_data(options: WorkerOptions) -> None:
+    last = options.closed and options.state_dir and state_folders.last_data_set(options.state_dir)
+    if last and last != state_folders.data_set(options):
+        logging.warning(
+            "This --state-dir last served %r. Its approvals and its ledger now hold for this "
+            "worker's data. Unless that has only moved, give it a folder of its own.",
+            last,
+        )
+
+
+def _terms(options: WorkerOptions, policy: Policy) -> Iterator[str]:
+    """What the operator is told at the start."""
+    if options.has_data or options.allow_read or options.has_rules:
+        rules = policy.model_dump(mode="json", exclude_defaults=True)
+        kind = "closed" if options.closed else "unrestricted"
+        yield f"This worker is {kind}. Its rules: {json.dumps(rules) if rules else 'none'}"
+    if options.audit_log is not None:
+        yield f"Its audit log is {options.audit_log}"
+    if options.state_dir is not None:
+        yield f"Its state is in {options.state_dir}"
+        if policy.approved is not None:
+            command = f"fedexec review list --state-dir {shlex.quote(options.state_dir)}"
+            yield f"To see what waits for approval: {command}"
+
+
+def _setup(options: WorkerOptions, knows_people: bool) -> Setup:
     return Setup(
         certs=options.certs,
         policy=options.policy,
         state_dir=options.state_dir,
         join=options.join,
+        closed=options.closed,
+        knows_people=knows_people,
         is_replica=options.shared,
         has_data=options.has_data,
         has_dictionary=options.dictionary is not None,
         shares_schema=options.shares_schema,
-        exports_datasets=options.allow_dataset_export or not options.has_data,
+        exports_datasets=options.allow_dataset_export or not (options.has_data or options.closed),
     )
 
 

@@ -7,11 +7,11 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from fedexec.data.data_options import FILE_OPTIONS, DataOptions, Safeguard
+from fedexec.data.data_options import FILE_OPTIONS, DataOptions, Filled, Place
 from fedexec.errors import ArgumentError
 from fedexec.machine import usable_cores
 from fedexec.transport.channels import addresses
-from fedexec.validation import Items, PathText, Whole, must_be, option
+from fedexec.validation import Items, Whole, must_be, option
 
 _HOST, _PORT = "127.0.0.1", 8470
 _Port = Annotated[Whole, must_be("from 0 to 65535", lambda port: 0 <= port < 2**16)]
@@ -23,36 +23,40 @@ _Name = Annotated[
 
 class WorkerOptions(DataOptions):
     shared: bool = option(False, "this worker is a replica: others serve the same clients")
-    state_dir: PathText | None = option(None, "where clients' state and approvals are kept", "DIR")
+    state_dir: Place | None = option(
+        None, "where approvals and clients' state are kept; a closed worker has a default", "DIR"
+    )
     keep_rounds: Whole | None = option(None, "keep each client's last N rounds there", "N")
     host: str = option(_HOST, "the address to listen on, or unix:PATH", "HOST")
     port: _Port = option(_PORT, "the port to listen on; 0 picks a free one", "PORT")
     name: _Name | None = option(None, "what coordinators call this worker", "NAME")
-    certs: Safeguard | None = option(
+    certs: Place | None = option(
         None, "a worker's folder of certificates: see `fedexec certs`", "DIR"
     )
     insecure: bool = option(False, "go beyond this machine without TLS, open to all")
-    join: Safeguard | None = option(None, "dial this coordinator, and open no port", "HOST:PORT")
+    join: Filled | None = option(None, "dial this coordinator, and open no port", "HOST:PORT")
     metrics_port: str | None = option(None, "serve /metrics and /healthz", "[HOST:]PORT")
-    allow_read: Items[PathText] = option((), "a further folder that graphs may read", "DIR")
+    allow_read: Items[Place] = option((), "a further folder that graphs may read", "DIR")
     allow_dataset_export: bool = option(False, "let datasets, and so raw examples, leave")
     share_schema: bool = option(False, "without a dictionary, show the columns and their levels")
     share_errors: bool = option(False, "send whole error messages, which may quote data")
     unrestricted: bool = option(False, "drop the default rules, so that only --policy holds")
-    policy: Safeguard | None = option(None, "the site's rules, as JSON", "FILE")
-    audit_log: Safeguard | None = option(None, "append a line of JSON for each request", "FILE")
+    policy: Place | None = option(None, "the site's rules, as JSON", "FILE")
+    audit_log: Place | None = option(None, "append a line of JSON for each request", "FILE")
     threads: _Cores | None = option(None, "how many cores to use; all by default", "N")
     device: str | None = option(None, "where graphs run, such as GPU:0 or CPU", "DEVICE")
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.keep_rounds is not None and (self.state_dir is None or self.keep_rounds < 2):
+        has_state = self.closed or self.state_dir is not None
+        if self.keep_rounds is not None and (not has_state or self.keep_rounds < 2):
             raise ArgumentError(
                 "--keep-rounds needs --state-dir, and must be at least 2 so that a round can be "
                 "run again."
             )
         if not self.has_data:
-            for flag in ("shared", "client_column", "dictionary", "share_schema", *FILE_OPTIONS):
+            about_data = ("shared", "client_column", "dictionary", "person", "share_schema")
+            for flag in (*about_data, *FILE_OPTIONS):
                 if getattr(self, flag):
                     raise ArgumentError(f"{self.spell(flag)} needs --data.")
         self._check_network()
@@ -78,7 +82,7 @@ class WorkerOptions(DataOptions):
 
     def _check_out_of_reach(self) -> None:
         def real(*parts: str) -> Path:
-            return Path(*parts).expanduser().resolve()
+            return Path(*parts).resolve()
 
         readable = [real(folder) for folder in (self.data, *self.allow_read) if folder]
         for flag, inside in (("certs", "key.pem"), ("state_dir", ""), ("audit_log", "")):

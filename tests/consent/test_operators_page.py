@@ -54,7 +54,7 @@ def test_the_page(tmp_path, monkeypatch, run_worker, cleanup, capsys):
     monkeypatch.setenv(variable, state)
     ((_, *flags),) = commands(PAGE, "worker")
     # The worker starts neither in this folder nor with these variables.
-    no_paths = {"0.0.0.0": "127.0.0.1", "clinic-a": "clinic-a"}
+    no_paths = {"0.0.0.0": "127.0.0.1", "clinic-a": "clinic-a", "row": "row"}
     flags[1::2] = [no_paths.get(word, tmp_path / word) for word in flags[1::2]]
     worker = run_worker(*flags, "--state-dir", tmp_path / state, "--port", 0)
     worker.wait_for_output("listening on ")

@@ -95,14 +95,20 @@ def start_as_written(run_worker, tmp_path):
 
 
 def test_the_readme(start_as_written):
-    addresses = {}
+    addresses, folders = {}, []
     for site in ("clinic-a", "clinic-b"):
         process = start_as_written("README.md", site, "--port", 0)
         process.wait_for_output("listening on ")
         addresses[f"{site}:8470"] = re.search(r"listening on (\S+)", process.output)[1]
+        folders.append(re.search(r"Its state is in (.*)", process.output)[1])
+    proposing, training = blocks("README.md", "python")
+    (approval,) = commands("README.md", "review")
     names = {}
-    exec(with_changes(blocks("README.md", "python")[0], addresses), names)
-    names["federation"].close()
+    exec(with_changes(proposing, addresses), names)
+    with names["federation"]:
+        for folder in folders:
+            assert main([*approval[:-1], names["proposal"].id, "--state-dir", folder]) == 0
+        exec(training, names)
     assert names["metrics"]["num_examples"] == 120
 
 
@@ -137,7 +143,8 @@ def test_the_deployment_page(follow, run_worker, tmp_path, capsys):
         "0.3.0": fedexec.__version__,
         "2.21.0": tf.__version__,
     }
-    assert with_changes(shown, changes) in process.output
+    expected = with_changes(f"{shown}...", changes).replace("...\n...", "...")
+    assert doctest.OutputChecker().check_output(expected, process.output, doctest.ELLIPSIS)
     command, shown = session("docs/deployment.md", "status")
     assert main([with_changes(word, changes) for word in command]) == 0
     assert capsys.readouterr().out.split() == with_changes(shown, changes).split()

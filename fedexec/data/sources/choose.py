@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from fedexec.data.data_options import FILE_OPTIONS, DataOptions
-from fedexec.data.dictionary import DictionaryFile
+from fedexec.data.data_options import FILE_OPTIONS, ROW, DataOptions
+from fedexec.data.dictionary import DictionaryFile, is_person_column
 from fedexec.data.faults import located
 from fedexec.data.readers import formats
 from fedexec.data.readers.formats import is_table
 from fedexec.data.readers.grid import given_columns
 from fedexec.data.sources.described import DescribedSource
 from fedexec.data.sources.files import Folder, SingleFile
+from fedexec.data.sources.people import PeopleSource
 from fedexec.data.sources.source import Source
 from fedexec.errors import ArgumentError
 
@@ -29,8 +30,8 @@ def data_path(options: DataOptions) -> Path | None:
     """The absolute path of `--data`, which keeps its own name if it is a link."""
     if options.data is None:
         return None
-    path = Path(options.data).expanduser().absolute()
-    if not options.data or not (path.is_dir() or path.is_file()):
+    path = Path(options.data)
+    if not (path.is_dir() or path.is_file()):
         raise ArgumentError(
             f"--data must name a folder or a file, but {options.data!r} is neither."
         )
@@ -39,13 +40,25 @@ def data_path(options: DataOptions) -> Path | None:
 
 def choose_source(options: DataOptions, *, name: str | None, cache_bytes: int) -> Source:
     """Raises `ArgumentError` for bad options, and `DataError` if the clients cannot be listed."""
+    person = options.person
+    if is_person_column(options.client_column, person):
+        raise ArgumentError(
+            "--person is the --client-column, whose values coordinators see. Cut the file by "
+            "another column, or pass --person client."
+        )
+    file, stored = dictionary_file(options), _stored_source(options, name, cache_bytes)
+    if file is not None:
+        return DescribedSource(stored, file)
+    return stored if person is None or person == ROW else PeopleSource(stored, person)
+
+
+def dictionary_file(options: DataOptions) -> DictionaryFile | None:
     if options.dictionary is None:
-        return _stored_source(options, name, cache_bytes)
+        return None
     path = data_path(options)
-    if path and Path(options.dictionary).expanduser().resolve().is_relative_to(path.resolve()):
+    if path and Path(options.dictionary).resolve().is_relative_to(path.resolve()):
         raise ArgumentError("--dictionary is inside --data, where it would be data. Move it out.")
-    file = DictionaryFile(options.dictionary, options.client_column)
-    return DescribedSource(_stored_source(options, name, cache_bytes), file)
+    return DictionaryFile(options.dictionary, options.client_column, options.person)
 
 
 def _stored_source(options: DataOptions, name: str | None, cache_bytes: int) -> Source:

@@ -14,6 +14,7 @@ from fedexec.data import holdout
 from fedexec.data.batches import Batch, Cells, NoSuchColumn, is_text, name_key
 from fedexec.data.convert import cells, dates, levels
 from fedexec.data.convert.spelling import GARBLED, not_ascii, to_text
+from fedexec.data.data_options import CLIENT, ROW, person_column
 from fedexec.data.dictionary import Column, Dictionary, DictionaryFile
 from fedexec.data.faults import Fault, Unread, quote
 from fedexec.data.request import Field
@@ -57,8 +58,8 @@ class DescribedSource:
 
         return dataclasses.replace(
             stored,
-            read=functools.partial(_read, stored, dictionary),
-            read_with=functools.partial(_read, stored, dictionary),
+            read=functools.partial(_read, stored, dictionary, client_id),
+            read_with=functools.partial(_read, stored, dictionary, client_id),
             is_current=is_current if stored.is_current else None,
             levels={key: c.levels for key, c in dictionary.columns.items() if c.levels},
         )
@@ -76,10 +77,11 @@ class DescribedSource:
 def _read(
     stored: Table,
     dictionary: Dictionary,
+    client_id: str,
     fields: Sequence[Field] | None,
     apply: Callable[..., Iterable[Batch]] = lambda batch, step: [step(batch)],
 ) -> Iterator[Batch]:
-    columns, person = _select(dictionary, fields), dictionary.person
+    columns, person = _select(dictionary, fields), person_column(dictionary.person)
     sources = [column.source for column in columns] + ([person] if person else [])
 
     def described(batch: Batch) -> Batch:
@@ -87,7 +89,7 @@ def _read(
         for column in columns:
             with batch.about(column.source):
                 translated[column.name] = _translate(batch, column)
-        people = holdout.people_named(batch, person) if person else None
+        people = holdout.people_named(batch, dictionary.person, client_id)
         return Batch(
             pa.table(translated), batch.rows, part=batch.part, notes=batch.notes, people=people
         )
@@ -107,7 +109,9 @@ def _select(dictionary: Dictionary, fields: Sequence[Field] | None) -> list[Colu
     wanted = {name_key(name): name for field in fields for name in field.columns}
     for key, name in wanted.items():
         if key not in known:
-            hint = " Its holdouts are by person without holdout_by." * bool(dictionary.person)
+            hint = " Its holdouts are by person without holdout_by." * (
+                dictionary.person not in (None, ROW)
+            )
             raise Fault(
                 "the site's dictionary has no such column. federation.schema() lists those that "
                 f"can be read.{hint}",
@@ -130,6 +134,8 @@ def _rename(fault: Fault, columns: Sequence[Column], person: str | None) -> None
             f"`{'person' if is_person else 'from'}`. Correct that; `fedexec data check` at the "
             "site lists the file's columns."
         )
+        if is_person and name_key(source) in (ROW, CLIENT):
+            fault.reason += ' For a person in each "row" or "client", its "version" must be 2.'
 
 
 def _translate(batch: Batch, column: Column) -> pa.Array:

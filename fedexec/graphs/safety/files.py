@@ -83,8 +83,8 @@ class FileAccess:
         real = os.path.realpath(os.path.join(self._base or "", path))
         if self._is_described(Path(real)):
             raise PolicyError(
-                "The site has a dictionary, so a graph may not open its files. Read the "
-                "dictionary's columns with fedexec.client_dataset."
+                "The site has a dictionary or a --person column, so a graph may not open its "
+                "files. Read their columns with fedexec.client_dataset."
             )
         if not self._may_read(real):
             raise self._refusal(path)

@@ -33,11 +33,13 @@ class Approvals:
         *,
         policy: str | None,
         audit_log: str | None,
+        **more: Any,
     ) -> None:
         self._store = None if state_dir is None else Store(state_dir)
         self._limits, self._count_clients = limits, count_clients
         paths = {"policy": policy and os.path.expanduser(policy), "audit_log": audit_log}
         self._paths = {flag: path and os.path.abspath(path) for flag, path in paths.items()}
+        self._paths.update(more)
         self._lock = threading.Lock()
         # Where to look first, so that a round costs no more at a site with many studies.
         self._approved_by: dict[tuple[str | None, str | None], str] = {}

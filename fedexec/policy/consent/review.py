@@ -73,9 +73,11 @@ class Review:
         """The policy, or why it cannot be relied on."""
         try:
             known = self.store.worker_paths()
-            if known and not known["policy"]:
+            closed = bool(known.get("closed"))
+            if known and not (known["policy"] or closed):
                 return f"The worker was started without --policy, so it runs anything. {REQUIRE}"
-            return PolicyFile(self._policy or known.get("policy"), knows_callers=True).current()
+            path = self._policy or known.get("policy")
+            return PolicyFile(path, knows_callers=True, closed=closed).current()
         except FedexecError as error:
             return f"The policy could not be checked. {error}"
 

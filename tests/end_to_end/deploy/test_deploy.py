@@ -17,6 +17,7 @@ import pytest
 import yaml
 
 import fedexec
+from fedexec.cli.main import main
 from fedexec.worker.server import GRACE_SECONDS
 from fedexec.worker.worker_options import WorkerOptions
 from harness.processes import PATIENCE, wait_for
@@ -89,16 +90,26 @@ def test_the_worker_starts_serves_answers_its_probe_and_stops(
     shutil.copytree(site_folders[0], data)
     shutil.copytree(members / "north", certs)
     state.mkdir(parents=True)
-    worker = launcher.start(
-        "tests.service.launchers:with_variables",
-        [*map(moved, command), "--port", "0"],
-        {key: moved(value) for key, value in variables.items()},
-        log=tmp_path / "log",
-    )
-    cleanup.callback(worker.kill)
+    variables = {key: moved(value) for key, value in variables.items()}
+
+    def start(**own):
+        argv, log = [*map(moved, command), "--port", "0"], tmp_path / f"{len(own)}.log"
+        process = launcher.start(
+            "tests.service.launchers:with_variables", argv, {**variables, **own}, log=log
+        )
+        cleanup.callback(process.kill)
+        return process
+
+    start().wait_for_output("say who a person is")
+    worker = start(FEDEXEC_PERSON="row")
     worker.wait_for_output("listening on")
     address = wait_for(lambda: re.search(r"listening on (\S+)\n", worker.output), "the port")[1]
     with fedexec.connect([address], certs=members / "lab"):
+        with pytest.raises(fedexec.PolicyError, match="rule approved"):
+            study.count_examples(study.CLIENTS["north"])
+        (kept,) = state.glob("*/consent/*.study.json")
+        approval = ["review", "approve", kept.name.partition(".")[0]]
+        assert main([*approval, "--state-dir", variables["FEDEXEC_STATE_DIR"]]) == 0
         assert study.count_examples(study.CLIENTS["north"]) == 4 + 5
     assert '"lab"' in (state / "audit.jsonl").read_text()
 

@@ -1,0 +1,89 @@
+"""A site's data with the person of each row, where `--person` says who that is."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from fedexec.data import holdout
+from fedexec.data.batches import Batch, NoSuchColumn
+from fedexec.data.data_options import person_column
+from fedexec.data.dictionary import is_person_column
+from fedexec.data.faults import Fault, quote
+from fedexec.data.request import Field
+from fedexec.data.sources.source import Catalogue, Source, Table
+
+
+class PeopleSource:
+    """Hides the column of people's IDs, as a dictionary would, and no other."""
+
+    def __init__(self, stored: Source, person: str) -> None:
+        self._stored, self._person, self._column = stored, person, person_column(person)
+
+    def catalogue(self) -> Catalogue:
+        return self._stored.catalogue()
+
+    def splits(self, client_id: str) -> Sequence[str]:
+        return self._stored.splits(client_id)
+
+    def table(self, client_id: str, split: str) -> Table:
+        stored = self._stored.table(client_id, split)
+        read = functools.partial(self._read, stored, client_id)
+        return dataclasses.replace(stored, read=read, read_with=read)
+
+    def metadata(self, client_id: str) -> Table | None:
+        if (stored := self._stored.metadata(client_id)) is None:
+            return None
+
+        def read(fields: Sequence[Field] | None) -> Iterator[Batch]:
+            self._check(fields)
+            return map(self._without_ids, stored.read(fields))
+
+        return dataclasses.replace(stored, read=read)
+
+    def _read(
+        self,
+        stored: Table,
+        client_id: str,
+        fields: Sequence[Field] | None,
+        apply: Callable[..., Iterable[Batch]] = lambda batch, step: [step(batch)],
+    ) -> Iterator[Batch]:
+        self._check(fields)
+        if fields is not None and self._column is not None:
+            fields = [*fields, Field.any(self._column)]
+
+        def with_people(batch: Batch) -> Batch:
+            people = holdout.people_named(batch, self._person, client_id)
+            return dataclasses.replace(self._without_ids(batch), people=people)
+
+        try:
+            for batch in stored.read(fields):
+                yield from apply(batch, with_people)
+        except Fault as fault:
+            if self._is_hidden(fault.column):
+                fault.detail = f"The file's column is {quote(fault.column)}. {fault.detail}".strip()
+                fault.column = None
+                if isinstance(fault, NoSuchColumn):
+                    fault.reason = (
+                        "it lacks the column that the site names as --person. Correct that; "
+                        "`fedexec data check` at the site lists the file's columns."
+                    )
+            raise
+
+    def _is_hidden(self, name: str | None) -> bool:
+        return is_person_column(name, self._person)
+
+    def _check(self, fields: Sequence[Field] | None) -> None:
+        names = (name for field in fields or () for name in field.columns)
+        if name := next(filter(self._is_hidden, names), None):
+            raise Fault(
+                "it holds people's IDs, which no study may read. The site's holdouts are by "
+                "person without holdout_by.",
+                column=name,
+            )
+
+    def _without_ids(self, batch: Batch) -> Batch:
+        names = batch.table.column_names
+        shown = [position for position, name in enumerate(names) if not self._is_hidden(name)]
+        return dataclasses.replace(batch, table=batch.table.select(shown))
