@@ -119,7 +119,7 @@ class Counter:
         count, observer = Count(stage, self.listed, self._kept), self._observer
         observer.seen = count.seen if clients else None
         observer.people = count.found if people and not self._is_statistic else None
-        observer.answers = count.answers if people and self._is_statistic else None
+        observer.answers = count.answers if people else None
         try:
             yield count
         finally:
@@ -165,8 +165,8 @@ class ReadTracker:
                 return self._site.people(client_id, given[0].numpy())
             return self._everyone(client_id)
 
-        if name == STATISTIC_SERVICE:
-            _note_statistic(reads.observer_of(tag), results)
+        if isinstance(results, Answer):
+            _note_answer(reads.observer_of(tag), name, results)
         if name in self._site.services or isinstance(results, Answer):
             reads.note(tag, find, find_people)
 
@@ -206,8 +206,8 @@ class ReadTracker:
         return self._known[1]
 
 
-def _note_statistic(observer: reads.Observer, answer: Sequence[tf.Tensor]) -> None:
-    if observer.refuses_statistics:
+def _note_answer(observer: reads.Observer, service: str, answer: Answer) -> None:
+    if service == STATISTIC_SERVICE and observer.refuses_statistics:
         reason = "it does more with a statistic's site call than sum it. Use fedexec.stats.Cohort"
         raise refusal("statistics", reason)
     if observer.answers is not None:

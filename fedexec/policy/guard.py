@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from fedexec.policy.analysis import Analysis
     from fedexec.policy.consent.approvals import Approvals
     from fedexec.policy.counting import Count, Counter
+    from fedexec.policy.disclosure.release import Disclosure
     from fedexec.policy.outputs import Outputs
     from fedexec.privacy.mechanism import Mechanism, PrivateSum
     from fedexec.site_stats.request import Request
@@ -183,8 +184,11 @@ class CallGuard:
     policy: Policy
     entry: Entry
 
-    def __init__(self, guard: Guard, approvals: Approvals, counter: Counter) -> None:
+    def __init__(
+        self, guard: Guard, approvals: Approvals, counter: Counter, disclosure: Disclosure
+    ) -> None:
         self._guard, self._approvals, self._counter = guard, approvals, counter
+        self._disclosure = disclosure
         # The executor may hold values that were made before the policy had a budget.
         self._ran_without_budget = False
         self._statistic: Request | None = None
@@ -224,6 +228,8 @@ class CallGuard:
         The coordinator's list of clients proves nothing: what counts is whose data was read.
         """
         least_people = self.policy.min_people
+        if least_people == 1 and self._statistic:  # Nobody is too few.
+            least_people = None
         # What is kept may be aggregated later, when nothing is read any more.
         by_client = self.policy.has("min_clients") and bool(stage.aggregates or stage.retained)
         if not (by_client or least_people):
@@ -236,11 +242,11 @@ class CallGuard:
             self._check_clients(count, [results[total] for total in stage.aggregates])
         if least_people and self._statistic is None:
             self._check_people(count, stage, least_people)
-        elif least_people and self._statistic and count.answers:
-            from fedexec.policy.disclosure import release  # It loads TensorFlow.
-
+            self._disclosure.check_features(count.answers, least_people)
+        elif least_people and count.answers:
             (total,) = stage.aggregates
-            results[total] = release(self._statistic, count.answers, results[total], least_people)
+            released = self._disclosure.release(count.answers, self.entry.coordinator, least_people)
+            results[total], self.entry.withheld = released[0], released[1] or None
         return results
 
     def _check_clients(self, count: Count, totals: Sequence[Any]) -> None:

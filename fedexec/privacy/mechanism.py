@@ -250,7 +250,7 @@ def _binned(
     def attempt(start: int, end: int) -> PeopleRows:
         rows = select(table.iloc[start:end], request).rows
         with np.errstate(all="ignore"):
-            numbers = columns.bin_numbers(rows.value(request.values[0]), edges)
+            numbers = columns.bin_numbers(rows.factors[0], edges)
         return PeopleRows([Values(numbers)], rows.people).keep(numbers >= 0)
 
     failures: list[str] = []

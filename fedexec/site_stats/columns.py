@@ -14,23 +14,20 @@ TARGETS = 6
 PARTS = 256
 
 
-def present_values(rows: Rows, request: Request) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """For each group and expression, the values that are not missing, and their people."""
-    for group in rows.by_group(request):
-        for expression in request.values:
-            values = group.value(expression)
-            present = ~np.isnan(values)
-            yield (
-                (values, group.people)
-                if present.all()
-                else (values[present], group.people[present])
-            )
+def _present_values(rows: Rows, request: Request) -> Iterator[np.ndarray]:
+    """For each group and value, those that are not missing."""
+    products = request.values
+    for number in range(request.groups if request.group else 1):
+        for values in map(
+            (rows.keep(rows.group == number) if request.group else rows).product, products
+        ):
+            yield values[~np.isnan(values)]
 
 
 def sums(rows: Rows, request: Request, centres: np.ndarray) -> np.ndarray:
-    """For each group and expression: the count, and the sum and sum of squares about its centre."""
+    """For each group and value: the count, and the sum and the sum of squares about its centre."""
     found = []
-    for (values, _), centre in zip(present_values(rows, request), centres):
+    for values, centre in zip(_present_values(rows, request), centres):
         deviations = values - centre
         found.append([len(values), deviations.sum(), deviations @ deviations])
     return np.array(found)
@@ -44,26 +41,10 @@ def cuts(ranges: np.ndarray) -> np.ndarray:
     )
 
 
-def ranks(rows: Rows, request: Request, ranges: np.ndarray, least: int = 1) -> np.ndarray:
-    """How many values are at or below each cut. No fewer than `least` people lie between two."""
-    pairs = zip(present_values(rows, request), cuts(ranges.reshape(-1, TARGETS, 2)))
-    return np.array([np.searchsorted(_in_order(*found, least), at, "right") for found, at in pairs])
-
-
-def _in_order(values: np.ndarray, people: np.ndarray, least: int) -> np.ndarray:
-    """Sorts the values, and gives each run of `least` people's the mean of that run."""
-    if least == 1 or not len(values):
-        return np.sort(values)
-    order = np.argsort(values)
-    values, starts, run = values[order], [0], set()
-    for index, person in enumerate(people[order].tolist(), 1):
-        run.add(person)
-        if len(run) == least:
-            starts.append(index)
-            run = set()
-    starts = starts[:-1] or [0]  # The last run takes those who are left over.
-    sizes = np.diff([*starts, len(values)])
-    return np.sort(np.repeat(np.add.reduceat(values, starts) / sizes, sizes))
+def ranks(rows: Rows, request: Request, ranges: np.ndarray) -> np.ndarray:
+    """How many values are at or below each cut."""
+    pairs = zip(_present_values(rows, request), cuts(ranges.reshape(-1, TARGETS, 2)))
+    return np.array([np.searchsorted(np.sort(values), at, "right") for values, at in pairs])
 
 
 def bin_numbers(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
@@ -74,5 +55,5 @@ def bin_numbers(values: np.ndarray, edges: np.ndarray) -> np.ndarray:
 
 
 def bins(rows: Rows, request: Request, edges: np.ndarray) -> np.ndarray:
-    numbers = bin_numbers(rows.value(request.values[0]), edges)
+    numbers = bin_numbers(rows.factors[0], edges)
     return np.bincount(numbers[numbers >= 0], minlength=request.length)

@@ -6,30 +6,29 @@ taking that value out of its other slots uncovers more.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 import numpy as np
 
 from fedexec.site_stats.request import Request
 from fedexec.site_stats.rows import Rows
-from fedexec.site_stats.survival import events_of
 
 HASHES = 3
 # A count, the value's bits as four small numbers that floats add exactly, and their squares' sum.
 FIELDS = 6
 
 
-def listed_values(rows: Rows, request: Request) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each expression's values and their people. With an `event`, only where it happened."""
-    if request.event is not None:
-        rows = rows.keep(events_of(rows, request))
-    for expression in request.values:
-        yield rows.value(expression) + 0.0, rows.people  # Adding makes -0.0 into 0.0.
+def levels(rows: Rows, request: Request, _: np.ndarray) -> np.ndarray:
+    """A table for each of a model's categories."""
+    categories = [v for v, factor in zip(rows.factors, request.factors) if factor.category]
+    return np.array([table_of(values, request.length) for values in categories])
 
 
-def tables(rows: Rows, request: Request, _: np.ndarray) -> np.ndarray:
-    found = [np.unique(values) for values, _ in listed_values(rows, request)]
-    return np.array([_table(values, np.ones(len(values)), request.length) for values in found])
+def event_times(rows: Rows, request: Request, _: np.ndarray) -> np.ndarray:
+    return table_of(rows.outcome[rows.event == 1], request.length)
+
+
+def table_of(values: np.ndarray, slots: int) -> np.ndarray:
+    values = np.unique(values + 0.0)  # Adding makes -0.0 into 0.0.
+    return _table(values, np.ones(len(values)), slots)
 
 
 def values_in(table: np.ndarray) -> np.ndarray | None:
@@ -57,13 +56,13 @@ def _table(values: np.ndarray, counts: np.ndarray, slots: int) -> np.ndarray:
     fields = np.array([np.ones(len(values)), *parts.T, (parts**2).sum(1)]) * counts
     table, hashed = np.empty((HASHES, slots, FIELDS)), values.view("<u8")
     for row in table:
-        hashed = _mixed(hashed)
+        hashed = mixed(hashed)
         chosen = (hashed % np.uint64(slots)).astype(int)
         row.T[:] = [np.bincount(chosen, field, slots) for field in fields]
     return table
 
 
-def _mixed(bits: np.ndarray) -> np.ndarray:
+def mixed(bits: np.ndarray) -> np.ndarray:
     """SplitMix64."""
     bits = bits + np.uint64(0x9E3779B97F4A7C15)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):

@@ -51,6 +51,8 @@ _LENIENT: dict[str, Callable[..., Any]] = {
     "or": functools.partial(_either, 1.0),
     "missing": lambda part: np.isnan(part).astype(float),
 }
+# These give a truth.
+CONDITIONS = ("<", "<=", ">", ">=", "==", "!=", "not", *_LENIENT)
 
 
 def columns_in(expressions: Iterable[Expression]) -> list[str]:

@@ -17,13 +17,13 @@ def newton_sums(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndar
     coefficients: it regresses a guess from the response itself. A Gaussian model's "likelihood" is
     minus half the residuals' sum of squares.
     """
-    terms = len(request.values)
+    terms = len(request.design)
     (is_start,), centres, coefficients = np.split(parameters, [1, 1 + terms])
     likelihood, gradient, information = 0.0, np.zeros(terms), np.zeros((terms, terms))
     for chunk in rows.chunks(terms):
-        x = chunk.matrix(request.values)
+        x = chunk.matrix(request.design)
         x -= centres[:, None]
-        y, offset = chunk.value(request.outcome), chunk.value(request.offset)
+        y, offset = chunk.outcome, chunk.offset
         linear = _guess(request.family, y) if is_start else coefficients @ x + offset
         mean, weights, likelihoods = _moments(request.family, y, linear)
         likelihood += likelihoods.sum()

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, Strict, model_validator
 
 from fedexec.data.request import Share
 from fedexec.errors import ArgumentError
@@ -25,27 +26,45 @@ STEPS = {
     "describe": ("sums", "ranks"),
     "histogram": ("bins",),
     "glm": ("distinct", "sums", "glm"),
-    "cox": ("distinct", "sums", "risk_sets", "own_cox"),
-    "kaplan_meier": ("distinct", "at_times", "intervals"),
-    "log_rank": ("distinct", "at_times"),
+    "cox": ("distinct", "sums", "event_times", "risk_sets", "own_cox"),
+    "kaplan_meier": ("event_times", "at_times"),
+    "log_rank": ("event_times", "at_times", "own_log_rank"),
     "features": ("sums",),
 }
+MODELS, OVER_TIME = ("glm", "cox"), ("cox", "kaplan_meier", "log_rank")
+# The fields that may change from one step of a question to the next.
+_OF_THE_STEP = ("step", "design", "length")
 _Levels = Annotated[list[str], Field(min_length=1, max_length=MAX_LEVELS)]
 _Kind = Annotated[Literal["number", "date", "boolean"] | _Levels, must_be("a type or its levels")]
+# Factors, by their positions. With a level, a factor stands for whether it has that level.
+Product = list[Annotated[tuple[int, float | None], Strict(False)]]
+
+
+class Factor(Model):
+    """Of a `category`, only the level that a row has is used."""
+
+    value: Expression
+    category: bool = False
 
 
 class Request(Model):
-    """One step of a statistic. Raises `ArgumentError` if it is malformed or past a limit.
+    """One step of a question. Raises `ArgumentError` if it is malformed or past a limit.
+
+    Every step states the whole question, so that a site withholds the same people from each.
 
     Attributes:
         columns: For each column that is read: "number", "date", "boolean", or its levels.
         needs: The columns without whose value a row is left out.
-        values: What is summed up, or a model's terms.
+        factors: What is summed up, or what a model's terms are made of.
+        terms: A model's, each as the positions of the factors that it multiplies.
         group: A category or a boolean, by whose levels the rows are divided.
+        strata: Another, within whose levels times are compared.
+        by_client: Whether times are compared only within each client.
         outcome: A model's response, or a duration.
         event: Whether a duration ended in the event.
-        length: How many bins, times or slots there are.
         held_out: Which side of `holdout` is read, if there is one.
+        design: What each of a model's coefficients multiplies.
+        length: How many bins, times or slots there are.
     """
 
     statistic: str
@@ -53,48 +72,102 @@ class Request(Model):
     columns: dict[str, _Kind]
     where: Expression = None
     needs: list[str] = []
-    values: list[Expression] = []
+    factors: list[Factor] = []
+    terms: list[list[int]] = []
     group: str | None = None
+    strata: str | None = None
+    by_client: bool = False
     outcome: Expression = None
     event: Expression = None
     offset: Expression = 0
     family: str = "gaussian"
-    length: Count = 1
     holdout: Share | None = None
     seed: Whole = 0
     held_out: bool = False
+    design: list[Product] = []
+    length: Count = 1
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        optional = [part for part in (self.where, self.outcome, self.event) if part is not None]
-        used = {*columns_in([*self.values, self.offset, *optional]), *self.needs}
-        has_outcome = (
-            self.step not in ("sums", "ranks", "bins", "distinct") or self.event is not None
-        )
+        statistic, is_model = self.statistic, self.statistic in MODELS
+        if max(len(self.design), len(self.terms)) > MAX_TERMS:
+            most = max(len(self.design), len(self.terms))
+            raise ArgumentError(f"A model may have {MAX_TERMS} terms, not {most}.")
+        computed = [self.offset, *(factor.value for factor in self.factors)]
+        computed += [part for part in (self.outcome, self.event) if part is not None]
+        used = {*columns_in([*computed, 1 if self.where is None else self.where]), *self.needs}
+        dividers = [name for name in (self.group, self.strata) if name is not None]
         sound = (
-            self.step in STEPS.get(self.statistic, ())
+            self.step in STEPS.get(statistic, ())
             and used <= self.columns.keys()
-            and (self.group is None or self.group in self.needs)
-            and (self.group is None or self.columns[self.group] not in ("number", "date"))
-            and (self.outcome is not None or not has_outcome)
-            and (self.event is not None or not has_outcome or self.step == "glm")
-            and (self.step != "bins" or len(self.values) == 1)
+            and all(name in self.needs and self.levels(["column", name]) for name in dividers)
+            and (self.group is None or statistic in ("describe", "kaplan_meier", "log_rank"))
+            and (not (self.strata or self.by_client) or statistic in ("cox", "log_rank"))
+            and (self.event is not None) == (statistic in OVER_TIME)
+            and (self.outcome is not None or statistic not in (*MODELS, *OVER_TIME))
+            and (not self.by_client or self.step not in ("event_times", "at_times", "risk_sets"))
+            and (self.step != "own_log_rank" or (self.by_client and self.strata is None))
+            and (statistic != "histogram" or len(self.factors) == 1)
+            and (statistic in ("describe", "features") or {*columns_in(computed)} <= {*self.needs})
+            and (self._is_sound_model() if is_model else not self.terms and not self.design)
+            and (is_model or all(self.levels(f.value) for f in self.factors if f.category))
+            and (self.offset == 0 or statistic == "glm")
             and self.family in FAMILIES
         )
         if not sound:
             raise ValueError("its parts do not fit together")
-        if self.statistic in ("glm", "cox") and len(self.values) > MAX_TERMS:
-            raise ArgumentError(f"A model may have {MAX_TERMS} terms, not {len(self.values)}.")
         return self
+
+    def _is_sound_model(self) -> bool:
+        """A site checks the terms, so the design may hold nothing that they do not."""
+        categories = {index for index, factor in enumerate(self.factors) if factor.category}
+        terms = [set(), *map(set, self.terms)]
+
+        def belongs(product: Product) -> bool:
+            used = {index for index, _ in product}
+            return (
+                len(used) == len(product)
+                and all((level is None) != (index in categories) for index, level in product)
+                and any(term - categories <= used <= term for term in terms)
+            )
+
+        return set().union(*terms) == set(range(len(self.factors))) and all(
+            map(belongs, self.design)
+        )
+
+    def levels(self, value: Expression) -> int:
+        """How many levels it has, if it is a category's or a boolean's column. Otherwise 0."""
+        is_column = isinstance(value, list) and value[0] == "column"
+        kind = self.columns[value[1]] if is_column else None
+        return len(kind) if isinstance(kind, list) else 2 * (kind == "boolean")
 
     @property
     def groups(self) -> int:
-        if self.group is None:
-            return 1
-        return 2 if self.columns[self.group] == "boolean" else len(self.columns[self.group])
+        """Each level of `group` is divided again by `strata`."""
+        dividers = [name for name in (self.group, self.strata) if name is not None]
+        return math.prod(self.levels(["column", name]) for name in dividers)
+
+    @property
+    def values(self) -> list[Product]:
+        """What a step sums up: a model's design, or each number and each level of a category."""
+        if self.statistic in MODELS:
+            return self.design
+        if self.step == "ranks":
+            return [[(i, None)] for i, factor in enumerate(self.factors) if not factor.category]
+        everyone: list[Product] = [[]] if self.statistic == "describe" else []
+        return everyone + [
+            [(index, level)]
+            for index, factor in enumerate(self.factors)
+            for level in (range(self.levels(factor.value)) if factor.category else [None])
+        ]
+
+    @property
+    def question(self) -> str:
+        """As JSON, all that is the same in each of its steps."""
+        return json.dumps(self.model_dump(exclude={*_OF_THE_STEP}))
 
     def to_json(self) -> str:
-        text = json.dumps(vars(self))
+        text = json.dumps(self.model_dump())
         _check_size(text)
         return text
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,51 +14,91 @@ from fedexec.data.convert.levels import level_key
 from fedexec.data.holdout import is_held_out
 from fedexec.errors import ArgumentError, DataError
 from fedexec.site_stats.expressions import Expression, evaluate
-from fedexec.site_stats.request import Request
+from fedexec.site_stats.request import Product, Request
 
 _CHUNK_VALUES = 2**18
 
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """Columns of floats, and whose row each is."""
+    """For each row: its person, its columns as floats, and the request's expressions of them.
+
+    Attributes:
+        group: Its position among the request's `groups`.
+        client: A number that differs between clients, where several are joined.
+    """
 
     columns: dict[str, np.ndarray]
+    factors: list[np.ndarray]
     people: np.ndarray
+    outcome: np.ndarray
+    event: np.ndarray
+    offset: np.ndarray
+    group: np.ndarray
+    client: np.ndarray
+
+    @classmethod
+    def of(cls, columns: dict[str, np.ndarray], people: np.ndarray, request: Request) -> Rows:
+        def value(expression: Expression) -> np.ndarray:
+            return value_of(0 if expression is None else expression, columns, len(people))
+
+        group = value(0)
+        for name in (request.group, request.strata):
+            if name is not None:
+                group = group * request.levels(["column", name]) + columns[name]
+        factors = [value(factor.value) for factor in request.factors]
+        outcome, event, offset = map(value, (request.outcome, request.event, request.offset))
+        return cls(columns, factors, people, outcome, event, offset, group.astype(int), value(0))
+
+    @classmethod
+    def join(cls, parts: Sequence[Rows]) -> Rows:
+        return parts[0] if len(parts) == 1 else _combined(np.concatenate, parts)
 
     def __len__(self) -> int:
         return len(self.people)
 
     def __getitem__(self, chosen: Any) -> Rows:
-        return Rows({name: v[chosen] for name, v in self.columns.items()}, self.people[chosen])
+        return _combined(lambda arrays: arrays[0][chosen], [self])
 
     def keep(self, kept: np.ndarray) -> Rows:
         return self if kept.all() else self[kept]
 
-    def value(self, expression: Expression) -> np.ndarray:
+    def product(self, product: Product) -> np.ndarray:
         cancellation.current().check()
-        return np.broadcast_to(evaluate(expression, self.columns), len(self))
+        result = np.ones(len(self))
+        for index, level in product:
+            factor = self.factors[index]
+            result *= factor if level is None else (factor == level) + 0 * factor  # Keeps NaN.
+        return result
 
-    def matrix(self, expressions: Sequence[Expression]) -> np.ndarray:
-        """A row for each expression."""
-        return np.array([self.value(e) for e in expressions]).reshape(len(expressions), len(self))
+    def matrix(self, products: Sequence[Product]) -> np.ndarray:
+        """A row for each product."""
+        return np.array(list(map(self.product, products))).reshape(len(products), len(self))
 
     def chunks(self, width: int) -> Iterator[Rows]:
-        """Parts of which a matrix of that many expressions is small."""
+        """Parts of which a matrix of that many products is small."""
         size = max(1024, _CHUNK_VALUES // max(1, width))
         return (self[start : start + size] for start in range(0, len(self), size))
 
-    def group_numbers(self, request: Request) -> np.ndarray:
-        return self.value(0 if request.group is None else ["column", request.group]).astype(int)
 
-    def by_group(self, request: Request) -> Iterator[Rows]:
-        numbers = self.group_numbers(request)
-        return (self.keep(numbers == number) for number in range(request.groups))
+def _combined(combine: Callable[[Sequence[np.ndarray]], np.ndarray], parts: Sequence[Rows]) -> Rows:
+    columns, factors, *others = zip(*(vars(part).values() for part in parts))
+    return Rows(
+        {name: combine([each[name] for each in columns]) for name in columns[0]},
+        list(map(combine, zip(*factors))),
+        *map(combine, others),
+    )
 
-    @classmethod
-    def join(cls, parts: Sequence[Rows]) -> Rows:
-        columns = {n: np.concatenate([p.columns[n] for p in parts]) for n in parts[0].columns}
-        return cls(columns, np.concatenate([part.people for part in parts]))
+
+def value_of(expression: Expression, columns: Mapping[str, np.ndarray], size: int) -> np.ndarray:
+    cancellation.current().check()
+    return np.broadcast_to(evaluate(expression, columns), size)
+
+
+def positions_by(numbers: np.ndarray) -> list[np.ndarray]:
+    """For each distinct number, in rising order: where it stands."""
+    order = np.argsort(numbers, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else []
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,28 +107,36 @@ class Selection:
 
     Attributes:
         rows: Those of the cohort that have every value that is needed.
-        cohort: The person of each row that `where` and the holdout let in.
-        shut_out: Those of the rows that `where` did not, and those that the holdout did not.
+        everyone: The person of each row of the table.
+        in_cohort: Which of those `where` and the holdout let in.
+        used: Which of them are in `rows`.
     """
 
     rows: Rows
-    cohort: np.ndarray
-    shut_out: tuple[np.ndarray, np.ndarray]
+    everyone: np.ndarray
+    in_cohort: np.ndarray
+    used: np.ndarray
 
 
 def select(table: pd.DataFrame, request: Request) -> Selection:
     columns = {name: _floats(table[name], kind) for name, kind in request.columns.items()}
-    everyone = Rows(columns, table.index.to_numpy(np.uint64))
-    wanted = everyone.value(1 if request.where is None else request.where) == 1
-    on_side = np.ones_like(wanted)
+    everyone = table.index.to_numpy(np.uint64)
+    in_cohort = value_of(1 if request.where is None else request.where, columns, len(table)) == 1
     if request.holdout is not None:
-        on_side = is_held_out(everyone.people, request.holdout, request.seed) == request.held_out
-    cohort = everyone.keep(wanted & on_side)
-    complete = np.ones(len(cohort), bool)
+        in_cohort &= is_held_out(everyone, request.holdout, request.seed) == request.held_out
+    used = in_cohort.copy()
     for name in request.needs:
-        complete &= ~np.isnan(cohort.columns[name])
-    shut_out = everyone.people[~wanted], everyone.people[wanted & ~on_side]
-    return Selection(cohort.keep(complete), cohort.people, shut_out)
+        used &= ~np.isnan(columns[name])
+    chosen = slice(None) if used.all() else used
+    rows = Rows.of({name: v[chosen] for name, v in columns.items()}, everyone[chosen], request)
+    if request.event is not None:
+        if not np.all((rows.event == 0) | (rows.event == 1)):
+            raise DataError(
+                'event must be 0 or 1 in every row. Write a condition, as "status == 2".'
+            )
+        if np.any(rows.outcome < 0):
+            raise DataError("A duration is negative. Leave such rows out with where=.")
+    return Selection(rows, everyone, in_cohort, used)
 
 
 def _floats(column: pd.Series, kind: Any) -> np.ndarray:

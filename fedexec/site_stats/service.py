@@ -12,38 +12,91 @@ import pandas as pd
 from fedexec._tff import tf
 from fedexec.data.site import Site
 from fedexec.errors import ArgumentError, FedexecError
+from fedexec.graphs.safety import reads
 from fedexec.graphs.site_calls import SiteServices
 from fedexec.site_stats import columns, distinct, glm, survival
 from fedexec.site_stats.request import FEATURES_SERVICE, STATISTIC_SERVICE, Request
 from fedexec.site_stats.rows import Rows, Selection, select
 
 MAX_RESULT = 2**25
-# Every answer begins with how many rows the cohort has, how many of them are complete, and
-# whether anybody has several of those.
-HEADER = 3
+REASONS = ("small_group", "stands_out", "near_answer", "many_terms")
+
+
+class Header(NamedTuple):
+    """How every answer begins. Each field is summed over the clients and the sites.
+
+    Attributes:
+        rows: How many the cohort has.
+        used: How many of those the answer rests on.
+        repeats: Whether anybody has several of them.
+        guarded: Whether the site has `min_people`. The rest is 0 unless it does.
+        least: Its `min_people`.
+        left_out: The site withheld fewer people than this, for the `REASONS` that follow.
+        uncounted: Whether `rows` is withheld, and only repeats `used`.
+        grouped: The square of `least`, if times or quartiles come from groups of people.
+        concentrated: Whether this Newton step is withheld, since a few people carry its weight.
+    """
+
+    rows: int = 0
+    used: int = 0
+    repeats: int = 0
+    guarded: int = 0
+    least: int = 0
+    left_out: int = 0
+    small_group: int = 0
+    stands_out: int = 0
+    near_answer: int = 0
+    many_terms: int = 0
+    uncounted: int = 0
+    grouped: int = 0
+    concentrated: int = 0
 
 
 class Step(NamedTuple):
+    """An answer has a `Header`, a result of this `shape`, and two rows of that many `marks`.
+
+    For each value or bin, these say whether a site withheld it, and bound the people it left out.
+    """
+
     function: Callable[[Rows, Request, np.ndarray], np.ndarray]
     parameters: int
     shape: tuple[int, ...]
+    marks: int = 0
+
+    @property
+    def size(self) -> int:
+        return len(Header._fields) + math.prod(self.shape) + 2 * self.marks
+
+    def run(self, rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):  # A Newton step may overshoot, and is then taken back.
+            return self.function(rows, request, parameters).reshape(self.shape)
+
+    def pack(self, header: Header, result: np.ndarray, marks: np.ndarray | None) -> np.ndarray:
+        marks = np.zeros((2, self.marks)) if marks is None else marks
+        return np.concatenate([header, result.ravel(), marks.ravel()], dtype=float)
+
+    def unpack(self, total: np.ndarray) -> tuple[Header, np.ndarray, np.ndarray]:
+        header, result, marks = np.split(total, [len(Header._fields), self.size - 2 * self.marks])
+        return Header(*map(int, header)), result.reshape(self.shape), marks.reshape(2, self.marks)
 
 
 def step_of(request: Request) -> Step:
     """Raises `ArgumentError` if its result would be too large."""
     groups, terms, length = request.groups, len(request.values), request.length
+    shown = groups if request.group else 1  # A model is centred over all its strata.
     moments = 2 + terms + terms * (terms + 1) // 2
-    targets = (groups, terms, columns.TARGETS)
+    targets, table = (groups, terms, columns.TARGETS), (distinct.HASHES, length, distinct.FIELDS)
     step = {
-        "sums": Step(columns.sums, groups * terms, (groups, terms, 3)),
+        "sums": Step(columns.sums, shown * terms, (shown, terms, 3), terms),
         "ranks": Step(columns.ranks, 2 * math.prod(targets), (*targets, columns.PARTS + 1)),
-        "bins": Step(columns.bins, length + 1, (length,)),
-        "distinct": Step(distinct.tables, 0, (terms, distinct.HASHES, length, distinct.FIELDS)),
+        "bins": Step(columns.bins, length + 1, (length,), length),
+        "distinct": Step(distinct.levels, 0, (sum(f.category for f in request.factors), *table)),
+        "event_times": Step(distinct.event_times, 0, (1, *table)),
         "glm": Step(glm.newton_sums, 1 + 2 * terms, (1 + terms + terms**2,)),
         "at_times": Step(survival.counts, length, (groups, length, 2)),
-        "intervals": Step(survival.intervals, length, (groups, length, 3)),
         "risk_sets": Step(survival.risk_sets, 2 * terms + length, (groups, length, 2, moments)),
         "own_cox": Step(survival.own_cox, 2 * terms, (1 + terms + 2 * terms**2,)),
+        "own_log_rank": Step(survival.own_log_rank, 0, (1 + groups, groups)),
     }[request.step]
     if (size := math.prod(step.shape)) > MAX_RESULT:
         advice = ', or strata="client"' * (request.statistic == "cox")
@@ -54,25 +107,30 @@ def step_of(request: Request) -> Step:
     return step
 
 
-def summarise(selection: Selection, request: Request, parameters: np.ndarray) -> np.ndarray:
-    step = step_of(request)
+def _summary(selection: Selection, request: Request, parameters: np.ndarray) -> np.ndarray:
+    step, rows = step_of(request), selection.rows
     if parameters.shape != (step.parameters,) or np.isnan(parameters).any():
         raise ArgumentError(f"This step of {request.statistic} takes {step.parameters} numbers.")
-    with np.errstate(all="ignore"):  # A Newton step may overshoot, and is then taken back.
-        result = step.function(selection.rows, request, parameters)
-    people = selection.rows.people
-    header = [len(selection.cohort), len(people), len(pd.unique(people)) < len(people)]
-    return np.concatenate([header, result.ravel()], dtype=float)
+    if reads.current_observer().answers is not None:
+        return np.zeros(step.size)  # The guard answers for all the clients, from whom it lets in.
+    header = Header(selection.in_cohort.sum(), len(rows), len(pd.unique(rows.people)) < len(rows))
+    return step.pack(header, step.run(rows, request, parameters), None)
 
 
 class Answer(list):
     """A site call's tensors, and what they were made from, for the site's rules to look at."""
 
     def __init__(
-        self, arrays: Iterable[np.ndarray], client_id: str, taken: Selection, given: np.ndarray
+        self,
+        arrays: Iterable[np.ndarray],
+        client_id: str,
+        request: Request,
+        selection: Selection,
+        parameters: np.ndarray,
     ) -> None:
         super().__init__(map(tf.constant, arrays))
-        self.client_id, self.selection, self.parameters = client_id, taken, given
+        self.client_id, self.request = client_id, request
+        self.selection, self.parameters = selection, parameters
 
 
 def services(site: Site) -> SiteServices:
@@ -88,11 +146,11 @@ def services(site: Site) -> SiteServices:
             if service == FEATURES_SERVICE:
                 arrays = _examples(selection, request, parameters)
             else:
-                arrays = [summarise(selection, request, parameters)]
+                arrays = [_summary(selection, request, parameters)]
         except FedexecError as error:
             error.client_id = client_id
             raise
-        return Answer(arrays, client_id, selection, parameters)
+        return Answer(arrays, client_id, request, selection, parameters)
 
     return {
         STATISTIC_SERVICE: lambda *arguments: serve(STATISTIC_SERVICE, *arguments),
@@ -111,4 +169,4 @@ def _examples(selection: Selection, request: Request, parameters: np.ndarray) ->
         raise ArgumentError("Features need a label, and a centre and a scale each.")
     rows = selection.rows
     x = standardised(rows.matrix(request.values), *np.split(parameters, 2))
-    return [x, np.array(rows.value(request.outcome), np.float32)]
+    return [x, np.array(rows.outcome, np.float32)]

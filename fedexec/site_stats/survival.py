@@ -6,67 +6,62 @@ in the event.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from fedexec.errors import DataError
 from fedexec.site_stats.request import Request
-from fedexec.site_stats.rows import Rows, check_rising
+from fedexec.site_stats.rows import Rows, check_rising, positions_by
 
 
-def events_of(rows: Rows, request: Request) -> np.ndarray:
-    events = rows.value(request.event)
-    if not np.all((events == 0) | (events == 1)):
-        raise DataError('event must be 0 or 1 in every row. Write a condition, as "status == 2".')
-    if np.any(rows.value(request.outcome) < 0):
-        raise DataError("A duration is negative. Leave such rows out with where=.")
-    return events == 1
-
-
-def cell_numbers(rows: Rows, request: Request, times: np.ndarray) -> np.ndarray:
+def _cell_numbers(rows: Rows, groups: np.ndarray | int, times: np.ndarray) -> np.ndarray:
     """Into an array of groups by times by (censored, event). -1 for a row that is never at risk."""
     check_rising(times)
-    durations, events = rows.value(request.outcome), events_of(rows, request)
-    if request.step == "intervals":
-        last = np.searchsorted(times[:-1], durations)
-        events = events & (durations <= times[-1])
-    else:
-        last = np.searchsorted(times, durations, "right") - 1
-        if np.any(times[last[events]] != durations[events]):
-            raise DataError("The data changed while the statistic was computed. Run it again.")
-    return np.where(last < 0, -1, (rows.group_numbers(request) * len(times) + last) * 2 + events)
+    events, last = rows.event == 1, np.searchsorted(times, rows.outcome, "right") - 1
+    if np.any(times[last[events]] != rows.outcome[events]):
+        raise DataError("The data changed while the statistic was computed. Run it again.")
+    return np.where(last < 0, -1, (groups * len(times) + last) * 2 + events)
 
 
 def counts(rows: Rows, request: Request, times: np.ndarray) -> np.ndarray:
-    cells = cell_numbers(rows, request, times)
-    return np.bincount(cells + 1, minlength=1 + request.groups * len(times) * 2)[1:]
+    cells = _cell_numbers(rows, rows.group, times)
+    found = np.bincount(cells + 1, minlength=1 + request.groups * len(times) * 2)[1:]
+    return found.reshape(request.groups, len(times), 2)
 
 
-def intervals(rows: Rows, request: Request, times: np.ndarray, least: int = 1) -> np.ndarray:
-    """By group and interval: the censorings, the events, and the parts of it that went unseen.
+def log_rank_sums(cells: np.ndarray) -> np.ndarray:
+    """From one stratum's `counts`: each group's surplus of events, and then their covariance."""
+    exposed, events = at_risk(cells.transpose(1, 2, 0)).T, cells[..., 1]
+    everyone, all_events = exposed.sum(0), events.sum(0)
+    shares = exposed / np.maximum(everyone, 1)
+    weighted = shares * all_events * (everyone - all_events) / np.maximum(everyone - 1, 1)
+    covariance = np.diag(weighted.sum(1)) - weighted @ shares.T
+    return np.vstack([(events - shares * all_events).sum(1), covariance])
 
-    Where fewer than `least` people were censored before its end, they count as seen throughout.
-    """
-    cells, size = cell_numbers(rows, request, times), request.groups * len(times)
-    places = cells // 2
-    ends, starts = (edges[places % len(times)] for edges in (times, np.append(0, times[:-1])))
-    durations = rows.value(request.outcome)
-    early = (cells % 2 == 0) & (durations < ends) & np.isfinite(ends)
-    parts = (ends - durations)[early] / (ends - np.maximum(starts, 0))[early]
-    unseen = np.bincount(places[early], parts, size)
-    people = pd.Series(rows.people[early]).groupby(places[early]).nunique()
-    kept = np.isin(np.arange(size), people.index[people >= least])
-    return np.column_stack([np.bincount(cells, minlength=2 * size).reshape(-1, 2), unseen * kept])
+
+def own_log_rank(rows: Rows, request: Request, _: np.ndarray) -> np.ndarray:
+    """With each client as a stratum."""
+    total = np.zeros((1 + request.groups, request.groups))
+    for stratum, times in _strata(rows, rows.client):
+        total += log_rank_sums(counts(stratum, request, times))
+    return total
+
+
+def _strata(rows: Rows, numbers: np.ndarray) -> Iterator[tuple[Rows, np.ndarray]]:
+    """Those that have events, and the times of these."""
+    for stratum in map(rows.__getitem__, positions_by(numbers)):
+        if len(times := np.unique(stratum.outcome[stratum.event == 1])):
+            yield stratum, times
 
 
 def risk_sets(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
     """For each cell: its count, and sums of risk, risk * x and the upper half of risk * x x'."""
-    terms = len(request.values)
+    terms = len(request.design)
     centres, coefficients, times = np.split(parameters, [terms, 2 * terms])
-    cells, size = cell_numbers(rows, request, times) + 1, 1 + request.groups * len(times) * 2
-    x = rows.matrix(request.values) - centres[:, None]
+    cells, size = _cell_numbers(rows, rows.group, times) + 1, 1 + request.groups * len(times) * 2
+    x = rows.matrix(request.design) - centres[:, None]
     risks = np.exp(coefficients @ x)
     weighted = x * risks
     sums = [np.bincount(cells, weights, size) for weights in (None, risks, *weighted)]
@@ -105,17 +100,20 @@ def efron(cells: np.ndarray) -> Efron:
 
 
 def own_cox(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
-    """With the client as a stratum: the likelihood, its gradient, and the information's halves."""
+    """The likelihood, its gradient and the information's halves, from strata that are all here."""
     centres, coefficients = np.split(parameters, 2)
-    times = np.unique(rows.value(request.outcome)[events_of(rows, request)])
-    if not len(times):
-        return np.zeros(1 + len(centres) + 2 * len(centres) ** 2)
-    cells = cell_numbers(rows, request, times)
-    x = rows.keep(cells >= 0).matrix(request.values) - centres[:, None]
-    cells = cells[cells >= 0]
+    total = np.zeros(1 + len(centres) + 2 * len(centres) ** 2)
+    for stratum, times in _strata(rows, rows.client * request.groups + rows.group):
+        cells = _cell_numbers(stratum, 0, times)
+        x = stratum.keep(cells >= 0).matrix(request.design) - centres[:, None]
+        total += _cox_sums(x, cells[cells >= 0], len(times), coefficients)
+    return total
+
+
+def _cox_sums(x: np.ndarray, cells: np.ndarray, times: int, coefficients: np.ndarray) -> np.ndarray:
     risks, events = np.exp(coefficients @ x), cells % 2
-    sums = [np.bincount(cells, weights, 2 * len(times)) for weights in (None, risks, *x * risks)]
-    taken = efron(np.array(sums).T.reshape(len(times), 2, -1))
+    sums = [np.bincount(cells, weights, 2 * times) for weights in (None, risks, *x * risks)]
+    taken = efron(np.array(sums).T.reshape(times, 2, -1))
     shares = np.cumsum(taken.shares[0])[cells // 2] - events * taken.shares[1][cells // 2]
     total, second = x @ events, (x * risks * shares) @ x.T
     likelihood = coefficients @ total - taken.log_risk

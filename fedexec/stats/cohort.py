@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -23,7 +24,8 @@ class Cohort:
     """Some clients' rows, which stay where they are.
 
     Its methods block, and run on the current federation. They leave out the rows that lack a value
-    which they need. Wherever one takes a number's column, an expression will do.
+    which they need. Wherever one takes a number's column, an expression will do. A result shows
+    below itself what a site with `min_people` withheld or grouped.
 
     Args:
         clients: Their IDs.
@@ -58,11 +60,20 @@ class Cohort:
         if where is not None:
             self._where = parsing.as_condition(parsing.parse(where, self._kinds, "where"), "where")
 
+    def subset(self, where: str) -> Cohort:
+        """The rows that also meet a condition. An approval of this cohort covers them."""
+        more = parsing.as_condition(parsing.parse(where, self._kinds, "where"), "where")
+        narrower = copy.copy(self)
+        narrower._where_text, narrower._where = where, more
+        if self._where is not None:
+            narrower._where_text = f"({self._where_text}) and ({where})"
+            narrower._where = ["and", self._where, more]
+        return narrower
+
     def describe(self, by: str | None = None) -> pd.DataFrame:
         """A row for each column, and one such as `sex=female` for each level, with its share.
 
-        Quartiles are within 4e-12 standard deviations of pandas'. A site with `min_people` first
-        replaces each run of that many people's sorted values by its mean.
+        Quartiles are within 4e-12 standard deviations of pandas', unless a site groups values.
 
         Args:
             by: A category or "client", which adds an outer level to the columns.
@@ -91,7 +102,8 @@ class Cohort:
         Args:
             formula: A right-hand side, such as "age + sex".
             strata: A category or "client", each of whose levels has a baseline hazard of its own.
-                Except with "client", the sites share sums for each time of an event.
+                Except with "client", the sites share sums for each time of an event. A site with
+                `min_people` shares none, and has a baseline of its own.
         """
         return fit_cox(self._query("cox"), formula, *self._follow_up(duration, event), strata)
 
@@ -107,15 +119,22 @@ class Cohort:
 
         Args:
             by: A category or "client", which adds an outer level to the index.
-            times: Makes a life table of the intervals that end at these. Someone who is censored
-                in one is at risk for the part of it that they were followed.
+            times: Where to read the curve. `events` are then those since the time before.
         """
         query = self._query("kaplan_meier")
         return survival.kaplan_meier(query, *self._follow_up(duration, event), by, times)
 
-    def log_rank(self, duration: str, event: str, *, by: str) -> survival.LogRank:
-        """Tests whether the levels of a category, or the clients, differ in survival."""
-        return survival.log_rank(self._query("log_rank"), *self._follow_up(duration, event), by)
+    def log_rank(
+        self, duration: str, event: str, *, by: str, strata: str | None = None
+    ) -> survival.LogRank:
+        """Tests whether the levels of a category, or the clients, differ in survival.
+
+        Args:
+            strata: A category or "client", within whose levels people are compared. With "client"
+                no time leaves a site, and the test is exact under `min_people` too.
+        """
+        query = self._query("log_rank")
+        return survival.log_rank(query, *self._follow_up(duration, event), by, strata)
 
     def features(
         self, x: Sequence[str], y: str, *, holdout: float = 0.2, seed: int = 0

@@ -12,9 +12,10 @@ from fedexec._tff import tf, tff
 from fedexec.data.request import Share
 from fedexec.errors import ArgumentError
 from fedexec.graphs.site_calls import site_call
+from fedexec.policy.rules import refusal
 from fedexec.site_stats.expressions import columns_in
-from fedexec.site_stats.request import FEATURES_SERVICE
-from fedexec.site_stats.rows import Rows
+from fedexec.site_stats.request import FEATURES_SERVICE, Factor
+from fedexec.site_stats.rows import value_of
 from fedexec.site_stats.service import standardised
 from fedexec.stats import parsing
 from fedexec.stats.columns import Kind
@@ -42,11 +43,12 @@ class Features:
         sides = _Sides(holdout=holdout, seed=seed)
         label = parsing.parse(y, query.kinds, "y")
         self.names: list[str] = []
-        self._values, scaled = [], []
+        self._values, scaled, factors = [], [], []
         for text in x:
             tree, kind = parsing.parse(text, query.kinds, "x")
             if tree == label.tree:
                 raise ArgumentError(f"x has {text}, which is y. Leave it out of x.")
+            factors.append(Factor(value=tree, category=isinstance(kind, list)))
             if isinstance(kind, list):
                 self.names += [f"{text}={level}" for level in kind]
                 self._values += [["==", tree, position] for position in range(len(kind))]
@@ -55,20 +57,24 @@ class Features:
                 self.names.append(text)
                 self._values.append(tree)
         self._kinds = {name: query.kinds[name] for name in columns_in(self._values)}
-        query = query.needing(label.tree, **dict(sides))
-        count, mean, squares = (
-            a[0, 1:] for a in query.moments([1, *(self._values[i] for i in scaled)])
-        )
+        query = query.needing(label.tree, factors=factors, **dict(sides))
+        count, mean, squares = (a[0, scaled] for a in query.moments(query.means()))
+        if rare := [name for name, hidden in zip(self.names, query.marks[0]) if hidden]:
+            raise refusal(
+                "min_people",
+                f"one of {', '.join(rare)} has only a few people at a site, and a model's update "
+                "would show theirs. Leave that column out of x, or those people out with where=",
+            )
         if not count.all():
             raise ArgumentError(f"No training row has {self.names[scaled[count.argmin()]]}.")
-        deviation = np.sqrt(squares / query.counts[1])  # Of the column once it is filled in.
+        deviation = np.sqrt(squares / query.header.used)  # Of the column once it is filled in.
         self._centres, self._scales = np.zeros(len(self.names)), np.ones(len(self.names))
         self._centres[scaled] = mean
         self._scales[scaled] = np.where(deviation > 1e-14 * np.abs(mean), deviation, 1)
         self.train, self.test = (self._side(query, label, held_out) for held_out in (False, True))
 
     def _side(self, query: Query, label: parsing.Value, held_out: bool) -> tff.Computation:
-        request = query.request("sums", values=self._values, outcome=label.tree, held_out=held_out)
+        request = query.request("sums", outcome=label.tree, held_out=held_out)
         inputs = [request.to_json(), np.concatenate([self._centres, self._scales])]
 
         @tff.tensorflow.computation(np.str_)
@@ -85,7 +91,7 @@ class Features:
         if not isinstance(frame, pd.DataFrame) or not set(self._kinds) <= set(frame.columns):
             raise ArgumentError(f"transform takes a data frame with {', '.join(self._kinds)}.")
         columns = {name: _floats(frame[name], name, kind) for name, kind in self._kinds.items()}
-        values = Rows(columns, np.zeros(len(frame))).matrix(self._values)
+        values = np.array([value_of(tree, columns, len(frame)) for tree in self._values])
         return standardised(values, self._centres, self._scales)
 
     def __repr__(self) -> str:

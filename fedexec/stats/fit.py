@@ -11,6 +11,8 @@ import pandas as pd
 from scipy import stats
 
 from fedexec.errors import ArgumentError
+from fedexec.site_stats.service import Header
+from fedexec.stats.notes import NotedFrame, as_html, as_text, noted, people_withheld
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,6 +27,7 @@ class Fit:
         pvalues: Two-sided, from the normal distribution.
         llf: The log-likelihood, which for Cox's model is the partial one.
         nobs: How many rows it was fitted to.
+        notes: What the sites withheld, in sentences. Each table and plot of the fit shows them.
     """
 
     def __init__(
@@ -34,21 +37,27 @@ class Fit:
         coefficients: np.ndarray,
         covariance: np.ndarray,
         likelihood: float,
-        counts: Sequence[int],
+        header: Header,
         ratio: str | None,
+        notes: Sequence[str] = (),
     ) -> None:
-        self.params = pd.Series(coefficients, names)
-        self.bse = pd.Series(np.sqrt(np.diag(covariance)), names)
-        self.pvalues = pd.Series(2 * stats.norm.sf((self.params / self.bse).abs()), names)
-        self.llf, self.nobs = float(likelihood), counts[1]
-        self._title, self._left_out, self._ratio = title, counts[0] - counts[1], ratio
+        self.notes = [*people_withheld(header), *notes]
+        errors = np.sqrt(np.diag(covariance))
+        pvalues = 2 * stats.norm.sf((pd.Series(coefficients) / errors).abs())
+        self.params, self.bse, self.pvalues = (
+            noted(pd.Series(values, names), self.notes)
+            for values in (coefficients, errors, pvalues)
+        )
+        self.llf, self.nobs = float(likelihood), header.used
+        self._title, self._ratio = title, ratio
+        self._left_out = f"{'at least ' * bool(header.uncounted)}{header.rows - header.used}"
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """The lower ends in column 0, and the upper ones in column 1."""
         if not 0 < alpha < 1:
             raise ArgumentError(f"alpha must be between 0 and 1, not {alpha!r}.")
         reach = stats.norm.isf(alpha / 2) * self.bse
-        return pd.DataFrame({0: self.params - reach, 1: self.params + reach})
+        return noted(pd.DataFrame({0: self.params - reach, 1: self.params + reach}), self.notes)
 
     def summary(self) -> Summary:
         """A data frame with a row for each term, shown under the number of rows that were used."""
@@ -60,6 +69,7 @@ class Fit:
             f"{self._title}\n{self.nobs} rows used, {self._left_out} left out for missing values. "
             f"Log-likelihood {self.llf:.3f}"
         )
+        summary.attrs["notes"] = self.notes
         return summary
 
     def plot(self, ax: Axes | None = None) -> Axes:
@@ -75,15 +85,17 @@ class Fit:
         return self.summary()._repr_html_()
 
 
-class Summary(pd.DataFrame):
+class Summary(NotedFrame):
     """A data frame that shows its heading."""
 
     def __repr__(self) -> str:
-        return f"{self.attrs.get('heading', '')}\n{self.to_string(float_format=_number)}"
+        table = self.to_string(float_format=_number) + as_text(self.attrs.get("notes", ()))
+        return f"{self.attrs.get('heading', '')}\n{table}"
 
     def _repr_html_(self) -> str:
         heading = html.escape(self.attrs.get("heading", "")).replace("\n", "<br>")
-        return f"<p>{heading}</p>{self.to_html(float_format=_number)}"
+        table = self.to_html(float_format=_number) + as_html(self.attrs.get("notes", ()))
+        return f"<p>{heading}</p>{table}"
 
 
 def _number(value: float) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import functools
 import itertools
 import math
 from collections.abc import Mapping
@@ -16,9 +15,10 @@ from patsy.parse_formula import parse_formula
 
 from fedexec.errors import ArgumentError, DataError
 from fedexec.site_stats.expressions import Expression
-from fedexec.site_stats.request import MAX_LEVELS, MAX_TERMS
+from fedexec.site_stats.request import MAX_LEVELS, MAX_TERMS, Factor, Product
 from fedexec.stats import parsing
 from fedexec.stats.columns import Kind
+from fedexec.stats.notes import people_withheld
 from fedexec.stats.query import Query
 
 INTERCEPT = "Intercept"
@@ -38,7 +38,8 @@ class Formula:
     Attributes:
         response: Its left side, or None.
         offset: The sum of its offsets.
-        parts: Every expression in it.
+        factors: What its right side is made of.
+        terms: Each as the positions of its factors.
     """
 
     def __init__(self, text: Any, kinds: Mapping[str, Kind]) -> None:
@@ -63,10 +64,20 @@ class Formula:
                 self._factors.update({code: _factor(node, kinds) for code, node in nodes.items()})
         if INTERCEPT in self._factors:
             raise ArgumentError(f'Write the column {INTERCEPT} as Q("{INTERCEPT}").')
-        self.parts = [self.offset, *(factor.tree for factor in self._factors.values())]
+        self.factors = [
+            Factor(value=factor.tree, category=factor.is_categorical)
+            for factor in self._factors.values()
+        ]
+        self._places = {code: place for place, code in enumerate(self._factors)}
+        self.terms = [[self._places[code] for code in term] for term in self._terms]
 
-    def terms(self, query: Query, *, force_intercept: bool = False) -> dict[str, Expression]:
-        """By name. A level that no complete row has gets no term, as in the pooled table."""
+    def query(self, query: Query, *needed: Expression, **fixed: Any) -> Query:
+        """For a model with this right side."""
+        needed = (*needed, self.offset, *(factor.value for factor in self.factors))
+        return query.needing(*needed, factors=self.factors, terms=self.terms, **fixed)
+
+    def design(self, query: Query, *, force_intercept: bool = False) -> dict[str, Product]:
+        """By name. A level that no complete row has gets no column, as in the pooled table."""
         levels = self._levels(query)
         wanted = [[], *filter(None, self._terms)] if force_intercept else self._terms
         # No contrast has more columns than these, and patsy would make them all.
@@ -78,8 +89,8 @@ class Formula:
         (design,) = patsy.design_matrix_builders(
             [lookups], lambda: [made_up], patsy.EvalEnvironment([])
         )
-        trees = [
-            functools.reduce(lambda left, right: ["*", left, right], product or [1])
+        products = [
+            list(product)
             for subterms in design.term_codings.values()
             for subterm in subterms
             # The first factor's levels change fastest.
@@ -87,16 +98,17 @@ class Formula:
                 *(self._columns(f, subterm, levels) for f in reversed(subterm.factors))
             )
         ]
-        return dict(zip(design.column_names, trees))
+        return dict(zip(design.column_names, products))
 
     def _levels(self, query: Query) -> dict[str, dict[Any, float]]:
         """For each categorical factor, from the name of a level to its value at the sites."""
         factors = {code: f for code, f in self._factors.items() if f.is_categorical}
-        found = query.distinct([f.tree for f in factors.values()], event=None) if factors else []
+        found = query.distinct("distinct") if factors else []
         levels = {}
         for (code, factor), values in zip(factors.items(), found):
             if len(values) == 1:
-                raise DataError(f"{code} has only one level in the cohort. Leave it out.")
+                said = " ".join(["Leave it out.", *people_withheld(query.header)])
+                raise DataError(f"{code} has only one level in the cohort. {said}")
             if len(values) > MAX_LEVELS:
                 raise DataError(f"{code} has over {MAX_LEVELS} levels. Use it as a number.")
             levels[code] = {_level(factor.kind, value): value for value in values.tolist()}
@@ -111,12 +123,12 @@ class Formula:
         texts = list(map(str, names))
         return C(texts[:1], patsy.Treatment(position), levels=texts)
 
-    def _columns(self, factor: Any, subterm: Any, levels: Mapping[str, dict]) -> list[Expression]:
-        tree = self._factors[factor.name()].tree
+    def _columns(self, factor: Any, subterm: Any, levels: Mapping[str, dict]) -> Product:
+        place = self._places[factor.name()]
         if factor not in subterm.contrast_matrices:
-            return [tree]
+            return [(place, None)]
         values = list(levels[factor.name()].values())
-        return [["==", tree, values[i]] for i in subterm.contrast_matrices[factor].matrix.argmax(0)]
+        return [(place, values[i]) for i in subterm.contrast_matrices[factor].matrix.argmax(0)]
 
 
 def _parse(text: Any) -> patsy.ModelDesc:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedexec.errors import ArgumentError, ComputationError, DataError
+from fedexec.policy.rules import refusal
 from fedexec.site_stats.expressions import Expression
 from fedexec.site_stats.request import FAMILIES
 from fedexec.site_stats.survival import at_risk, efron
@@ -18,6 +19,11 @@ from fedexec.stats.query import Query
 _RATIOS = {"binomial": "odds ratio", "poisson": "rate ratio"}
 NO_EVENTS = "The cohort has no events."
 MAX_STEPS = 60
+_MOST_WITHHELD = 15
+_BY_SITE = (
+    "A site with min_people shares no times, so it has a baseline hazard of its own. So has each "
+    "client of any other site."
+)
 # The square of the step that is left, in standard errors.
 _SETTLED = 1e-14
 # The share of a term's variance that the terms before it must leave unexplained.
@@ -32,21 +38,22 @@ def fit_glm(query: Query, text: Any, family: Any) -> Fit:
     formula = Formula(text, query.kinds)
     if formula.response is None:
         raise ArgumentError('The formula needs a response, as in "ill ~ age + sex".')
-    query = query.needing(formula.response, *formula.parts)
-    terms = formula.terms(query)
-    names, values, size = list(terms), list(terms.values()), len(terms)
+    fields = {"outcome": formula.response, "offset": formula.offset, "family": family}
+    query = formula.query(query, formula.response, **fields)
+    terms = formula.design(query)
+    names, design, size = list(terms), list(terms.values()), len(terms)
     # The intercept, which comes first, makes up for the centring of the others.
     centres = np.zeros(size)
     if names[0] == INTERCEPT:
-        centres[1:] = query.means(values)[0, 1:]
-    fields = {"outcome": formula.response, "offset": formula.offset, "family": family}
+        centres[1:] = query.means(design=design)[0, 1:]
 
     def at(coefficients: np.ndarray, is_start: bool = False) -> _Point:
-        sums = query.ask("glm", [is_start, *centres, *coefficients], values=values, **fields)
-        return _Point(sums[0], sums[1 : 1 + size], sums[1 + size :].reshape(size, size))
+        sums = query.ask("glm", [is_start, *centres, *coefficients], design=design)
+        information = sums[1 + size :].reshape(size, size)
+        return _Point(sums[0], sums[1 : 1 + size], information, query.header.concentrated > 0)
 
     guess = at(np.zeros(size), is_start=True)
-    rows = query.counts[1]
+    rows = query.header.used
     if rows <= size:
         raise DataError(f"{size} terms need more than the cohort's {rows} complete rows.")
     refuse_collinear(guess.information, np.diag(guess.information), names)
@@ -65,7 +72,7 @@ def fit_glm(query: Query, text: Any, family: Any) -> Fit:
     covariance = scale * uncentre @ _inverse(point.information) @ uncentre.T
     title = f"{family.capitalize()} model {text}"
     return Fit(
-        title, names, uncentre @ found, covariance, likelihood, query.counts, _RATIOS.get(family)
+        title, names, uncentre @ found, covariance, likelihood, query.header, _RATIOS.get(family)
     )
 
 
@@ -75,30 +82,33 @@ def fit_cox(
     formula = Formula(text, query.kinds)
     if formula.response is not None or formula.offset != 0:
         raise ArgumentError('cox takes only a right-hand side, without offset, as in "age + sex".')
-    group = None if strata == "client" else strata
-    if group is not None:
-        query.levels(group, "strata")
-    needed = [duration, event, *formula.parts, *([["column", group]] if group else [])]
-    query = query.needing(*needed, outcome=duration, event=event)
+    by_client = strata == "client"
+    category = None if by_client else strata
+    if category is not None:
+        query.levels(category, "strata")
+    fields = {"outcome": duration, "event": event, "strata": category, "by_client": by_client}
+    query = formula.query(query, duration, event, **fields)
     # The baseline hazard stands for an intercept, so a category loses its first level.
-    _, *terms = formula.terms(query, force_intercept=True).items()
+    _, *terms = formula.design(query, force_intercept=True).items()
     if not terms:
         raise ArgumentError("cox needs at least one term.")
-    names, values, size = [name for name, _ in terms], [value for _, value in terms], len(terms)
-    *centres, events = query.means([*values, event])[0]
-    if not events:
+    names, design, size = [name for name, _ in terms], [value for _, value in terms], len(terms)
+    (centres,) = query.means(design=design)
+    # One baseline for several sites takes sums for each time, which show single people.
+    within_sites = by_client or query.header.guarded > 0
+    times = np.empty(0) if within_sites else query.distinct("event_times")[0]
+    if not within_sites and not len(times):
         raise DataError(NO_EVENTS)
-    times = np.empty(0) if strata == "client" else query.distinct([duration])[0]
     event_sums = None
 
     def halves(coefficients: np.ndarray) -> tuple[Any, ...]:
         """The likelihood, its gradient, and two matrices whose difference is the information."""
         nonlocal event_sums
-        if strata == "client":
-            sums = query.ask("own_cox", [*centres, *coefficients], values=values)
+        if within_sites:
+            sums = query.ask("own_cox", [*centres, *coefficients], design=design)
             return (sums[0], sums[1 : 1 + size], *sums[1 + size :].reshape(2, size, size))
         parameters = [*centres, *coefficients, *times]
-        cells = query.ask("risk_sets", parameters, values=values, group=group, length=len(times))
+        cells = query.ask("risk_sets", parameters, design=design, length=len(times))
         if event_sums is None:  # The first coefficients are 0, so every risk is 1.
             event_sums = cells[:, :, 1, 2 : 2 + size].sum((0, 1))
         log_risk, mean, second, outer = map(sum, zip(*(_stratum(each, size) for each in cells)))
@@ -107,15 +117,22 @@ def fit_cox(
     def at(coefficients: np.ndarray) -> _Point:
         with np.errstate(all="ignore"):
             likelihood, gradient, second, outer = halves(coefficients)
-            return _Point(likelihood, gradient, second - outer)
+            return _Point(likelihood, gradient, second - outer, query.header.concentrated > 0)
 
     likelihood, gradient, second, outer = halves(np.zeros(size))
+    if not second.any():
+        raise DataError(NO_EVENTS)
     first = _Point(likelihood, gradient, second - outer)
     refuse_collinear(first.information, np.diag(second), names)
     found, point = _maximise(at, np.zeros(size), first, first.information, names)
-    title = f"Cox model {text}" + (f", stratified by {strata}" if strata else "")
+    layers, notes = [strata] if strata else [], []
+    if within_sites and not by_client:
+        layers, notes = [*layers, "site"], [_BY_SITE]
+    title = f"Cox model {text}" + (f", stratified by {' and '.join(layers)}" if layers else "")
     covariance = _inverse(point.information)
-    return Fit(title, names, found, covariance, point.likelihood, query.counts, "hazard ratio")
+    return Fit(
+        title, names, found, covariance, point.likelihood, query.header, "hazard ratio", notes
+    )
 
 
 def _stratum(cells: np.ndarray, size: int) -> tuple[Any, ...]:
@@ -131,6 +148,7 @@ class _Point(NamedTuple):
     likelihood: float
     gradient: np.ndarray
     information: np.ndarray
+    is_withheld: bool = False
 
     def step(self) -> np.ndarray:
         return _inverse(self.information) @ self.gradient
@@ -170,7 +188,8 @@ def _maximise(
     names: Sequence[str],
 ) -> tuple[np.ndarray, _Point]:
     """`point` is `at(start)`, and `usual` the information where no row is certain."""
-    best, step = start, point.step() if _is_finite(point) else None
+    best, step = start, point.step() if _is_usable(point) else None
+    withheld = int(point.is_withheld)
     for _ in range(MAX_STEPS):
         if step is None:
             break
@@ -187,15 +206,23 @@ def _maximise(
             return best + step, point
         tried = at(best + step)
         slack = 1e-9 * (1 + abs(point.likelihood))
-        if _is_finite(tried) and tried.likelihood >= point.likelihood - slack:
+        if _is_usable(tried) and tried.likelihood >= point.likelihood - slack:
             best, point, step = best + step, tried, tried.step()
         else:
             step = step / 2
+            if (withheld := withheld + tried.is_withheld) > _MOST_WITHHELD:
+                break
+    if withheld:
+        raise refusal(
+            "min_people",
+            "the model's weight comes to rest on a few people, as when a term has outliers or "
+            "predicts the outcome almost perfectly. Leave that term out, or take its logarithm",
+        )
     raise ComputationError(
         f"The model did not converge in {MAX_STEPS} steps. Look for outliers and nearly collinear "
         "terms, or use fewer terms."
     )
 
 
-def _is_finite(point: _Point) -> bool:
-    return all(np.isfinite(part).all() for part in point)
+def _is_usable(point: _Point) -> bool:
+    return not point.is_withheld and all(np.isfinite(part).all() for part in point)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import importlib.util
 import itertools
+import textwrap
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,6 +20,8 @@ if importlib.util.find_spec("matplotlib") is None:
     )
 from matplotlib import pyplot, ticker
 from matplotlib.axes import Axes
+
+_BELOW: dict[str, Any] = {"textcoords": "offset points", "ha": "center", "va": "top", "size": 7}
 
 
 def plot_survival(curves: pd.DataFrame, axes: Axes | None) -> Axes:
@@ -36,8 +40,7 @@ def plot_survival(curves: pd.DataFrame, axes: Axes | None) -> Axes:
         labels, title = [_as_text(label) for label, _ in groups], _as_text(curves.index.names[0])
         axes.legend(axes.lines[-len(groups) :], labels, title=title, frameon=False)
     axes.set(xlabel="Time", ylabel="Survival", xlim=(0, None), ylim=(0, 1.02))
-    axes.spines[["top", "right"]].set_visible(False)
-    return axes
+    return _finished(axes, curves)
 
 
 def plot_intervals(
@@ -46,7 +49,7 @@ def plot_intervals(
     table = intervals.assign(value=coefficients)
     table = table.drop(INTERCEPT, errors="ignore") if len(table) > 1 else table
     table = np.exp(table) if ratio else table
-    size = (5.5, 1 + 0.3 * len(table))
+    size = (5.5, 1 + 0.3 * (len(table) + len(coefficients.attrs.get("notes", ()))))
     axes = axes or pyplot.figure(figsize=size, layout="constrained").add_subplot()
     places = range(len(table))
     axes.hlines(places, table[0], table[1], color="#0072B2")
@@ -62,7 +65,14 @@ def plot_intervals(
         )
         axes.xaxis.set_major_formatter(ticker.FormatStrFormatter("%g"))
         axes.xaxis.set_minor_formatter(ticker.NullFormatter())
+    return _finished(axes, coefficients)
+
+
+def _finished(axes: Axes, drawn: pd.DataFrame | pd.Series) -> Axes:
     axes.spines[["top", "right"]].set_visible(False)
+    if notes := drawn.attrs.get("notes"):
+        text = textwrap.fill(_as_text(" ".join(notes)), 75)
+        axes.annotate(text, (0.5, 0), (0, -6), xycoords=axes.xaxis.label, **_BELOW)
     return axes
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,13 +12,15 @@ import numpy as np
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError, DataError
 from fedexec.graphs.site_calls import site_call
+from fedexec.policy.rules import refusal
 from fedexec.privacy import settings
 from fedexec.privacy.person_graph import for_each_person
 from fedexec.site_stats import distinct
 from fedexec.site_stats.expressions import Expression, columns_in
 from fedexec.site_stats.request import STATISTIC_SERVICE, Request
-from fedexec.site_stats.service import HEADER, step_of
+from fedexec.site_stats.service import Header, step_of
 from fedexec.stats.columns import Kind, kind_of, warn
+from fedexec.stats.notes import why_withheld
 
 _FIRST_SLOTS = 64
 
@@ -31,7 +32,8 @@ class Query:
     Attributes:
         needs: The columns without whose value a row is left out.
         fixed: The fields that all of its requests have.
-        counts: How many rows the cohort has and how many are complete, once a step has run.
+        header: Of the latest step, once one has run.
+        marks: Likewise. For each value or bin: whether a site withheld it, and how many people.
     """
 
     statistic: str
@@ -41,12 +43,14 @@ class Query:
     needs: list[str] = dataclasses.field(default_factory=list)
     fixed: dict[str, Any] = dataclasses.field(default_factory=dict)
     may_be_empty: bool = False
-    counts: tuple[int, ...] = ()
+    header: Header = Header()
+    marks: np.ndarray = dataclasses.field(default_factory=lambda: np.empty((2, 0)))
+    _has_run: bool = False
 
     def needing(self, *expressions: Expression, **fixed: Any) -> Query:
-        """`fixed` may have a `group`, which is then needed too."""
-        group = [["column", fixed["group"]]] if fixed.get("group") else []
-        needs = columns_in([*expressions, *group])
+        """`fixed` may have a `group` and `strata`, which are then needed too."""
+        dividers = [["column", fixed[name]] for name in ("group", "strata") if fixed.get(name)]
+        needs = columns_in([*expressions, *dividers])
         return dataclasses.replace(self, needs=needs, fixed=fixed)
 
     def levels(self, name: str, what: str) -> list:
@@ -60,7 +64,7 @@ class Query:
 
     def request(self, step: str, **fields: Any) -> Request:
         fields = {**self.fixed, **fields}
-        trees = [self.where, *fields.get("values", ())]
+        trees = [self.where, *(factor.value for factor in fields.get("factors", ()))]
         kinds = {
             name: list(map(str, kind)) if isinstance(kind := self.kinds[name], list) else kind
             for name in (*self.needs, *columns_in(tree for tree in trees if tree is not None))
@@ -71,25 +75,24 @@ class Query:
     def ask(self, step: str, parameters: Any = (), **fields: Any) -> np.ndarray:
         """One round trip. Returns the sum over the clients."""
         request = self.request(step, **fields)
-        shape = step_of(request).shape
-        computation = _computation(request.to_json(), HEADER + math.prod(shape))
+        asked = step_of(request)
+        computation = _computation(request.to_json(), asked.size)
         total = computation(list(self.clients), np.ravel(np.asarray(parameters, float)))
-        rows, complete, repeats = map(int, total[:HEADER])
-        counts = rows, complete
-        if repeats and not self.counts and self.statistic != "features":
+        header, result, self.marks = asked.unpack(total)
+        if header.repeats and not self._has_run and self.statistic != "features":
             warn(
                 f"Some people have several rows in this cohort, and {self.statistic} takes each "
                 'row for a separate person. To keep one row each, pass where=, as in "visit == 1".'
             )
-        if self.counts and counts != self.counts:
+        if self._has_run and (header.rows, header.used) != (self.header.rows, self.header.used):
             raise DataError(
                 f"The cohort's rows changed during {self.statistic}: a site's data changed, or a "
                 "worker was lost. Run it again."
             )
-        self.counts = counts
+        self.header, self._has_run = header, True
         if not self.may_be_empty:
-            self.require_rows(*counts)
-        return total[HEADER:].reshape(shape)
+            self.require_rows(header)
+        return result
 
     def ask_privately(
         self, privacy: settings.Privacy, step: str, parameters: np.ndarray, **fields: Any
@@ -100,47 +103,57 @@ class Query:
         computation = _computation(request.to_json(), size, settings.checked(privacy))
         return computation(list(self.clients), parameters) / privacy.sampling_rate
 
-    def require_rows(self, rows: int, complete: int) -> None:
-        if not rows:
-            cause = "its clients have no rows" if self.where is None else "no row meets its where="
-            raise DataError(f"The cohort is empty: {cause}.")
-        if not complete:
-            raise DataError(
-                f"The cohort is empty: none of its {rows:,} rows has {', '.join(self.needs)}."
+    def require_rows(self, header: Header) -> None:
+        if header.used:
+            return
+        if header.left_out:
+            raise refusal(
+                "min_people",
+                f"in {self.statistic}, the sites withheld everybody, because "
+                f"{why_withheld(header)}. Use a wider cohort, or fewer groups or terms",
             )
+        needs = ", ".join(self.needs)
+        if header.uncounted:
+            raise DataError(f"The cohort is empty: none of its rows has {needs}.")
+        if header.rows:
+            raise DataError(f"The cohort is empty: none of its {header.rows:,} rows has {needs}.")
+        cause = "its clients have no rows" if self.where is None else "no row meets its where="
+        raise DataError(f"The cohort is empty: {cause}.")
 
-    def moments(self, values: Sequence[Expression]) -> tuple[np.ndarray, ...]:
-        """By group and value: the count, the mean, and the sum of squares about the mean."""
-        centres = self.means(values)
-        count, total, squares = self.ask("sums", centres, values=values).transpose(2, 0, 1)
-        with np.errstate(invalid="ignore"):
-            return count, centres + total / count, np.maximum(squares - total**2 / count, 0)
-
-    def means(self, values: Sequence[Expression]) -> np.ndarray:
+    def means(self, **fields: Any) -> np.ndarray:
         """By group and value. Of no rows it is 0."""
-        zeros = np.zeros(step_of(self.request("sums", values=values)).parameters)
-        sums = self.ask("sums", zeros, values=values)
+        zeros = np.zeros(step_of(self.request("sums", **fields)).parameters)
+        sums = self.ask("sums", zeros, **fields)
         return sums[..., 1] / np.maximum(sums[..., 0], 1)
 
-    def distinct(self, values: Sequence[Expression], **fields: Any) -> list[np.ndarray]:
-        """The sorted values that each expression takes. Many take a second round trip."""
+    def moments(self, means: np.ndarray) -> tuple[np.ndarray, ...]:
+        """By group and value: the count, the mean to its last digits, and the squares about it."""
+        count, total, squares = self.ask("sums", means).transpose(2, 0, 1)
+        with np.errstate(invalid="ignore"):
+            return count, means + total / count, np.maximum(squares - total**2 / count, 0)
+
+    def distinct(self, step: str) -> list[np.ndarray]:
+        """The sorted values of each of the step's lists. Many take a second round trip."""
         slots = _FIRST_SLOTS
         while True:
-            tables = self.ask("distinct", values=values, length=slots, **fields)
+            tables = self.ask(step, length=slots)
             found = [each for each in map(distinct.values_in, tables) if each is not None]
-            if len(found) == len(values):
+            if len(found) == len(tables):
                 return found
             entries = int(tables[:, 0, :, 0].sum(1).max())
             slots = max(2 * slots, 2 ** (entries // 2).bit_length())
 
     def for_each_client(self) -> list[Query]:
         return [
-            dataclasses.replace(self, clients=[client], may_be_empty=True, counts=())
+            dataclasses.replace(self, clients=[client], may_be_empty=True, _has_run=False)
             for client in self.clients
         ]
 
-    def require_any_rows(self, parts: Sequence[Query]) -> None:
-        self.require_rows(*np.sum([part.counts for part in parts], axis=0))
+    def together(self, parts: Sequence[Query]) -> Header:
+        """The header of all the parts, of which one at least must have rows."""
+        header = Header(*np.sum([part.header for part in parts], axis=0).tolist())
+        self.require_rows(header)
+        return header
 
 
 @functools.lru_cache(maxsize=64)

@@ -30,6 +30,7 @@ from fedexec.language import caches, sql_clients, syntax
 from fedexec.policy.audit import Entry
 from fedexec.policy.consent.approvals import Approvals
 from fedexec.policy.counting import Counter, ReadTracker
+from fedexec.policy.disclosure.release import Disclosure
 from fedexec.policy.guard import CallGuard, Guard
 from fedexec.privacy.mechanism import Mechanism
 from fedexec.site_stats import service as summaries
@@ -88,6 +89,7 @@ class Runtime:
         if options.closed:
             noted.update(closed=True, data=data_set(options))
         self._approvals = Approvals(options.state_dir, self.limits, self.count_clients, **noted)
+        self._disclosure = Disclosure(options.state_dir, self.limits)
         self.proposals = Proposals(self._approvals, self.limits, self.computation)
 
     def _file_access(self) -> FileAccess:
@@ -113,7 +115,7 @@ class Runtime:
         self.limits.check("clients", clients, "The number of clients")
         eager, options = self._eager, self.options
         counter = Counter(clients)
-        guard = CallGuard(self.guard, self._approvals, counter)
+        guard = CallGuard(self.guard, self._approvals, counter, self._disclosure)
         strategy = GuardedStrategy(
             FederatedResolvingStrategy(
                 eager, eager, [eager] * clients, options.cores, may_block=True

@@ -12,6 +12,7 @@ import fedexec
 from fedexec.graphs.site_calls import site_call
 from fedexec.policy.consent.description_text import render
 from fedexec.privacy.person_graph import for_each_person
+from fedexec.site_stats.request import Factor
 from fedexec.stats import parsing
 from fedexec.stats.features import Features
 from fedexec.stats.query import Query
@@ -273,13 +274,13 @@ def query(statistic, where):
 def test_a_statistic():
     def histogram(where, edges):
         age = ["column", "age"]
-        ask = query("histogram", where).needing(age).ask
-        return one(lambda _: ask("bins", edges, values=[age], length=len(edges) - 1))
+        ask = query("histogram", where).needing(age, factors=[Factor(value=age)]).ask
+        return one(lambda _: ask("bins", edges, length=len(edges) - 1))
 
     where = f"stage == 'II' and not seen < '{datetime.date(2020, 2, 29)}'"
     seen = histogram(where, [0, 50, 100])
     assert columns(seen) == ["age", "seen", "stage"]
-    assert sent(seen) == sums("float64", [5])  # Three numbers about the rows, and the bins.
+    assert sent(seen) == sums("float64", [19])  # The header, and the bins with their marks.
     assert 'where ("stage" == "II") and not("seen" < 2020-02-29), for the built-in' in text(seen)
     assert histogram(where, [0, 70, 71]) == seen
     assert "can still choose" in text(seen).partition("The bins, times")[0]
@@ -291,7 +292,8 @@ def test_the_features_of_a_cohort():
     features.names, features._values = ["age"], [["column", "age"]]
     features._centres = features._scales = np.ones(1)
     label = parsing.parse("seen", KINDS, "label")
-    asked = query("features", "stage == 'I'").needing(label.tree, holdout=0.2)
+    factors = [Factor(value=["column", "age"])]
+    asked = query("features", "stage == 'I'").needing(label.tree, holdout=0.2, factors=factors)
     read = features._side(asked, label, held_out=False)
     seen = one(summed(lambda name: read(name).reduce(0, lambda n, _: n + 1)))
     assert columns(seen) == ["age", "seen", "stage"]

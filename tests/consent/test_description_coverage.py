@@ -117,7 +117,7 @@ def test_a_plan_of_exponential_size_is_said_to_be_unknown(monkeypatch):
 def test_a_result_must_have_the_described_size(result, fits):
     roots = gathered(syntax.as_function(client_total))
     guard = CallGuard(
-        Guard(Setup()), Approvals(None, None, None, policy=None, audit_log=None), Counter(1)
+        Guard(Setup()), Approvals(None, None, None, policy=None, audit_log=None), Counter(1), None
     )
     analysis = analysed(roots)
     policy = Policy(approved={analysis.fingerprint})

@@ -20,11 +20,12 @@ def running_sites(launcher, tmp_path_factory):
 
 @pytest.fixture
 def sites(running_sites):
-    """North, south and west, with the trial's dictionary, no rules and empty audit logs."""
+    """North, south and west, with the trial's dictionary, no rules, and no record of requests."""
     for site in running_sites:
         site.rule()
         site.declare()
         site.log.unlink(missing_ok=True)
+        (site.state / "answers.sqlite").unlink(missing_ok=True)
     return running_sites
 
 

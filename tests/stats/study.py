@@ -62,8 +62,18 @@ class Site(Worker):
             self.hold(client, TRIAL[TRIAL.client == client])
         self.rule()
         self.declare()
+        self.state = folder / f"{name}.state"
         flags = ["--data", self.data, "--policy", self.policy, "--audit-log", self.log]
-        super().__init__(launcher, folder, name, *flags, "--dictionary", self.dictionary)
+        super().__init__(
+            launcher,
+            folder,
+            name,
+            *flags,
+            "--dictionary",
+            self.dictionary,
+            "--state-dir",
+            self.state,
+        )
 
     def hold(self, client, rows):
         rows.to_csv(self.data / f"{client}.csv", index=False)

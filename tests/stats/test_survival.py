@@ -10,8 +10,6 @@ from statsmodels.duration.survfunc import survdiff
 
 from fedexec import ArgumentError, ComputationError, DataError
 from fedexec.site_stats import distinct
-from fedexec.site_stats.request import Request
-from fedexec.site_stats.rows import Rows
 from fedexec.stats.survival import SurvivalCurves
 from tests.stats.study import TRIAL
 
@@ -51,33 +49,33 @@ def test_curves_by(cohort, by):
     )
 
 
-def test_times_are_exact_where_nobody_is_censored_between_them(cohort):
-    curve = cohort.kaplan_meier("ceil(days / 100) * 100", "died", times=[100, 200, 300])
-    rounded = np.minimum(np.ceil(TRIAL.days / 100) * 100, 300)
-    assert_like_statsmodels(curve, rounded, TRIAL.died & (TRIAL.days <= 300))
-
-
-def test_times_allow_for_those_who_are_censored_between_them(spread):
-    random, times = np.random.default_rng(0), [365, 730, 1095]
-    death, lost = random.exponential(900, 3000), random.uniform(100, 1500, 3000)
-    rows = pd.DataFrame({"days": np.minimum(death, lost), "died": 1 * (death < lost)})
-    exact = sm.SurvfuncRight(rows.days, rows.died)
-    at = np.searchsorted(exact.surv_times, times, "right") - 1
-    curve = spread(rows).kaplan_meier("days", "died", times=times)
-    # Counting them as at risk throughout would be up to 0.06 too high.
-    np.testing.assert_allclose(curve.survival, exact.surv_prob[at], atol=0.01)
-    np.testing.assert_allclose(curve.upper - curve.lower, 3.92 * exact.surv_prob_se[at], rtol=0.1)
-    assert curve.at_risk.tolist() == [(rows.days > start).sum() for start in (0, 365, 730)]
-
-
-def test_times_may_start_at_0_and_end_at_infinity(cohort):
-    curves = cohort.kaplan_meier("days", "died", by="sex", times=[0, 100, np.inf])
+def test_times_only_say_where_to_read_the_curve(cohort):
+    times = [0, 3, 12.5, 24]
+    curves = cohort.kaplan_meier("months", "died", by="sex", times=times)
     for sex, rows in TRIAL.groupby("sex"):
-        first = rows[rows.days <= 100]
-        exposed = len(rows) - (1 - first.days[~first.died] / 100).sum()
-        expected = [1, 1 - first.died.sum() / exposed]
-        assert curves.survival[sex].tolist()[:2] == pytest.approx(expected)
-    assert curves.notna().all(axis=None)
+        exact, curve = sm.SurvfuncRight(rows.months, rows.died), curves.loc[sex]
+        at = np.searchsorted(exact.surv_times, times, "right")
+        assert curve.index.tolist() == times
+        np.testing.assert_allclose(curve.survival, np.append(1, exact.surv_prob)[at])
+        assert curve.at_risk.tolist() == [(rows.months >= time).sum() for time in times]
+        deaths = [(rows.died & (rows.months <= time)).sum() for time in times]
+        assert curve.events.cumsum().tolist() == deaths
+
+
+def test_a_curve_is_not_known_past_the_last_who_was_seen(spread):
+    rows = pd.DataFrame({"days": range(1, 13), "died": [1, 0] * 6})
+    curve = spread(rows).kaplan_meier("days", "died", times=[12, 13, np.inf])
+    assert curve.survival.notna().tolist() == [True, False, False]
+    assert curve.events.tolist() == [6, 0, 0]
+
+
+@pytest.mark.parametrize(("by", "strata"), [("sex", "client"), ("stage", "sex"), ("client", "sex")])
+def test_a_stratified_log_rank(cohort, by, strata):
+    rows = TRIAL.dropna(subset=by)
+    groups, layers = (pd.factorize(rows[name])[0] for name in (by, strata))
+    expected = survdiff(rows.months.to_numpy(), rows.died.to_numpy(), groups, strata=layers)
+    found = cohort.log_rank("months", "died", by=by, strata=strata)
+    assert found == pytest.approx(expected, rel=1e-8)
 
 
 @pytest.mark.parametrize("by", ["sex", "stage", "client"])
@@ -120,6 +118,9 @@ def test_survival_without_an_answer_says_why(cohort):
         (lambda: cohort.kaplan_meier("seen", "died"), ArgumentError, "seen is a date"),
         (lambda: cohort.kaplan_meier("died", "days"), ArgumentError, "died is a boolean"),
         (lambda: cohort.log_rank("days", "died", by=None), ArgumentError, "by must"),
+        (cox("age", event="age > 200", strata="client"), DataError, "no events"),
+        (lambda: cohort.log_rank("days", "died", by="sex", strata="sex"), ArgumentError, "not the"),
+        (lambda: cohort.log_rank("days", "died", by="sex", strata="age"), ArgumentError, "strata"),
     ]:
         with pytest.raises(error, match=message):
             call()
@@ -131,14 +132,7 @@ def test_distinct_values_come_back_from_a_sum_or_not_at_all():
         values = np.unique(random.normal(size=count) * 10.0 ** random.integers(-9, 9, count))
         parts = [values[::2], values[::3], values[1::2]]
         for slots, fits in ((max(64, count), True), (count // 8 + 1, count < 2)):
-            request = Request(
-                statistic="glm",
-                step="distinct",
-                columns={"x": "number"},
-                values=[["column", "x"]],
-                length=slots,
-            )
-            (table,) = sum(distinct.tables(Rows({"x": x}, x), request, None) for x in parts)
+            table = sum(distinct.table_of(x, slots) for x in parts)
             found = distinct.values_in(table)
             assert np.array_equal(found, values) if fits else found is None
 

@@ -48,7 +48,7 @@ class Observer:
         seen: While it is a set, it gets each read: the position of the client whose work it is,
             the ID of the client whose data it is, and whether that gave any (None: cannot tell).
         people: While it is a list, it gets each read's position, and the people behind it.
-        answers: While it is a list, it gets each client's answer for a statistic.
+        answers: While it is a list, it gets each client's answer for a statistic or features.
         refuses_statistics: Whether a statistic's site call is an error.
         stop: Cancels the call that it is running.
     """
@@ -79,9 +79,17 @@ def current_tag() -> tf.Tensor:
 
 @contextlib.contextmanager
 def cancellable(tag: tf.Tensor) -> Iterator[None]:
-    """Lets the call that a read belongs to stop it."""
-    with Cancellation().applied() as stop, observer_of(tag).stop.calling(stop.cancel):
-        yield
+    """Makes a read part of the call that it belongs to, which can then stop it."""
+    token = observer.set(int(tag.numpy()[0]))
+    try:
+        with Cancellation().applied() as stop, current_observer().stop.calling(stop.cancel):
+            yield
+    finally:
+        observer.reset(token)
+
+
+def current_observer() -> Observer:
+    return _observers.get(observer.get()) or Observer()
 
 
 def observer_of(tag: tf.Tensor) -> Observer:

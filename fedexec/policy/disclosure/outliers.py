@@ -1,0 +1,104 @@
+"""Finds the few people on whom a sum over many would rest: by value, by term, or by weight."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+from scipy import special
+
+from fedexec.site_stats.request import Product, Request
+from fedexec.site_stats.rows import Rows, positions_by
+
+# The share of a sum from which one person stands out, and that from which a few do.
+_OF_VALUES, _OF_WEIGHTS = (0.95, 0.999), (0.75, 0.95)
+_MOST_LEVERAGE = 0.999
+# The share of a yes-or-no response's variance that a step must leave. With less, its predictions
+# are a cut through the cohort, which no rule has looked at.
+_LEAST_DOUBT = 0.01
+
+
+def unusual(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """1 for a row that lacks the value which half of its group or more have, and otherwise 0."""
+    found = np.zeros(len(values), int)
+    for own in positions_by(groups):
+        differs = values[own] != _middle(values[own])
+        found[own] = differs & (2 * differs.sum() <= len(own))
+    return found
+
+
+def by_value(values: np.ndarray, groups: np.ndarray, people: np.ndarray, least: int) -> np.ndarray:
+    """A mask of the people who account for nearly all of their group's spread."""
+    found = []
+    for own in positions_by(groups):
+        distances = np.abs(values[own] / 2 - _middle(values[own]) / 2)
+        squares = (distances / (distances.max() or 1)) ** 2
+        found += _heaviest(squares, people[own], least, _OF_VALUES)
+    return np.isin(people, np.array(found, np.uint64))
+
+
+def by_terms(rows: Rows, design: list[Product]) -> tuple[np.ndarray, int]:
+    """A mask of the rows that some combination of the terms tells from all others, and its rank."""
+    size = len(design)
+    centres = sum(chunk.matrix(design).sum(1) for chunk in rows.chunks(size)) / len(rows)
+
+    def centred() -> Iterable[np.ndarray]:
+        return (chunk.matrix(design) - np.reshape(centres, (-1, 1)) for chunk in rows.chunks(size))
+
+    products = np.sum([x @ x.T for x in centred()], axis=0) if size else np.empty((0, 0))
+    scales = np.sqrt(np.maximum(np.diag(products), 1e-300))
+    strengths, directions = np.linalg.eigh(products / np.outer(scales, scales))
+    kept = strengths > 1e-11
+    whitening = (directions[:, kept] / np.sqrt(strengths[kept])).T / scales
+    leverage = np.concatenate([((whitening @ x) ** 2).sum(0) for x in centred()]) + 1 / len(rows)
+    return leverage > _MOST_LEVERAGE, 1 + int(kept.sum())
+
+
+def weight_on_few(
+    rows: Rows, request: Request, parameters: np.ndarray, cells: Iterable[np.ndarray], least: int
+) -> bool:
+    """Whether a Newton step would rest on a few people: in all, or in a cell of some term."""
+    size = len(request.design)
+    if not len(rows) or (request.step == "glm" and (request.family == "gaussian" or parameters[0])):
+        return False
+    centres, coefficients = np.split(parameters[len(parameters) - 2 * size :], 2)
+    with np.errstate(all="ignore"):
+        parts = [
+            coefficients @ (c.matrix(request.design) - centres[:, None]) for c in rows.chunks(size)
+        ]
+        linear = np.concatenate(parts) + rows.offset
+    if not np.isfinite(linear).all():
+        return True
+    logarithms = [linear]
+    if request.step == "glm" and request.family == "binomial":
+        yes, no = special.log_expit(linear), special.log_expit(-linear)
+        logarithms = [yes, no, yes + no]
+        of_yes, of_no, of_both = (special.logsumexp(x) - np.log(len(x)) for x in logarithms)
+        if of_both < np.log(_LEAST_DOUBT) + of_yes + of_no:
+            return True
+    checked = [(np.arange(len(rows)), _OF_WEIGHTS)]
+    checked += [(own, _OF_VALUES) for numbers in cells for own in positions_by(numbers)]
+    return any(
+        _heaviest(np.exp(each[own] - each[own].max()), rows.people[own], least, shares)
+        for each in logarithms
+        for own, shares in checked
+    )
+
+
+def _middle(values: np.ndarray) -> float:
+    """The median, but always one of the values."""
+    return np.partition(values, len(values) // 2)[len(values) // 2]
+
+
+def _heaviest(
+    weights: np.ndarray, people: np.ndarray, least: int, shares: tuple[float, float]
+) -> list[int]:
+    """The fewest people who have that share of the weights, unless they are `least`, or half."""
+    numbers, names = pd.factorize(people)
+    own = np.bincount(numbers, weights)
+    count = min(least - 1, (len(own) - 1) // 2)
+    top = np.argpartition(-own, count)[:count]
+    top = top[np.argsort(-own[top])]
+    enough = np.cumsum(own[top]) > np.where(np.arange(count), shares[1], shares[0]) * own.sum()
+    return names[top[: enough.argmax() + 1]].tolist() if enough.any() else []

@@ -1,0 +1,348 @@
+"""Decides on a question: which figures each statistic lets out, and so whom the site withholds."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from fedexec.policy.disclosure import outliers
+from fedexec.policy.disclosure.grouping import grouped
+from fedexec.policy.disclosure.withholding import Cells, Check, TablesOf, Withholding
+from fedexec.policy.rules import refusal
+from fedexec.site_stats.columns import bin_numbers
+from fedexec.site_stats.distinct import mixed
+from fedexec.site_stats.expressions import CONDITIONS, Expression, columns_in
+from fedexec.site_stats.request import MAX_TERMS, MODELS, Product, Request
+from fedexec.site_stats.rows import Rows, positions_by, value_of
+from fedexec.site_stats.service import Header
+
+PEOPLE_PER_TERM = 3
+MOST_PARTS = 1000
+
+
+@dataclasses.dataclass
+class Verdict:
+    """What every step of a question may use.
+
+    Attributes:
+        rows: Those that are left. A factor is NaN where only that one is withheld.
+        ranked: The factors for quartiles, from groups of people.
+        hidden: For a factor, the levels or bins whose figures do not leave.
+        left_out: For a factor, a bound on the people who are withheld from it alone.
+    """
+
+    rows: Rows
+    header: Header
+    ranked: list[np.ndarray]
+    hidden: dict[int, np.ndarray]
+    left_out: dict[int, int]
+
+    @property
+    def nbytes(self) -> int:
+        return 4096 + 8 * len(self.rows) * (6 + len(self.rows.factors) + len(self.ranked))
+
+
+class _Number(NamedTuple):
+    """An expression that is summed within `groups`."""
+
+    value: Expression
+    groups: np.ndarray
+    is_outcome: bool = False
+
+
+class Question:
+    """Of all the site's clients in a call.
+
+    Args:
+        withholding: It has the `rows` first, and after them the cohort's that lack a value.
+        clients: Their IDs, in the order of the rows.
+    """
+
+    def __init__(
+        self, request: Request, rows: Rows, withholding: Withholding, clients: Sequence[str]
+    ) -> None:
+        self._request, self._rows, self._withholding = request, rows, withholding
+        self._clients, self._least = clients, withholding.least
+        self._everyone = np.zeros(len(rows), int)
+        self._hidden: dict[int, np.ndarray] = {}
+        self._left_out: dict[int, int] = {}
+        self._is_grouped = False
+
+    def decide(self, cohort_rows: int, parameters: np.ndarray) -> Verdict:
+        """Raises `PolicyError` for an expression that is built to single people out."""
+        request, withholding, everyone = (
+            self._request,
+            self._withholding,
+            np.arange(len(self._rows)),
+        )
+        ranked: list[np.ndarray] = []
+        if request.statistic in ("describe", "features"):
+            index = self._settle(
+                everyone, lambda i: [Cells(self._rows.group[i], self._everyone[i])]
+            )
+            factors = [self._column(number, index) for number in range(len(request.factors))]
+            rows = dataclasses.replace(self._rows, factors=factors)[index]
+            if request.statistic == "describe":
+                pairs = zip(request.factors, rows.factors)
+                ranked = [v if f.category else self._in_runs(v, rows, rows.group) for f, v in pairs]
+        elif request.statistic == "histogram":
+            rows = self._rows[index := self._bins(everyone, parameters)]
+        elif request.statistic in MODELS or request.by_client:
+            rows = self._rows[index := self._model(everyone)]
+        else:
+            rows = self._rows[index := self._curves(everyone)]
+            times = self._in_runs(rows.outcome, rows, 2 * rows.group + rows.event)
+            rows = dataclasses.replace(rows, outcome=np.maximum(times, 0))
+
+        cohort = np.arange(cohort_rows)
+        is_counted = len(index) == cohort_rows or (
+            len(index) == len(everyone)
+            and withholding.admits(cohort, Cells(0 * cohort, 1 * (cohort >= len(index))))
+        )
+        header = Header(
+            rows=cohort_rows if is_counted else len(index),
+            used=len(index),
+            repeats=withholding.count(index) < len(index),
+            guarded=1,
+            least=self._least,
+            left_out=self._bound(everyone, index),
+            uncounted=not is_counted,
+            grouped=self._is_grouped * self._least**2,
+            **dict.fromkeys(withholding.reasons, 1),
+        )
+        rows = dataclasses.replace(rows, columns={})
+        return Verdict(rows, header, ranked, self._hidden, self._left_out)
+
+    def _column(self, number: int, index: np.ndarray) -> np.ndarray:
+        """One factor of a table, from which the site withholds without touching the others."""
+        factor, values = self._request.factors[number], self._rows.factors[number]
+        known = index[~np.isnan(values[index])]
+        if factor.category:
+            levels = np.nan_to_num(values).astype(int)
+            kept = self._hiding(number, known, levels, self._request.levels(factor.value))
+        else:
+            numbers = self._with_parts([_Number(factor.value, self._rows.group, True)], known)
+            tables = functools.partial(self._tables, numbers)
+            kept = self._withholding.settle(known, tables, [self._standing_out(numbers)])
+        self._left_out[number] = self._bound(known, kept)
+        shown = np.full(len(values), np.nan)
+        shown[kept] = values[kept]
+        return shown
+
+    def _bins(self, index: np.ndarray, edges: np.ndarray) -> np.ndarray:
+        """What lies below the bins and what lies above them are cells too."""
+        values = self._rows.factors[0]
+        levels = np.where(values > edges[-1], len(edges), bin_numbers(values, edges) + 1)
+        kept = self._hiding(0, index, levels, len(edges) + 1)
+        self._hidden[0] = self._hidden[0][1:-1]
+        return kept
+
+    def _hiding(self, number: int, index: np.ndarray, levels: np.ndarray, count: int) -> np.ndarray:
+        """Settles a table of counts, whose hidden levels are one cell."""
+        groups, is_histogram = self._rows.group, self._request.statistic == "histogram"
+
+        def tables(some: np.ndarray) -> list[Cells]:
+            hidden = self._hidden_levels(some, groups[some], levels[some], count)
+            merged = np.where(hidden[levels[some]], count, levels[some])
+            return [Cells(groups[some], merged, ordered=is_histogram)]
+
+        kept = (self._settle if is_histogram else self._withholding.settle)(index, tables)
+        self._hidden[number] = self._hidden_levels(kept, groups[kept], levels[kept], count)
+        return kept
+
+    def _hidden_levels(
+        self, index: np.ndarray, groups: np.ndarray, levels: np.ndarray, count: int
+    ) -> np.ndarray:
+        """Those with a small cell, and enough others that it cannot be worked out from totals.
+
+        They are hidden in every group, or the level's own total would give the cell away. Empty
+        levels go with them, or it would show in which levels the few people are.
+        """
+        people_in, size = self._withholding.people_in, self._request.groups
+        people = people_in(index, groups * count + levels, size * count).reshape(size, count)
+        hidden = ((people > 0) & (people < self._least)).any(0)
+        if hidden.any():
+            hidden |= ~people.any(0)
+            behind = people_in(index[hidden[levels]], groups[hidden[levels]], size)
+            for own in people[(behind > 0) & (behind < self._least)]:
+                if own[hidden].max() < self._least and own[~hidden].any():
+                    hidden[np.where(hidden | (own == 0), np.inf, people.sum(0)).argmin()] = True
+        return hidden
+
+    def _curves(self, index: np.ndarray) -> np.ndarray:
+        rows, request = self._rows, self._request
+        parts = self._parts_of_time(index)
+
+        def tables(some: np.ndarray) -> Iterator[Cells]:
+            yield Cells(rows.group[some], rows.event[some].astype(int), outcomes=[1])
+            yield from self._tables(parts, some)
+
+        duration = _Number(request.outcome, rows.group)
+        return self._settle(index, tables, [self._standing_out([duration, *parts])])
+
+    def _model(self, index: np.ndarray) -> np.ndarray:
+        """Also a log-rank test by client, which like Cox's model sends nothing about any time."""
+        rows, request = self._rows, self._request
+        divided = [term_cells(rows, request, term) for term in request.terms]
+        numbers = [
+            _Number(functools.reduce(lambda a, b: ["*", a, b], values), groups)
+            for term, groups in zip(request.terms, divided)
+            if (values := [f.value for i in term if not (f := request.factors[i]).category])
+        ]
+        if request.statistic == "glm":
+            numbers += [_Number(request.outcome, self._everyone, True)]
+            numbers += [_Number(request.offset, self._everyone)]
+        numbers = self._with_parts(numbers, index)
+        if request.event is not None:
+            numbers += self._parts_of_time(index)
+        events = self._withholding.secret.number("events")
+
+        def tables(some: np.ndarray) -> Iterator[Cells]:
+            nobody = self._everyone[some]
+            yield Cells(nobody, rows.group[some] if request.group else nobody)
+            yield from (Cells(nobody, groups[some]) for groups in divided if groups.any())
+            yield from self._tables(numbers, some)
+            if request.event is not None:  # No total of theirs leaves, to set beside other sets'.
+                yield Cells(nobody, rows.event[some].astype(int) - 1, outcomes=[0], kind=events)
+
+        def terms(some: np.ndarray) -> tuple[str, np.ndarray]:
+            design = [
+                _product_at(rows, request, term, row)
+                for term, groups in zip(request.terms, divided)
+                for row in some[np.unique(groups[some], return_index=True)[1]]
+            ]
+            if len(design) <= 2 * MAX_TERMS:
+                alone, rank = outliers.by_terms(rows[some], design)
+                if self._withholding.count(some) >= PEOPLE_PER_TERM * rank:
+                    return "stands_out", alone
+            return "many_terms", np.ones(len(some), bool)
+
+        return self._settle(index, tables, [self._standing_out(numbers), terms])
+
+    def _settle(
+        self,
+        index: np.ndarray,
+        tables_of: TablesOf,
+        checks: Sequence[Check] = (),
+    ) -> np.ndarray:
+        """For the rows of the whole question, which are also compared in two further ways."""
+        withholding, question = self._withholding, self._request.question
+        contents = _content_ids(self._rows)
+        again = withholding.secret.number([question, self._clients])
+        in_turn = withholding.secret.number(question)
+        others = withholding.known.latest(in_turn)
+
+        def tables(some: np.ndarray) -> Iterator[Cells]:
+            yield from tables_of(some)
+            whole = Cells(self._everyone[some], self._everyone[some])
+            # By their values, since a change to a file may correct a row, or move all the others.
+            yield whole._replace(kind=again, ids=contents[some])
+            if len(self._clients) == 1:  # As with by="client", whose answers add up.
+                yield from (whole._replace(kind=kind, beside=others) for kind in (0, in_turn))
+
+        return withholding.settle(index, tables, checks)
+
+    def _with_parts(self, numbers: Sequence[_Number], index: np.ndarray) -> list[_Number]:
+        numbers = [number for number in numbers if columns_in([number.value])]
+        return [*numbers, *self._parts(numbers, index)]
+
+    def _parts_of_time(self, index: np.ndarray) -> list[_Number]:
+        follow_up = self._request.outcome, self._request.event
+        return self._parts([_Number(value, self._everyone) for value in follow_up], index)
+
+    def _parts(self, numbers: Sequence[_Number], index: np.ndarray) -> list[_Number]:
+        """A sum that hides one small part beside a large one would pass as a whole."""
+        found = {
+            (json.dumps(part), id(number.groups)): _Number(part, number.groups)
+            for number in numbers
+            for part in parts_of(number.value)
+        }
+        if len(found) > MOST_PARTS:
+            raise refusal("min_people", f"a question's arithmetic may have {MOST_PARTS:,} parts")
+        conditions = [part.value for part in found.values() if part.value[0] in CONDITIONS]
+        for condition in conditions if self._withholding.count(index) >= self._least else ():
+            people = self._withholding.people_in(index, self._values(condition, index).astype(int))
+            if ((people > 0) & (people < self._least)).any():
+                raise refusal(
+                    "min_people",
+                    f"in {self._request.statistic}, a condition on "
+                    f"{' and '.join(columns_in([condition]))} inside some arithmetic singles out "
+                    f"fewer than {self._least} people at this site. Widen it, or make it a term of "
+                    "its own",
+                )
+        return list(found.values())
+
+    def _tables(self, numbers: Sequence[_Number], index: np.ndarray) -> Iterator[Cells]:
+        """Where most people have one value, a sum is about the others."""
+        for value, groups, is_outcome in numbers:
+            levels = outliers.unusual(self._values(value, index), groups[index])
+            yield Cells(groups[index], levels, outcomes=[0, 1] if is_outcome else [])
+
+    def _standing_out(self, numbers: Sequence[_Number]) -> Check:
+        def check(index: np.ndarray) -> tuple[str, np.ndarray]:
+            found, people = np.zeros(len(index), bool), self._rows.people[index]
+            for value, groups, _ in numbers:
+                values = self._values(value, index)
+                found |= outliers.by_value(values, groups[index], people, self._least)
+            return "stands_out", found
+
+        return check
+
+    def _values(self, expression: Expression, index: np.ndarray) -> np.ndarray:
+        return value_of(expression, self._rows.columns, len(self._rows))[index]
+
+    def _in_runs(self, values: np.ndarray, rows: Rows, cells: np.ndarray) -> np.ndarray:
+        found = np.array(values)
+        for own in positions_by(cells):
+            if len(own := own[~np.isnan(values[own])]):
+                found[own] = grouped(
+                    values[own], rows.people[own], self._least, self._withholding.secret
+                )
+        self._is_grouped |= not np.array_equal(found, values, equal_nan=True)
+        return found
+
+    def _bound(self, before: np.ndarray, after: np.ndarray) -> int:
+        """More than the people who were withheld. Their very number would undo that."""
+        count = self._withholding.count(np.setdiff1d(before, after, assume_unique=True))
+        return count and (count // (2 * self._least) + 1) * 2 * self._least
+
+
+def parts_of(expression: Expression) -> Iterator[Expression]:
+    """Those that vary. Of a condition only the result matters, so it has none."""
+    if isinstance(expression, list) and expression[0] not in ("column", *CONDITIONS):
+        for part in expression[1:]:
+            if columns_in([part]):
+                yield part
+                yield from parts_of(part)
+
+
+def term_cells(rows: Rows, request: Request, term: Sequence[int]) -> np.ndarray:
+    """A number for each row, which stands for its levels of the term's categories."""
+    numbers = np.zeros(len(rows), int)
+    for index in term:
+        if request.factors[index].category:
+            levels, names = pd.factorize(rows.factors[index])
+            numbers = pd.factorize(numbers * len(names) + levels)[0]
+    return numbers
+
+
+def _product_at(rows: Rows, request: Request, term: Sequence[int], row: int) -> Product:
+    return [(i, rows.factors[i][row] if request.factors[i].category else None) for i in term]
+
+
+def numbered(names: np.ndarray) -> np.ndarray:
+    """A number for each row, from its name and from how many rows before it have that name."""
+    return mixed(names) + pd.Series(names).groupby(names, sort=False).cumcount().to_numpy(np.uint64)
+
+
+def _content_ids(rows: Rows) -> np.ndarray:
+    hashes = np.zeros(len(rows), np.uint64)
+    for name in sorted(rows.columns):
+        hashes = mixed(hashes ^ np.nan_to_num(rows.columns[name], nan=np.inf).view(np.uint64))
+    return numbered(hashes)

@@ -1,0 +1,114 @@
+"""Answers a step of a statistic for a whole site, from the rows that it does not withhold."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from fedexec.limits import Limits
+from fedexec.policy.counting import people_in_cells
+from fedexec.policy.disclosure import outliers
+from fedexec.policy.disclosure.memory import Memory, Secret, Sketches
+from fedexec.policy.disclosure.questions import Question, Verdict, numbered, parts_of, term_cells
+from fedexec.policy.disclosure.withholding import Withholding
+from fedexec.policy.rules import refusal
+from fedexec.site_stats.expressions import Expression, columns_in
+from fedexec.site_stats.request import Request
+from fedexec.site_stats.rows import Rows, Selection, value_of
+from fedexec.site_stats.service import REASONS, Answer, step_of
+
+
+class Disclosure:
+    """One worker's. Its methods raise `PolicyError`."""
+
+    def __init__(self, state_dir: str | None, limits: Limits) -> None:
+        self._memory: Memory[Verdict] = Memory(state_dir, limits)
+
+    def release(
+        self, answers: Sequence[Answer], researcher: str | None, least: int
+    ) -> tuple[np.ndarray, list[str]]:
+        """Returns what takes the place of the answers' sum, and what it withholds, for the log."""
+        request, parameters = answers[0].request, answers[0].parameters
+        if len({answer.client_id for answer in answers}) < len(answers) or any(
+            not np.array_equal(answer.parameters, parameters) for answer in answers
+        ):
+            raise refusal("min_people", "a statistic must ask each client once, and all the same")
+        if request.statistic == "cox" and request.step in ("event_times", "risk_sets"):
+            raise refusal("min_people", "cox may not have sums for each time of an event")
+        verdict = self._verdict(sorted(answers, key=lambda a: a.client_id), researcher, least)
+        step, rows, header = step_of(request), verdict.rows, verdict.header
+        if request.step == "ranks":
+            rows = dataclasses.replace(rows, factors=verdict.ranked)
+        elif request.step in ("glm", "own_cox"):
+            cells = [term_cells(rows, request, term) for term in request.terms]
+            if outliers.weight_on_few(rows, request, parameters, filter(np.any, cells), least):
+                rows, header = rows[:0], header._replace(concentrated=1)
+        result, marks = step.run(rows, request, parameters), np.zeros((2, step.marks))
+        if request.step == "bins":
+            marks[0], result = verdict.hidden[0], np.where(verdict.hidden[0], 0, result)
+        elif request.step == "sums" and verdict.left_out:
+            for place, product in enumerate(request.values):
+                for factor, level in product:
+                    hidden = level is not None and verdict.hidden[factor][int(level)]
+                    marks[:, place] = hidden, verdict.left_out[factor]
+            result[:, marks[0] > 0, 1:] = 0
+        told = [name for name in (*REASONS, "grouped", "concentrated") if getattr(header, name)]
+        hides = any(map(np.any, verdict.hidden.values()))
+        return step.pack(header, result, marks), ["small_cell"] * hides + told
+
+    def check_features(self, answers: Sequence[Answer], least: int) -> None:
+        """Refuses training on a feature that only a few people have: its update would be theirs."""
+        asked: dict[str, list[Answer]] = {}
+        for answer in answers:
+            if not answer.request.held_out:
+                asked.setdefault(answer.request.question, []).append(answer)
+        for alike in asked.values():
+            rows = Rows.join([answer.selection.rows for answer in alike])
+            for part in _rare_parts(rows, alike[0].request, least):
+                raise refusal(
+                    "min_people",
+                    f"among the features, {' and '.join(columns_in([part]))} has a level or a "
+                    f"value of fewer than {least} people at this site. Leave it out, or leave "
+                    "those people out with where=",
+                )
+
+    def _verdict(self, answers: Sequence[Answer], researcher: str | None, least: int) -> Verdict:
+        request, clients = answers[0].request, [answer.client_id for answer in answers]
+        edges = answers[0].parameters if request.step == "bins" else np.empty(0)
+        selections = [answer.selection for answer in answers]
+        digest = hashlib.sha256(repr([request.question, edges.tolist(), least, clients]).encode())
+        for each in selections:
+            for array in (each.everyone, each.in_cohort, each.used, *each.rows.columns.values()):
+                digest.update(np.ascontiguousarray(array).data)
+
+        def decide(secret: Secret, known: Sketches) -> Verdict:
+            rows = Rows.join([each.rows for each in selections])
+            if request.by_client:
+                sizes = [len(each.rows) for each in selections]
+                rows = dataclasses.replace(rows, client=np.repeat(np.arange(len(sizes)), sizes))
+            people = _of_cohort(selections, [each.everyone for each in selections])
+            ids = _of_cohort(selections, [numbered(each.everyone) for each in selections])
+            withholding = Withholding(people, ids, least, secret, known)
+            return Question(request, rows, withholding, clients).decide(len(people), edges)
+
+        return self._memory.answer(researcher, digest.digest(), decide)
+
+
+def _of_cohort(selections: Sequence[Selection], arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """From an array for each whole table: the rows that are used, and then the cohort's others."""
+    pairs = list(zip(selections, arrays))
+    unused = [array[each.in_cohort & ~each.used] for each, array in pairs]
+    return np.concatenate([*(array[each.used] for each, array in pairs), *unused])
+
+
+def _rare_parts(rows: Rows, request: Request, least: int) -> Iterator[Expression]:
+    for factor in request.factors:
+        for part in (factor.value, *parts_of(factor.value)):
+            values = value_of(part, rows.columns, len(rows))
+            values, people = values[known := ~np.isnan(values)], rows.people[known]
+            cells = values if factor.category else outliers.unusual(values, 0 * values)
+            if (people_in_cells(cells, people) < least).any():
+                yield part

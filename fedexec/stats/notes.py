@@ -1,0 +1,94 @@
+"""What the sites withheld or grouped, in words, and the tables that show these words."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import pandas as pd
+
+from fedexec.display import printable
+from fedexec.site_stats.service import REASONS, Header
+
+_WHY = {
+    "small_group": "a group had too few people",
+    "stands_out": "a few people stood out from the rest",
+    "near_answer": "two figures would otherwise differ by only a few people",
+    "many_terms": "the model has too many terms for a site's people",
+}
+_MOST_NAMES = 20
+T = TypeVar("T", pd.DataFrame, pd.Series)
+
+
+def why_withheld(header: Header) -> str:
+    return ", or ".join(_WHY[reason] for reason in REASONS if getattr(header, reason))
+
+
+def people_withheld(header: Header) -> list[str]:
+    sentence = (
+        f"The sites withheld some people from this result, fewer than {header.left_out:,} in all, "
+        f"because {why_withheld(header)}."
+    )
+    return [sentence] * bool(header.left_out)
+
+
+def cells_withheld(told: Iterable[tuple[object, float]]) -> list[str]:
+    """From each cell's name, and its count at the sites that did not withhold it."""
+    names = [f"{name} (at least {count:,.0f})" if count else f"{name}" for name, count in told]
+    more = f" and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
+    sentence = (
+        "A site withheld these counts, which are small there or would give a small one away: "
+        f"{', '.join(names[:_MOST_NAMES])}{more}."
+    )
+    return [sentence] * bool(names)
+
+
+def as_text(notes: Iterable[str]) -> str:
+    return "".join(f"\n{printable(note, keep='')}" for note in notes)
+
+
+def as_html(notes: Iterable[str]) -> str:
+    return "".join(f"<p>{html.escape(note)}</p>" for note in notes)
+
+
+def noted(table: T, notes: Sequence[str]) -> T:
+    """An exact table stays as it is."""
+    if not notes:
+        return table
+    table = NotedFrame(table) if isinstance(table, pd.DataFrame) else NotedSeries(table)
+    table.attrs["notes"] = list(notes)
+    return table
+
+
+class NotedFrame(pd.DataFrame):
+    """Shows `attrs["notes"]` below itself, as does what is rounded, sliced or turned from it."""
+
+    @property
+    def _constructor(self) -> Any:
+        return NotedFrame if self.attrs.get("notes") else pd.DataFrame
+
+    @property
+    def _constructor_sliced(self) -> Any:
+        return NotedSeries if self.attrs.get("notes") else pd.Series
+
+    def __repr__(self) -> str:
+        return super().__repr__() + as_text(self.attrs.get("notes", ()))
+
+    def _repr_html_(self) -> str | None:
+        return (table := super()._repr_html_()) and table + as_html(self.attrs.get("notes", ()))
+
+
+class NotedSeries(pd.Series):
+    """The same for a series."""
+
+    @property
+    def _constructor(self) -> Any:
+        return NotedSeries
+
+    @property
+    def _constructor_expanddim(self) -> Any:
+        return NotedFrame
+
+    def __repr__(self) -> str:
+        return super().__repr__() + as_text(self.attrs.get("notes", ()))
