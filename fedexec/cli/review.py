@@ -55,7 +55,8 @@ def register(subparsers: Any) -> None:
     reject = add("reject", run_reject, "turn a study down")
     revoke = add("revoke", run_revoke, "end an approval, from the next call on")
     add("audit", run_audit, "sum up the audit log by study")
-    add("budget", run_budget, "say what has been spent of the privacy budget")
+    budget = add("budget", run_budget, "say what has been spent of the privacy budget")
+    budget.add_argument("--start", action="store_true", help="make the ledger, if there is none")
     for command in (show, approve, reject, revoke):
         command.add_argument("id", metavar="ID", help="as `fedexec review list` shows it")
     for command in (approve, reject, revoke):
@@ -178,14 +179,26 @@ def run_audit(arguments: argparse.Namespace) -> int:
 
 
 def run_budget(arguments: argparse.Namespace) -> int:
+    if arguments.start:
+        # A folder that is named need not exist yet.
+        folder = read_flags(arguments, SitePaths).state_dir
+        ledger = Ledger(folder or _review(arguments).store.folder.parent)
+        done = (
+            "Started the ledger" if ledger.start() else "Nothing changed, since there is a ledger:"
+        )
+        print(f"{done} {printable(str(ledger.path))}")
+        return 0
     review = _review(arguments)
     if isinstance(policy := review.rules(), str):
         raise ArgumentError(policy)
-    spending = Ledger(review.store.folder.parent).read()
+    ledger = Ledger(review.store.folder.parent)
+    spending = ledger.read()
     if (budget := policy.budget) is None:
         print("No budget is known. If the site has one, give the worker's --policy.")
+    elif not ledger.path.exists():
+        print("There is no ledger. If the site has spent nothing, make one with --start.")
     else:
-        spent = spending.epsilon(budget.delta)
+        spent = spending.spent_of(budget.epsilon, budget.delta)
         print(f"Spent: epsilon {spent:.4g} of {budget.epsilon:g}, at delta {budget.delta:g}")
     print(f"Private sums charged: {spending.sums:,}")
     return 0

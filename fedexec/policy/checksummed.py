@@ -17,17 +17,18 @@ def checksum(content: Any) -> str:
 
 
 class ChecksummedFile:
-    """`key` is the name under which the content stands."""
+    """`key` is the name under which the content stands. Earlier versions are read as they are."""
 
     def __init__(self, path: Path, version: int, key: str) -> None:
         self._path, self._version, self._key = path, version, key
 
     def read(self) -> Any:
         """None if there is no file. Raises `ValueError`, with words that follow the file's name."""
+        known = range(1, self._version + 1)
         try:
             stored = json.loads(self._path.read_bytes())
             version = stored["version"]
-            if version == self._version and stored["sha256"] == checksum(stored[self._key]):
+            if version in known and stored["sha256"] == checksum(stored[self._key]):
                 return stored[self._key]
         except FileNotFoundError:
             return None
@@ -35,7 +36,7 @@ class ChecksummedFile:
             raise ValueError(f"cannot be read: {error.strerror}") from None
         except (ValueError, KeyError, TypeError, RecursionError):
             version = self._version
-        if version == self._version:
+        if version in known:
             raise ValueError("is damaged")
         raise ValueError(f"has the version {version!r:.20}, and this fedexec reads {self._version}")
 

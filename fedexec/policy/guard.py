@@ -92,9 +92,13 @@ class Guard:
             knows_people=setup.knows_people,
             closed=setup.closed,
         )
-        self._ledger = Ledger(setup.state_dir) if setup.state_dir else None
+        self._ledger = (
+            Ledger(setup.state_dir, needs_start=setup.closed) if setup.state_dir else None
+        )
         try:
-            self._rules()
+            # The worker comes up without a ledger, so that its operator can start one beside it.
+            if self._policy.current().budget is not None and (error := self.ledger().unstarted()):
+                logging.warning("%s", error)
         except PolicyError as error:
             raise ArgumentError(facts(error).detail or facts(error).message) from None
 
@@ -156,7 +160,7 @@ class Guard:
         """The budget's `epsilon` and `delta`, and what is `spent`. Without one they are NaN."""
         if (budget := self._policy.current().budget) is None:
             return dict.fromkeys(("epsilon", "delta", "spent"), math.nan)
-        spent = self.ledger().read().epsilon(budget.delta)
+        spent = self.ledger().read().spent_of(budget.epsilon, budget.delta)
         return {"epsilon": budget.epsilon, "delta": budget.delta, "spent": spent}
 
     def ledger(self) -> Ledger:
@@ -274,6 +278,12 @@ class CallGuard:
     def check_private_sum(self, asked: PrivateSum, mechanism: Mechanism) -> None:
         """Comes before any row is read. Under a budget, no refusal may rest on the data."""
         if (budget := self.policy.budget) is None:
+            if asked.is_statistic() and self.policy.has("min_people"):
+                reason = (
+                    "without a budget, repeating a private histogram would average its noise away "
+                    "and show small bins. Leave out privacy=, or ask the site to set a budget"
+                )
+                raise refusal("min_people", reason)
             return
         if mechanism.holds_out_by_position(asked):
             reason = (

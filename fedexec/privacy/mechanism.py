@@ -51,6 +51,9 @@ class PrivateSum(NamedTuple):
         """Each once. The shared nodes must have been computed, as for `tensors`."""
         return sorted({member.item().decode(errors="replace") for member in self.ids.value})
 
+    def is_statistic(self) -> bool:
+        return not isinstance(self.graph.request, Request)
+
     def tensors(self) -> list[Any]:
         return [leaf for node in self.shared for leaf in values.flatten(plan.value_of(node))]
 

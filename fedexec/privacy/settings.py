@@ -52,10 +52,10 @@ class Privacy:
         vars(self).update(_Settings(**vars(self)))
 
     def epsilon(self, rounds: int, delta: float) -> float:
-        """What that many calls will cost at a site that has spent nothing yet."""
+        """The least budget with which a site that has spent nothing yet allows that many calls."""
         calls = _Calls(rounds=rounds, delta=delta)
         cost = accounting.cost(self.noise_multiplier, self.sampling_rate)
-        return accounting.Spending(latest=cost, repeats=calls.rounds).epsilon(calls.delta)
+        return accounting.Spending(latest=cost, repeats=calls.rounds).least_budget(calls.delta)
 
 
 def checked(privacy: Any) -> Privacy:

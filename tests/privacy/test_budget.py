@@ -126,6 +126,14 @@ def test_a_budget_does_not_replace_approval(site):
         cohort.histogram("a", EDGES, privacy=NOISY)
 
 
+@pytest.mark.parametrize("privacy", [Privacy(1, 0), NOISY])
+def test_without_a_budget_a_private_histogram_is_no_way_round_min_people(site, privacy):
+    site.rule(min_people=5)
+    with pytest.raises(fedexec.PolicyError, match="rule min_people.*Leave out privacy="):
+        fedexec.stats.Cohort(WARDS).histogram("a", EDGES, privacy=privacy)
+    assert np.isfinite(private_sum(privacy)(WARDS))
+
+
 def test_a_budget_is_spent_once_and_for_all(start_site):
     site = start_site({"east": ward_rows()}, "--metrics-port", 0)
     summed, limit = private_sum(NOISY), NOISY.epsilon(3, 1e-6)
@@ -147,7 +155,7 @@ def test_a_budget_is_spent_once_and_for_all(start_site):
 
         site.rule(budget=AMPLE)
         summed(["east"])
-        assert other.budgets().spent[0] == NOISY.epsilon(4, 1e-6)
+        assert limit < other.budgets().spent[0] < 4 / 3 * limit
         Ledger(site.state).path.write_text("{}")
         with pytest.raises(fedexec.PolicyError, match="ledger .* cannot be used"):
             summed(["east"])

@@ -106,7 +106,7 @@ def test_a_spent_budget_ends_training_and_loses_nothing(site, tmp_path, keras):
     train(process, WARDS, rounds=2, checkpoint_dir=tmp_path)
     assert site.worker.process.output.count("count as zero") == failures
     spending = Ledger(site.state).read()
-    site.rule(budget={**AMPLE, "epsilon": spending.after(spending.latest).epsilon(1e-6)})
+    site.rule(budget={**AMPLE, "epsilon": spending.after(spending.latest).spent_of(1, 1e-6)})
     with pytest.raises(fedexec.PolicyError, match="has spent epsilon") as raised:
         train(process, WARDS, rounds=9, checkpoint_dir=tmp_path)
     assert raised.value.history.state.round == 3
