@@ -100,7 +100,7 @@ def run_check(arguments: argparse.Namespace) -> int:
 def _write_dictionary(survey: Survey, options: DataOptions, path: str) -> None:
     from fedexec.data.schema import draft
 
-    if not (text := draft(survey, options.client_column)):
+    if not (text := draft(survey, options)):
         raise ArgumentError("There is no dictionary to draft: no column has one value in each row.")
     try:
         with open(Path(path).expanduser(), "x", encoding="utf-8") as file:

@@ -29,15 +29,18 @@ class SiteSchema:
             survey = self._survey = Survey(self._source, self._options)
         if survey.failures and not survey.splits:
             raise survey.failures[0]
-        text = draft(survey, self._options.client_column)
+        text = draft(survey, self._options)
         return Dictionary.parse(text.encode()).columns.values() if text else ()
 
 
-def draft(survey: Survey, client_column: str | None) -> str:
+def draft(survey: Survey, options: DataOptions) -> str:
     """JSON with a line for each column that holds one value in each row; or "" for none."""
     lines = []
     for key, column in survey.columns.items():
-        if key == name_key(client_column or "") or (entry := _entry(column.profile)) is None:
+        if (
+            key == name_key(options.client_column or "")
+            or (entry := _entry(column.profile)) is None
+        ):
             continue
         name = "".join(letter if letter.isprintable() else " " for letter in column.name)
         if name != column.name:
@@ -45,7 +48,10 @@ def draft(survey: Survey, client_column: str | None) -> str:
         if name.strip():
             lines.append(f"    {_json(name)}: {_json(entry)}")
     columns = ",\n".join(lines)
-    return f'{{\n  "version": {VERSION},\n  "columns": {{\n{columns}\n  }}\n}}\n' if lines else ""
+    head = f'  "version": {VERSION},\n'
+    if options.person is not None:
+        head += f'  "person": {_json(options.person)},\n'
+    return f'{{\n{head}  "columns": {{\n{columns}\n  }}\n}}\n' if lines else ""
 
 
 def _entry(profile: Profile) -> dict[str, Any] | None:

@@ -201,9 +201,8 @@ def _knows_people(options: WorkerOptions, *, in_cluster: bool) -> bool:
     from fedexec.data.sources.choose import data_path, dictionary_file  # They load Arrow.
 
     data_path(options)  # So that a mistyped path gets no state folder.
-    if options.person is not None or in_cluster or not options.has_data:
-        return True
-    if (file := dictionary_file(options)) is not None and file.current().person is not None:
+    file = dictionary_file(options)
+    if (file.current() if file else options).person or in_cluster or not options.has_data:
         return True
     if options.closed:
         raise ArgumentError(

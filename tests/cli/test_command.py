@@ -43,6 +43,31 @@ def test_a_bad_variable_is_named(monkeypatch, name, value):
         options()
 
 
+@pytest.mark.parametrize("name", WorkerOptions.model_fields)
+def test_an_empty_variable_drops_nothing(monkeypatch, name):
+    monkeypatch.setenv(variable := f"FEDEXEC_{name.upper()}", "")
+    with pytest.raises(ArgumentError, match=f"{variable} is empty"):
+        options()
+
+
+@pytest.mark.parametrize("name", ["STATE_DIR", "POLICY", "AUDIT_LOG"])
+def test_nor_does_it_in_a_review(monkeypatch, capsys, name):
+    monkeypatch.setenv(f"FEDEXEC_{name}", "")
+    assert main(["review", "list"]) == 1
+    assert f"FEDEXEC_{name} is empty" in capsys.readouterr().err
+
+
+def test_a_path_may_begin_with_a_tilde_that_no_shell_has_expanded(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    names = ("data", "dictionary", "state_dir", "certs", "policy", "audit_log")
+    given = options(*(f"{WorkerOptions.spell(n)}=~/{n}" for n in names), "--allow-read=~/more")
+    assert [getattr(given, name) for name in names] == [str(tmp_path / name) for name in names]
+    assert given.allow_read == (str(tmp_path / "more"),)
+    assert main(["certs", "request", "lab", "--out=~/lab"]) == 0
+    assert (tmp_path / "lab/key.pem").exists()
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -50,6 +75,9 @@ def test_a_bad_variable_is_named(monkeypatch, name, value):
         (["--port", "70000"], "65535"),
         (["--name", "a/b"], "without a slash"),
         (["--shared"], "needs --data"),
+        (["--person", "row"], "needs --data"),
+        (["--state-dir", ""], "is empty"),
+        (["--allow-read", ""], "is empty"),
         (["--limit", "clients"], "NAME=NUMBER"),
         (["--limit", "client=5"], "no limit 'client'"),
         (["--metrics-port", "http"], "[HOST:]PORT"),

@@ -7,7 +7,8 @@ import tensorflow as tf
 from fedexec.cli.main import main
 
 
-def with_variables(argv, variables):
+def with_variables(argv, variables, folder="."):
+    os.chdir(folder)
     os.environ.update(variables)
     return main(argv)
 
