@@ -1,19 +1,21 @@
-"""How a program tells a site how many of its clients contributed to an aggregate.
+"""Which clients contributed to an aggregate.
 
-A site sees whose data was read, but not who was then left out, as for an update of NaN. So a
-program may sum a count beside its values. The rule `min_clients` takes that count where it is lower
-than the site's own, so a program gains nothing by claiming more.
+A site sees whose data was read, but not who was then left out, as for an update of NaN. So it looks
+at what each client adds. That can only lower its count, so a program gains nothing by pretending.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from fedexec._tff import Struct, tf, tff
+from fedexec.language.values import flatten
 
 # It is part of the protocol, and of the fingerprints that sites have approved.
 _FIELD = "weighing_clients"
+_START = 256
 
 
 def declare(contributes: tf.Tensor) -> dict[str, Any]:
@@ -21,9 +23,18 @@ def declare(contributes: tf.Tensor) -> dict[str, Any]:
     return {_FIELD: tf.cast(contributes, tf.int64)}
 
 
-def declared_in(total: Any) -> Iterator[int]:
-    if isinstance(total, Struct):
-        for name, part in tff.structure.iter_elements(total):
-            if name == _FIELD:
-                yield int(part)
-            yield from declared_in(part)
+def declines(value: Any) -> bool:
+    """Whether a client's value declares that it does not contribute."""
+    return isinstance(value, Struct) and any(
+        not np.any(part) if name == _FIELD else declines(part)
+        for name, part in tff.structure.iter_elements(value)
+    )
+
+
+def is_blank(value: Any) -> bool:
+    """Whether it is an update of zeros, which TFF's own FedAvg sends for a client of no weight."""
+    arrays = [array for array in map(np.asarray, flatten(value)) if array.dtype.kind == "f"]
+    # The start nearly always settles it, and a model may be large.
+    if any(array.flat[:_START].any() for array in arrays):
+        return False
+    return sum(array.size for array in arrays) > 1 and not any(map(np.any, arrays))

@@ -45,7 +45,7 @@ def people_in_cells(cells: np.ndarray, people: np.ndarray) -> pd.Series:
 
 class People(NamedTuple):
     in_smallest_client: int
-    in_all: int
+    in_smallest_aggregate: int
 
 
 class Count:
@@ -57,6 +57,21 @@ class Count:
         self.answers: list[Answer] = []
         self._stage, self._listed, self._kept = stage, listed, kept
         self._may_read = reads_site(stage)
+        # The positions of the clients who add nothing to any aggregate, and to each.
+        self._declining: set[int] = set()
+        self._blank: list[set[int]] = [set() for _ in stage.aggregates]
+
+    def watch(self, position: int, values: Sequence[Any]) -> None:
+        for blank, value in zip(self._blank, values):
+            if contributions.declines(value):
+                self._declining.add(position)
+            elif contributions.is_blank(value):
+                blank.add(position)
+
+    def _idle(self) -> Iterator[set[int]]:
+        """For each aggregate. One that is nothing but zeros shows nobody."""
+        yield self._declining
+        yield from (blank | self._declining for blank in self._blank if len(blank) < self._listed)
 
     def read_outside_clients(self) -> bool:
         return any(position == reads.NO_CLIENT for position, _, _ in self.seen)
@@ -65,17 +80,14 @@ class Count:
         """Whether one client's work has read the data of several."""
         return len({read[0] for read in self.seen}) < len({read[:2] for read in self.seen})
 
-    def clients(self, totals: Sequence[Any]) -> Iterator[int]:
-        """How many distinct clients gave data, and then how many each of the totals declares."""
-        giving: Sequence[object] = range(self._listed)
+    def clients(self) -> int:
+        """The fewest distinct clients who gave data to one of the aggregates."""
+        giving: set[tuple[int, object]] = {(position, position) for position in range(self._listed)}
         if self.seen or self._may_read:
             # One that was listed twice is here twice.
-            gave = {read[:2] for read in self.seen if read[2]}
-            giving = [pair[1] for pair in gave if (*pair, False) not in self.seen]
-        yield (distinct := len(set(giving)))
-        for total in totals:
-            for declared in contributions.declared_in(total):
-                yield max(0, declared - (len(giving) - distinct))
+            giving = {read[:2] for read in self.seen if read[2]}
+            giving = {pair for pair in giving if (*pair, False) not in self.seen}
+        return min(len({name for at, name in giving if at not in idle}) for idle in self._idle())
 
     def people(self, up_to: int) -> People | None:
         """Those behind the stage's values, exact as far as `up_to`. None if it rests on no data."""
@@ -94,7 +106,10 @@ class Count:
         few = {position: people[:up_to] for position, people in fewest.items()}
         for node in stage.retained:
             self._kept[node] = list(few.items())
-        return People(min(map(len, few.values())), people_in(*few.values()))
+        behind = (
+            people_in(*(p for at, p in few.items() if at not in idle)) for idle in self._idle()
+        )
+        return People(min(map(len, few.values())), min(behind))
 
 
 class Counter:
@@ -120,9 +135,12 @@ class Counter:
         observer.seen = count.seen if clients else None
         observer.people = count.found if people and not self._is_statistic else None
         observer.answers = count.answers if people else None
+        if stage.aggregates and not self._is_statistic:
+            stage.watch = count.watch
         try:
             yield count
         finally:
+            stage.watch = None  # The count holds the stage, and a cycle would keep its values.
             observer.seen = observer.people = observer.answers = None
 
     @staticmethod

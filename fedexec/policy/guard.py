@@ -243,7 +243,7 @@ class CallGuard:
         with self._counter.counting(stage, clients=by_client, people=bool(least_people)) as count:
             results = await run(stage)
         if by_client:
-            self._check_clients(count, [results[total] for total in stage.aggregates])
+            self._check_clients(count)
         if least_people and self._statistic is None:
             self._check_people(count, stage, least_people)
             self._disclosure.check_features(count.answers, least_people)
@@ -253,15 +253,14 @@ class CallGuard:
             results[total], self.entry.withheld = released[0], released[1] or None
         return results
 
-    def _check_clients(self, count: Count, totals: Sequence[Any]) -> None:
+    def _check_clients(self, count: Count) -> None:
         if count.read_outside_clients():
             reason = "it reads a client's data outside a client's own work. Use tff.federated_map"
             raise self._refusal("min_clients", reason)
         if count.read_across_clients():
             reason = "one client's work reads several clients' data, so they cannot be counted"
             raise self._refusal("min_clients", reason)
-        for clients in count.clients(totals):
-            self._require_clients(clients)
+        self._require_clients(count.clients())
 
     def _check_people(self, count: Count, stage: Stage, least: int) -> None:
         if (people := count.people(up_to=least)) is None:
@@ -273,7 +272,7 @@ class CallGuard:
             )
             raise self._refusal("min_people", reason)
         if stage.aggregates:
-            self._require_people(people.in_all)
+            self._require_people(people.in_smallest_aggregate)
 
     def check_private_sum(self, asked: PrivateSum, mechanism: Mechanism) -> None:
         """Comes before any row is read. Under a budget, no refusal may rest on the data."""
@@ -335,7 +334,10 @@ class CallGuard:
 
     def _require_people(self, count: int) -> None:
         if count < (least := self.policy.min_people or 0):
-            reason = f"an aggregate needs {least} people of this site, and has fewer. Add clients"
+            reason = (
+                f"an aggregate needs {least} people of this site, and has fewer. Those of a client "
+                "that is left out of the round, as for an update of NaN, do not count. Add clients"
+            )
             raise self._refusal("min_people", reason)
 
     def _refusal(self, rule: str, reason: str) -> PolicyError:

@@ -112,6 +112,8 @@ class ClientPass:
         reads.position.set(reads.NO_CLIENT)
         for node, members in self._lists.items():
             members.append(results[node])
+        if self._stage.watch is not None:
+            self._stage.watch(index, [await results[n].compute() for n in self._stage.aggregates])
         self._totals = await self._add([results.pop(node) for node in self._stage.aggregates])
 
     async def _add(self, members: Sequence[Any]) -> list[ExecutorValue]:

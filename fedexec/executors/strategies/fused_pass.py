@@ -39,7 +39,7 @@ class FusedPass(ClientPass):
         super().__init__(stage, server, clients)
         # What an accumulate function reads from the site is not a client's own work.
         reads_site = any(f.reads_site for a in stage.aggregates for f in a.inputs[2].functions)
-        self._adds_too = one_at_a_time and not reads_site
+        self._adds_too = one_at_a_time and not reads_site and stage.watch is None
         self._fused_work: _Fused | None = None
         self._fused_add: _Fused | None = None
         # The number of clients that have run together with an earlier one, where they may.

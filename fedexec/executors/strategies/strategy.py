@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import collections
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ class Stage:
     Attributes:
         steps: The per-client nodes to run, each after its inputs.
         retained: The steps whose values a later stage or a live handle may still need.
+        watch: If it is set, it gets each client's position and its values for the `aggregates`.
     """
 
     def __init__(self, sinks: Sequence[plan.Sink]) -> None:
@@ -35,6 +36,7 @@ class Stage:
         ]
         self.aggregates = [sink for sink in sinks if isinstance(sink, plan.Aggregate)]
         self.gathers = [sink for sink in sinks if isinstance(sink, plan.Gather)]
+        self.watch: Callable[[int, list[Any]], None] | None = None
 
 
 class Strategy(abc.ABC):

@@ -16,12 +16,13 @@ def grouped(values: np.ndarray, people: np.ndarray, least: int, secret: Secret) 
     enough of them share, or else a mean. The stand-ins are spread out between those numbers, and so
     show nothing more.
     """
-    order = np.argsort(values, kind="stable")
+    # From the top, where times are sparse, so that the largest run falls where they are dense.
+    order = np.argsort(-values, kind="stable")
     ordered = values[order]
     ends, shared = _runs(ordered, people[order].tolist(), least)
     starts = np.append(0, ends[:-1])
     # With equal weights, two answers whose runs differ by one person would give that one's value.
-    weights = 0.25 + 1.5 * secret.hashes("weight", people[order]) / 2.0**64
+    weights = 0.5 + secret.hashes("weight", people[order]) / 2.0**64
     means = np.add.reduceat(ordered * weights, starts) / np.add.reduceat(weights, starts)
     is_shared, middles = ~np.isnan(shared), (starts + ends - 1) / 2
     x = np.column_stack([np.where(is_shared, edge, middles) for edge in (starts, ends - 1)]).ravel()
