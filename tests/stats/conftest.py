@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fedexec
-from tests.stats.study import CLIENTS, HOLDERS, Site
+from tests.stats.study import CLIENTS, HOLDERS, Site, declared
 
 _numbers = itertools.count()
 
@@ -52,5 +52,24 @@ def spread(sites, federation):
             site.hold(client, table.iloc[part])
             site.declare({name: {"type": "number"} for name in table.columns.drop("id")})
         return fedexec.stats.Cohort(clients)
+
+    return make
+
+
+@pytest.fixture
+def ward(sites, federation):
+    """Makes a cohort of a table, as one more client at the first site."""
+
+    def make(table, where=None):
+        client, table = f"ward-{next(_numbers)}", table.assign(id=table.get("id", table.index))
+        sites[0].hold(client, table)
+        kinds = {name: kind_of(table[name]) for name in table.columns.drop("id")}
+        sites[0].declare({name: declared(kind) for name, kind in kinds.items()})
+        return fedexec.stats.Cohort([client], kinds, where=where)
+
+    def kind_of(column):
+        if column.dtype == bool:
+            return bool
+        return float if column.dtype.kind in "if" else sorted(column.dropna().unique())
 
     return make

@@ -51,6 +51,13 @@ def make_trial():
 TRIAL = make_trial()
 
 
+def declared(kind):
+    """A dictionary's entry for a column of a cohort."""
+    if isinstance(kind, list):
+        return {"type": "category", "levels": kind}
+    return {"type": {float: "number", bool: "boolean"}[kind]}
+
+
 class Site(Worker):
     def __init__(self, launcher, folder, name):
         self.data = folder / name
@@ -82,7 +89,7 @@ class Site(Worker):
         self.policy.write_text(json.dumps({"version": 1, **rules}))
 
     def declare(self, columns=COLUMNS, person="id"):
-        self.dictionary.write_text(json.dumps({"version": 1, "person": person, "columns": columns}))
+        self.dictionary.write_text(json.dumps({"version": 2, "person": person, "columns": columns}))
 
     def audited(self):
         return [json.loads(line) for line in self.log.read_text().splitlines()]

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import warnings
 from contextlib import closing
 
 import numpy as np
@@ -196,3 +197,40 @@ def test_a_malformed_or_oversized_request_is_refused(change):
     assert step_of(Request.of({**ONE_BIN, **LINE})).shape == (3,)
     with pytest.raises(ArgumentError):
         step_of(Request.from_json(json.dumps({**ONE_BIN, **change}).encode()))
+
+
+@pytest.mark.parametrize("builder", ["ours", "ours with an aggregator", "TFF's"])
+def test_people_count_only_in_clients_that_weigh(federation, sites, builder):
+    ages = {"alone": [5.0], "infinite": [1.0] * 9 + [3e38], "sound": [1.0, 2.0] * 5, "vast": [3e38]}
+    for start, (client, values) in enumerate(ages.items()):
+        ids = 100 * start + np.arange(len(values))
+        sites[0].hold(client, pd.DataFrame({"id": ids, "age": values}))
+    spec = {"x": tf.TensorSpec([1]), "y": tf.TensorSpec([1])}
+    data = fedexec.client_dataset(spec, columns={"x": ["age"], "y": ["age"]})
+
+    def model():
+        dense = tf.keras.layers.Dense(1, kernel_initializer="zeros")
+        return tf.keras.Sequential([tf.keras.Input([1]), dense])
+
+    if builder == "TFF's":
+        batches = tff.tensorflow.computation(lambda name: data(name).batch(20), np.str_)
+        batched = {name: tf.TensorSpec([None, 1]) for name in spec}
+        process = tff.learning.algorithms.build_weighted_fed_avg(
+            lambda: tff.learning.models.from_keras_model(
+                model(), tf.keras.losses.MeanSquaredError(), batched
+            ),
+            client_optimizer_fn=tff.learning.optimizers.build_sgdm(0.01),
+        )
+        process = tff.simulation.compose_dataset_computation_with_learning_process(batches, process)
+    else:
+        aggregator = None if builder == "ours" else tff.aggregators.MeanFactory()
+        process = fedexec.learning.build_fed_avg(
+            model, data=data, loss="mse", aggregator=aggregator
+        )
+    sites[0].rule(min_people=5)
+    state = process.initialize()
+    with pytest.raises(PolicyError, match="rule min_people.*left out of the round"):
+        process.next(state, ["alone", "infinite"])
+    with warnings.catch_warnings(action="ignore"):
+        stepped = process.next(state, ["vast", "sound"]).state
+    assert process.get_model_weights(stepped).trainable[0].all()

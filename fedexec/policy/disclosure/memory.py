@@ -9,6 +9,7 @@ of the whole. Stored sketches rest on these hashes, so none of them may change.
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import hashlib
 import json
 import secrets
@@ -16,7 +17,7 @@ import sqlite3
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -38,18 +39,21 @@ BUCKETS = 256
 _WAIT_SECONDS = 120
 _TABLES = (
     "CREATE TABLE secret (key BLOB NOT NULL)",
-    "CREATE TABLE sketches (researcher TEXT, kind INTEGER, rows INTEGER, buckets BLOB)",
+    "CREATE TABLE sketches (researcher TEXT, kind INTEGER, rows INTEGER, buckets BLOB,"
+    " most INTEGER)",
     "CREATE TABLE questions (researcher TEXT, digest BLOB, horizon INTEGER,"
     " PRIMARY KEY (researcher, digest))",
 )
 
 
-class Sketch(NamedTuple):
-    """Only those of one `kind` are compared."""
+@dataclasses.dataclass(frozen=True, order=True)
+class Sketch:
+    """Only those of one `kind` are compared. Nobody has more than `most` of its `rows`."""
 
     kind: int
     rows: int
     buckets: bytes
+    most: int = dataclasses.field(compare=False)
 
 
 class Sketches:
@@ -58,7 +62,7 @@ class Sketches:
     def __init__(self, sketches: Iterable[Sketch] = ()) -> None:
         self.all: list[Sketch] = []
         self._set: set[Sketch] = set()
-        self._sizes = np.empty((0, 2), np.int64)
+        self._sizes = np.empty((0, 3), np.int64)
         self.add(sketches)
 
     def __contains__(self, sketch: Sketch) -> bool:
@@ -68,13 +72,14 @@ class Sketches:
         new = [sketch for sketch in dict.fromkeys(sketches) if sketch not in self._set]
         self.all += new
         self._set.update(new)
-        sizes = np.array([sketch[:2] for sketch in new], np.int64).reshape(-1, 2)
+        sizes = np.array([(s.kind, s.rows, s.most) for s in new], np.int64).reshape(-1, 3)
         self._sizes = np.concatenate([self._sizes, sizes])
 
-    def near(self, sketch: Sketch, least: int, most_rows: int) -> list[Sketch]:
-        """The others that may be fewer than `least` people away, who have `most_rows` each."""
-        kinds, rows = self._sizes.T
-        alike = (kinds == sketch.kind) & (np.abs(rows - sketch.rows) <= (least - 1) * most_rows)
+    def near(self, sketch: Sketch, least: int) -> list[Sketch]:
+        """The others that may be fewer than `least` people away."""
+        kinds, rows, most = self._sizes.T
+        reach = (least - 1) * np.maximum(most, sketch.most)
+        alike = (kinds == sketch.kind) & (np.abs(rows - sketch.rows) <= reach)
         others = [self.all[place] for place in np.flatnonzero(alike)]
         buckets = np.frombuffer(b"".join(other.buckets for other in others), "<u2")
         differing = (buckets.reshape(-1, BUCKETS) != np.frombuffer(sketch.buckets, "<u2")).sum(1)
@@ -136,8 +141,8 @@ class Memory(Generic[T]):
             if horizon is not None and (decided := self._decided.get((key, horizon))):
                 return decided
 
-            query = "SELECT kind, rows, buckets FROM sketches WHERE researcher = ? ORDER BY rowid"
-            stored = [Sketch(*row) for row in store.execute(query, [who])]
+            query = "SELECT * FROM sketches WHERE researcher = ? ORDER BY rowid"
+            stored = [Sketch(*row) for _, *row in store.execute(query, [who])]
             if horizon is not None:
                 decided = decide(secret, known := Sketches(stored[:horizon]))
                 if set(stored).issuperset(known.all):  # Another version may decide otherwise.
@@ -148,8 +153,8 @@ class Memory(Generic[T]):
             count = len(known.all) + store.execute(query, [who]).fetchone()[0]
             what = "The number of groups that the site would have to remember for this researcher"
             self._limits.check("remembered_groups", count, what)
-            new = [(who, *sketch) for sketch in known.all[len(stored) :]]
-            store.executemany("INSERT INTO sketches VALUES (?, ?, ?, ?)", new)
+            new = [(who, *vars(sketch).values()) for sketch in known.all[len(stored) :]]
+            store.executemany("INSERT INTO sketches VALUES (?, ?, ?, ?, ?)", new)
             store.execute("REPLACE INTO questions VALUES (?, ?, ?)", [who, digest, len(stored)])
         return self._decided.put((key, len(stored)), decided, decided.nbytes)
 
@@ -185,5 +190,5 @@ class Memory(Generic[T]):
             self._path.touch(0o600)
         if self._store is None:
             place = self._path or ":memory:"
-            self._store = sqlite3.connect(place, _WAIT_SECONDS, check_same_thread=False)
+            self._store = sqlite3.connect(place, timeout=_WAIT_SECONDS, check_same_thread=False)
         return self._store

@@ -131,13 +131,13 @@ class Withholding:
 
     def _too_near(self, index: np.ndarray, sets: dict[Sketch, Callable[[], _Rows]]) -> np.ndarray:
         withheld, own = np.zeros(len(index), bool), Sketches(sets)
-        new = sorted((s for s in sets if s not in self.known), key=lambda s: (s.rows, s))
+        new = sorted((s for s in sets if s not in self.known), key=lambda s: s.rows)
         for sketch in new:
-            for other in own.near(sketch, self.least, self._most_rows):
+            for other in own.near(sketch, self.least):
                 withheld |= sets[sketch]().members ^ sets[other]().members
         if withheld.any():
             return withheld
-        near = [sketch for sketch in new if self.known.near(sketch, self.least, self._most_rows)]
+        near = [sketch for sketch in new if self.known.near(sketch, self.least)]
         # To draw only from the cells that differ would show in which cells those few people are.
         near = [sketch for sketch in near if sketch.rows >= len(index)][-1:] or near
         for sketch in near:
@@ -187,6 +187,8 @@ class Withholding:
         )
         of_groups, of_levels = _subsets(shape[0], False), _subsets(shape[1], cells.ordered)
 
+        most = self._most_rows + (cells.beside.most if cells.beside else 0)
+
         def rows(some_groups: np.ndarray, some_levels: np.ndarray) -> _Rows:
             members = some_groups[groups] & some_levels[levels] & inside
             return _Rows(members, some_groups[groups] if cells.outcomes else members)
@@ -197,7 +199,9 @@ class Withholding:
                 if total[0] and cells.beside:
                     total += [cells.beside.rows, *np.frombuffer(cells.beside.buckets, "<u2")]
                 if total[0]:
-                    sketch = Sketch(cells.kind, int(total[0]), total[1:].astype("<u2").tobytes())
+                    sketch = Sketch(
+                        cells.kind, int(total[0]), total[1:].astype("<u2").tobytes(), most
+                    )
                     yield sketch, functools.partial(rows, some_groups, some_levels)
 
 
