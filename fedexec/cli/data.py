@@ -38,6 +38,9 @@ def _register_check(commands: Any) -> None:
     parser.add_argument(
         "--write-dictionary", metavar="FILE", help="draft a dictionary of the columns, to edit"
     )
+    parser.add_argument(
+        "--private", action="store_true", help="read each cell alone, as private sums do"
+    )
     add_flags(parser, DataOptions, skip={"data"})
     parser.set_defaults(run=run_check)
 
@@ -72,6 +75,7 @@ def run_check(arguments: argparse.Namespace) -> int:
     from fedexec.data.survey import Survey
 
     options = read_flags(arguments, DataOptions)
+    options = options.cells_alone() if arguments.private else options
     if arguments.write_dictionary is not None and options.dictionary is not None:
         raise ArgumentError("--write-dictionary drafts a new one, so leave out --dictionary.")
     cache_bytes = options.limits().data_cache_bytes

@@ -39,6 +39,12 @@ class NoSuchColumn(Fault):
     pass
 
 
+class BadCells(Fault):
+    """Is about the first of the rows of a batch that `mask` marks."""
+
+    mask: np.ndarray
+
+
 @dataclasses.dataclass(frozen=True)
 class Cells:
     """Converted values. Those that are missing or refused hold a placeholder."""
@@ -59,7 +65,8 @@ class Batch:
             `""` where it leaves both open.
         files: Each row's own file, where rows are files.
         part: The rows' file, where a table has several.
-        garbled: The file's encoding is not known, so only its ASCII can be relied on.
+        garbled: The file's encoding is not known, so some of its text cannot be relied on.
+        alone: No cell may be read by what the others hold. See `DataOptions.alone`.
         notes: What the site's operator should know about the way it was read.
         people: Each row's person, where a dictionary says who that is.
     """
@@ -72,6 +79,7 @@ class Batch:
     garbled: bool = False
     notes: tuple[Fault, ...] = ()
     people: np.ndarray | None = None
+    alone: bool = False
 
     @classmethod
     def following(cls, rows_before: int, table: pa.Table) -> Batch:
@@ -112,20 +120,30 @@ class Batch:
         new = [name for key, name in {name_key(n): n for n in names}.items() if key not in present]
         if not new:
             return self
-        added = [pa.nulls(len(self.rows)) if cells is None else cells] * len(new)
+        if cells is None:  # Alone, a gap must be what it is beside a row that has the column.
+            cells = pa.nulls(len(self.rows), pa.string() if self.alone else pa.null())
+        added = [cells] * len(new)
         schema = pa.schema([*self.table.schema, *((name, added[0].type) for name in new)])
         table = pa.Table.from_arrays([*self.table.columns, *added], schema=schema)
         return dataclasses.replace(self, table=table)
 
     def take(self, positions: np.ndarray) -> Batch:
+        is_run = len(positions) and (np.diff(positions) == 1).all()
+        table = self.table
         return dataclasses.replace(
-            self, table=self.table.take(positions), rows=self.rows[positions]
+            self,
+            table=table.slice(positions[0], len(positions)) if is_run else table.take(positions),
+            rows=self.rows[positions],
+            files=self.files and [self.files[position] for position in positions],
+            people=None if self.people is None else self.people[positions],
         )
 
     def refuse(self, rows: np.ndarray, reason: str, name: str) -> None:
-        """Raises a `Fault` at the first of the masked rows of a column, if there is one."""
+        """Raises `BadCells` at the first of the masked rows of a column, if there is one."""
         if rows.any():
-            raise self.fault_at(int(rows.argmax()), reason, name)
+            fault = BadCells(**vars(self.fault_at(int(rows.argmax()), reason, name)))
+            fault.mask = rows
+            raise fault
 
     def accepted(self, cells: Cells, name: str) -> Cells:
         """Raises a `Fault` if any of a column's converted cells is refused."""
@@ -276,7 +294,7 @@ def from_ragged(values: pa.Array, shapes: np.ndarray) -> pa.Array:
 
 def from_objects(cells: Sequence[Any] | np.ndarray) -> pa.Array:
     """A column of Python values. Where their types differ they become text, as in a CSV file."""
-    for spell in (None, _as_lists, _as_text):
+    for spell in (None, _as_lists, spelled):
         with contextlib.suppress(pa.ArrowException, TypeError, OverflowError):
             return plain(pa.array(list(map(spell, cells)) if spell else cells, from_pandas=True))
     return pa.array([None if cell is None else str(cell) for cell in cells], pa.string())
@@ -286,9 +304,14 @@ def _as_lists(cell: Any) -> Any:
     return cell.tolist() if isinstance(cell, np.ndarray) else cell
 
 
-def _as_text(cell: Any) -> Any:
+def spelled(cell: Any) -> Any:
+    """A value, or those in a list, spelled as in a column of their own type."""
     if isinstance(cell, (list, tuple, np.ndarray)):
-        return list(map(_as_text, cell))
+        return list(map(spelled, cell))
+    if isinstance(cell, bool):
+        return str(cell).lower()
+    if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53:
+        return str(int(cell))
     return None if cell is None or cell != cell else str(cell)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, Self
 
 from pydantic import AfterValidator, model_validator
 
@@ -17,6 +17,7 @@ FILE_OPTIONS = (
     "csv_columns",
     "csv_missing",
     "csv_separator",
+    "csv_decimal",
     "csv_header_row",
     "encoding",
     "sheet",
@@ -57,6 +58,7 @@ _Separator = Annotated[
     str,
     must_be("text without quotes or line breaks", lambda t: t and not set(t) & set('"\r\n')),
 ]
+_Mark = Annotated[str, must_be("a point or a comma", lambda mark: mark in (".", ","))]
 _Row = Annotated[
     Whole,
     must_be(
@@ -68,6 +70,9 @@ _Row = Annotated[
 
 class DataOptions(Flags):
     """Each field is a flag of `fedexec worker`."""
+
+    # Whether each cell is read by itself, the header and these options alone, as private sums need.
+    alone: ClassVar[bool] = False
 
     data: Place | None = option(
         None, "a folder with one entry per client, or a single file", "PATH"
@@ -87,6 +92,9 @@ class DataOptions(Flags):
     encoding: _Encoding | None = option(None, "the encoding of text files, such as cp1250", "NAME")
     csv_separator: _Separator | None = option(
         None, r"what stands between cells; \t is a tab", "TEXT"
+    )
+    csv_decimal: _Mark | None = option(
+        None, "the decimal mark of CSV files, which settles 1.234 and 1,234", ".|,"
     )
     csv_header_row: _Row | None = option(
         None, "the row of a CSV file or workbook that names the columns, from 1", "N"
@@ -115,3 +123,10 @@ class DataOptions(Flags):
                 )
             overrides[name] = int(value)
         return WorkerLimits.of(overrides)
+
+    def cells_alone(self) -> DataOptions:
+        return _Alone(**{name: getattr(self, name) for name in DataOptions.model_fields})
+
+
+class _Alone(DataOptions):
+    alone: ClassVar[bool] = True

@@ -18,6 +18,8 @@ from fedexec.data.data_options import CLIENT, ROW
 from fedexec.data.faults import Fault
 from fedexec.data.request import Request
 
+# The number of rows before a batch; or, where some are left out, before each of its rows.
+Places = int | np.ndarray
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 _GROUPED = re.compile(r"\d{1,3}([.,'\u2019\s]\d{3})+")
 
@@ -38,11 +40,11 @@ def people_named(batch: Batch, person: str | None, client_id: str) -> np.ndarray
     return people
 
 
-def people_of(batch: Batch, client_id: str, rows_before: int) -> np.ndarray:
+def people_of(batch: Batch, client_id: str, places: Places) -> np.ndarray:
     """Where no column names them, each row is a person."""
     if batch.people is not None:
         return batch.people
-    return _mixed(_key(f"rows/{client_id}"), _positions(batch, rows_before))
+    return _mixed(_key(f"rows/{client_id}"), _positions(batch, places))
 
 
 class Holdout:
@@ -52,7 +54,7 @@ class Holdout:
         self._request, self._client_id = request, client_id
         self._sides: tuple[list[np.ndarray], list[np.ndarray]] = ([], [])
 
-    def keeps(self, batch: Batch, rows_before: int) -> np.ndarray:
+    def keeps(self, batch: Batch, places: Places) -> np.ndarray:
         request, known = self._request, np.ones(len(batch.rows), bool)
         if request.holdout is None:
             return known
@@ -69,7 +71,7 @@ class Holdout:
             held = is_held_out(batch.people, request.holdout, request.seed)
         else:
             key = _key(f"{request.seed}/{self._client_id}")
-            held = _draws(key, _positions(batch, rows_before)) < request.holdout
+            held = _draws(key, _positions(batch, places)) < request.holdout
         return known & (held == (request.split == "test"))
 
     def finish(self) -> None:
@@ -97,8 +99,10 @@ def _plain_id(key: str) -> str:
     return (key.lstrip("0") or "0") if key.isdecimal() else key
 
 
-def _positions(batch: Batch, rows_before: int) -> np.ndarray:
-    return np.arange(rows_before, rows_before + len(batch.rows), dtype=np.uint64)
+def _positions(batch: Batch, places: Places) -> np.ndarray:
+    if isinstance(places, np.ndarray):
+        return places.astype(np.uint64)
+    return np.arange(places, places + len(batch.rows), dtype=np.uint64)
 
 
 def _key(text: str) -> np.uint64:

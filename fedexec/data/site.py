@@ -22,9 +22,9 @@ from fedexec.data.faults import Fault, located
 from fedexec.data.readable_rows import PeopleRows, readable_columns, readable_examples
 from fedexec.data.request import DATASET_SERVICE, METADATA_SERVICE, Request
 from fedexec.data.schema import SiteSchema
-from fedexec.data.sources.choose import choose_source, data_path
+from fedexec.data.sources.choose import choose_source, data_path, with_cells_alone
 from fedexec.data.sources.described import DescribedSource
-from fedexec.data.sources.source import Catalogue, Table
+from fedexec.data.sources.source import Catalogue, Source, Table
 from fedexec.errors import ArgumentError
 from fedexec.graphs.failures import carried
 from fedexec.graphs.site_calls import SiteServices
@@ -66,6 +66,11 @@ class Site:
         path = data_path(options)
         self.root: Path | None = path.resolve() if path else None
         self._source = choose_source(options, name=name, cache_bytes=cache_bytes)
+        self._private_source = functools.cache(
+            functools.partial(
+                with_cells_alone, self._source, options, name=name, cache_bytes=cache_bytes
+            )
+        )
         self._person = options.person
         self.schema = SiteSchema(self._source, options)
         if options.client_column is not None:
@@ -133,7 +138,7 @@ class Site:
             return people
 
         text, split = (asked.to_json(), asked.stored_split) if asked else ("", "train")
-        return self._read_once(f"people {text}", client_id, split, read)
+        return self._read_once(self._source, f"people {text}", client_id, split, read)
 
     def names_people(self) -> bool:
         """Whether a person is more than a row's position."""
@@ -145,19 +150,22 @@ class Site:
     def readable_examples(self, client_id: str, request: Request) -> PeopleRows:
         """A request's examples and their people, without the rows that cannot be read."""
         read = functools.partial(readable_examples, request=request, client_id=client_id)
-        return self._read_once(request.to_json(), client_id, request.stored_split, read)
+        return self._read_once(
+            self._private_source(), request.to_json(), client_id, request.stored_split, read
+        )
 
     def readable_table(self, client_id: str, columns: Mapping[str, str]) -> pd.DataFrame:
         """`table`, without the rows that cannot be read."""
         wanted = list(columns.items())
         read = functools.partial(readable_columns, wanted=wanted, client_id=client_id)
-        return self._read_once(repr(wanted), client_id, "train", read).frame(wanted)
+        found = self._read_once(self._private_source(), repr(wanted), client_id, "train", read)
+        return found.frame(wanted)
 
     def dataset_maker(self, request: Request) -> DatasetMaker:
         return self._plan(request.to_json().encode())[1]
 
     def _read_once(
-        self, what: str, client_id: str, split: str, read: Callable[[Table], Any]
+        self, source: Source, what: str, client_id: str, split: str, read: Callable[[Table], Any]
     ) -> Any:
         def load(table: Table) -> _Answer:
             found = read(table)
@@ -165,7 +173,7 @@ class Site:
 
         if kept := self._recall(key := ("read", what, client_id)):
             return kept.value
-        find = functools.partial(self._source.table, client_id, split)
+        find = functools.partial(source.table, client_id, split)
         return self._keep(key, read_steadily(client_id, find, load))
 
     def _serve(

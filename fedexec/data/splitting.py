@@ -139,9 +139,9 @@ def _with_decimal_points(whole: Batch, client_column: str | None) -> pa.Table:
     columns = list(map(plain, table.columns))
     for position, (name, column) in enumerate(zip(table.column_names, columns)):
         is_id = client_column is not None and name_key(name) == name_key(client_column)
-        if is_id or not profile(column, whole.decimal_mark)[0].is_numeric:
+        if is_id or not profile(column, whole.decimal_mark, whole.alone)[0].is_numeric:
             continue
-        parsed = numerals.respell(column, whole.decimal_mark)
+        parsed = numerals.respell(column, whole.decimal_mark, whole.alone)
         if parsed.ambiguous.any():
             index = int(parsed.ambiguous.argmax())
             detail = f"The cell holds {quote(column[index].as_py())}."

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from fedexec.data.batches import Batch, is_bytes, is_list, is_text, name_key, plain, to_mask
 from fedexec.data.consistent_read import read_steadily
 from fedexec.data.convert import cells, dates, levels, shapes
-from fedexec.data.convert.spelling import GARBLED, not_ascii
+from fedexec.data.convert.spelling import GARBLED, garbled
 from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, Unread, located, quote
 from fedexec.data.readers.formats import is_table
@@ -185,9 +185,9 @@ def _note(split: Split, name: str, batch: Batch, position: int) -> None:
     values = plain(batch.table.column(position))
     if batch.labels(name) and levels.is_among(values, {"", *batch.labels(name)}).all():
         values = levels.labelled(batch, name)
-    found, refused = profile(values, batch.decimal_mark)
+    found, refused = profile(values, batch.decimal_mark, batch.alone)
     if batch.garbled and is_text((nested := shapes.unnest(values)).values):
-        refused[GARBLED] = nested.rows_with(not_ascii(nested.values))
+        refused[GARBLED] = nested.rows_with(garbled(batch, nested.values))
     column = split.columns.setdefault(name_key(name), Column(name))
     column.profile.add(found)
     column.rows += len(values)
@@ -263,7 +263,9 @@ class Profile:
         return f"{' or '.join(sorted(kinds)) or 'empty'} {sizes}".strip()
 
 
-def profile(column: pa.Array, decimal_mark: str) -> tuple[Profile, dict[str, np.ndarray]]:
+def profile(
+    column: pa.Array, decimal_mark: str, alone: bool
+) -> tuple[Profile, dict[str, np.ndarray]]:
     """Also returns the rows that cannot be read as numbers, by the reason."""
     nested = shapes.unnest(column)
     stored = nested.shapes[~nested.absent]
@@ -278,7 +280,7 @@ def profile(column: pa.Array, decimal_mark: str) -> tuple[Profile, dict[str, np.
     elif pa.types.is_null(nested.values.type):
         counts["missing"] += len(nested.values)
     elif is_text(nested.values):
-        masks = _kinds_of_text(nested.values, decimal_mark)
+        masks = _kinds_of_text(nested.values, decimal_mark, alone)
         refused[cells.INFINITE] = nested.rows_with(masks.pop("infinite"))
         counts.update({kind: int(mask.sum()) for kind, mask in masks.items()})
         refused[cells.AMBIGUOUS] = nested.rows_with(masks["ambiguous"])
@@ -305,13 +307,13 @@ def _words(column: pa.Array) -> collections.Counter[str] | None:
     return words
 
 
-def _kinds_of_text(column: pa.Array, decimal_mark: str) -> dict[str, np.ndarray]:
+def _kinds_of_text(column: pa.Array, decimal_mark: str, alone: bool) -> dict[str, np.ndarray]:
     words = pc.utf8_lower(pc.utf8_trim_whitespace(column)).fill_null("")
     blank = to_mask(pc.equal(words, ""))
     # A single letter is as likely to be a category: F and M, or N, E, S and W.
     spelled_out = [word for word in (*cells.TRUE, *cells.FALSE) if len(word) > 1]
     boolean = to_mask(pc.is_in(words, pa.array(spelled_out)))
-    numbers = cells.to_numbers(column, decimal_mark)
+    numbers = cells.to_numbers(column, decimal_mark, alone)
     none = np.zeros(len(column), bool)
     readable = ~np.isnan(numbers.values) & ~boolean
     infinite = np.isinf(numbers.values)

@@ -14,8 +14,9 @@ import pandas as pd
 from absl import logging
 
 from fedexec._tff import tf, tff
+from fedexec.data.bad_rows import BadRows
 from fedexec.data.convert.examples import DatasetMaker, Values
-from fedexec.data.readable_rows import PeopleRows, log_left_out, readable_parts
+from fedexec.data.readable_rows import PeopleRows
 from fedexec.data.request import Field, Request
 from fedexec.data.site import Site
 from fedexec.display import printable
@@ -250,16 +251,25 @@ def _binned(
 ) -> PeopleRows:
     """The bin of each row that has one."""
 
-    def attempt(start: int, end: int) -> PeopleRows:
-        rows = select(table.iloc[start:end], request).rows
+    def attempt(positions: np.ndarray) -> PeopleRows:
+        rows = select(_rows_of(table, positions), request).rows
         with np.errstate(all="ignore"):
             numbers = columns.bin_numbers(rows.factors[0], edges)
         return PeopleRows([Values(numbers)], rows.people).keep(numbers >= 0)
 
-    failures: list[str] = []
-    parts = list(readable_parts(len(table), attempt, failures))
-    log_left_out(failures, client_id)
+    bad_rows = BadRows()
+    parts = list(bad_rows.around(len(table), attempt))
+    bad_rows.log(f"client {client_id!r}")
     return _joined_bins(parts)
+
+
+def _rows_of(table: pd.DataFrame, positions: np.ndarray) -> pd.DataFrame:
+    """With only their own levels, or each part would cost as much as the whole."""
+    if len(positions) == len(table):
+        return table
+    part = table.iloc[positions]
+    levels = part.select_dtypes("category").columns
+    return part.astype(dict.fromkeys(levels, object)).astype(dict.fromkeys(levels, "category"))
 
 
 def _joined_bins(parts: Sequence[PeopleRows]) -> PeopleRows:

@@ -122,6 +122,10 @@ def _take_apart(function: syntax.Graph) -> PersonGraph | None:
     privacy = settings.from_json(_text(mark, nodes))
     kind = Request if read is calls.get(DATASET_SERVICE) else statistics.Request
     request = kind.from_json(_text(read, nodes))
+    if isinstance(request, Request) and any(field.numbers_too for field in request.fields):
+        raise not_private('the data would show which field has classes. Name that "label" or "y"')
+    if isinstance(request, statistics.Request) and not request.columns:
+        raise not_private("it names no column, so the data would show which row is the header")
     leaves = datasets.leaf_types(function.type_signature.result)
     if len(leaves) != len(function.output_names) or not leaves or not all(map(_is_fixed, leaves)):
         raise not_private("its results must be float32 or float64 tensors of fixed shapes")

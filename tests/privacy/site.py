@@ -28,7 +28,7 @@ def ward_rows():
 class Site:
     """`clients` maps each ID to its rows. With `person`, the site has a dictionary."""
 
-    def __init__(self, launcher, folder, clients, *flags, person="who"):
+    def __init__(self, launcher, folder, clients, *flags, person="who", closed=False):
         self.data, self.state, self.policy = folder / "data", folder / "state", folder / "rules"
         self.audit_log = folder / "audit"
         self.data.mkdir()
@@ -42,7 +42,7 @@ class Site:
             flags += ["--dictionary", folder / "dictionary"]
         self.rule()
         flags += ["--audit-log", self.audit_log, "--share-errors", "--threads", 2]
-        self.worker = Worker(launcher, folder, "site", *flags)
+        self.worker = Worker(launcher, folder, "site", *flags, closed=closed)
 
     def rule(self, **rules):
         self.policy.write_text(json.dumps({"version": 1, **rules}))

@@ -1,6 +1,7 @@
 """What a site with a budget lets out, and what it refuses."""
 
 import re
+import shlex
 import urllib.request
 
 import numpy as np
@@ -10,6 +11,7 @@ import tensorflow_federated as tff
 
 import fedexec
 from fedexec import Privacy
+from fedexec.cli.main import main
 from fedexec.policy.ledger import Ledger
 from tests.privacy.site import AMPLE, IDS, WARDS, private_sum, total_of_a, ward_rows
 
@@ -171,3 +173,17 @@ def test_a_worker_that_cannot_keep_a_budget_does_not_start(site, run_worker, rep
     run_worker("--port", 0, "--data", site.data, "--policy", site.policy, *flags).wait_for_output(
         advice
     )
+
+
+def test_a_closed_worker_answers_nothing_until_its_ledger_is_started(start_site):
+    site = start_site({"east": ward_rows()}, closed=True)
+    site.rule(budget=AMPLE, statistics=["histogram"])
+    histogram = fedexec.stats.Cohort(["east"], {"a": float}).histogram
+    with pytest.raises(fedexec.PolicyError, match="has run `fedexec review budget --start`"):
+        histogram("a", EDGES, privacy=NOISY)
+    site.worker.restart()
+    (command,) = re.findall(r"run: fedexec (.*)", site.worker.process.output)
+    assert main(shlex.split(command)) == 0
+    with fedexec.connect([site.worker.address]) as federation:
+        histogram("a", EDGES, privacy=NOISY)
+        assert federation.budgets().spent[0] == NOISY.epsilon(1, 1e-6)

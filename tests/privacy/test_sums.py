@@ -125,6 +125,12 @@ def test_a_graph_with_a_way_across_people_is_refused_before_it_costs(site, funct
     assert site.federation.budgets().spent[0] == before
 
 
+def test_the_data_does_not_choose_the_label(site):
+    spec = {"a": tf.float32, "b": tf.int32, "c": tf.int32}
+    with pytest.raises(fedexec.ComputationError, match='Name that "label" or "y"'):
+        private_sum(EXACT, examples=fedexec.client_dataset(spec, classes=["no", "yes"]))(WARDS)
+
+
 def test_a_marked_graph_never_runs_for_a_client(site):
     examples = fedexec.client_dataset({"a": tf.float32})
     each = tff.tensorflow.computation(

@@ -16,8 +16,9 @@ from fedexec.data.convert.spelling import label_key, to_text, wrong_kind
 from fedexec.data.request import FLOATS, Field
 
 AMBIGUOUS = (
-    "the number's mark may be decimal or may group thousands. Save the file with commas between "
-    "cells, decimal points, and no thousands separators."
+    "the number's mark may be decimal or may group thousands. Name the decimal mark with "
+    "--csv-decimal, or save the file with commas between cells, decimal points, and no thousands "
+    "separators."
 )
 NOT_A_NUMBER = (
     "the value is not a number. Correct it; or name it with --csv-missing if it marks a missing "
@@ -35,7 +36,8 @@ FALSE = ("false", "no", "f", "n")
 _EXACT = 2**53
 
 
-def convert(column: pa.Array, field: Field, decimal_mark: str) -> Cells:
+def convert(column: pa.Array, field: Field, decimal_mark: str, alone: bool) -> Cells:
+    """The last two are those of the column's `Batch`."""
     column = plain(column)
     if pa.types.is_null(column.type):
         column = column.cast(pa.string())
@@ -50,30 +52,30 @@ def convert(column: pa.Array, field: Field, decimal_mark: str) -> Cells:
         if not field.numbers_too or (labels.values >= 0).any():
             return dataclasses.replace(labels, values=labels.values.astype(field.dtype))
     if field.dtype == "bool":
-        return to_booleans(column)
-    numbers = _to_numbers_or_days(column, decimal_mark)
+        return to_booleans(column, alone)
+    numbers = _to_numbers_or_days(column, decimal_mark, alone)
     if field.dtype in FLOATS:
         return _to_floats(numbers, field.dtype)
-    return _to_integers(numbers, column, field.dtype, decimal_mark)
+    return _to_integers(numbers, column, field.dtype, decimal_mark, alone)
 
 
-def _to_numbers_or_days(column: pa.Array, decimal_mark: str) -> Cells:
+def _to_numbers_or_days(column: pa.Array, decimal_mark: str, alone: bool) -> Cells:
     if dates.is_typed(column):
         return dates.to_days(column)
-    numbers = to_numbers(column, decimal_mark)
+    numbers = to_numbers(column, decimal_mark, alone)
     # A date among numbers is a mistake, as when a spreadsheet has taken 1.5 for the first of May.
     has_no_number = numbers.refused and np.isnan(numbers.values).all()
-    if has_no_number and dates.spelled_as(column, dates.ANY_ORDER).any():
+    if has_no_number and not alone and dates.spelled_as(column, dates.ANY_ORDER).any():
         return dates.to_days(column)
     return numbers
 
 
-def to_numbers(column: pa.Array, decimal_mark: str) -> Cells:
+def to_numbers(column: pa.Array, decimal_mark: str, alone: bool) -> Cells:
     """Numbers in the type that they are stored in, or as float64 if they are text."""
     if is_bytes(column) or pa.types.is_decimal(column.type):
         column = to_text(column)
     if is_text(column):
-        return _parse_numbers(column, decimal_mark)
+        return _parse_numbers(column, decimal_mark, alone)
     if pa.types.is_floating(column.type):
         values = column.to_numpy(zero_copy_only=False)
         return Cells(values, np.isnan(values))
@@ -86,21 +88,23 @@ def to_numbers(column: pa.Array, decimal_mark: str) -> Cells:
     return Cells(column.fill_null(0).to_numpy(), to_mask(column.is_null()))
 
 
-def to_booleans(column: pa.Array) -> Cells:
+def to_booleans(column: pa.Array, alone: bool) -> Cells:
     if is_text(column) or is_bytes(column):
         column = _with_digits_for(to_text(column), TRUE, FALSE)
-    numbers = to_numbers(column, ".")
+    numbers = to_numbers(column, ".", alone)
     refused = ~numbers.missing & (numbers.values != 0) & (numbers.values != 1)
     return Cells(numbers.values == 1, numbers.missing, {NOT_A_BOOLEAN: refused})
 
 
-def _parse_numbers(column: pa.Array, decimal_mark: str) -> Cells:
+def _parse_numbers(column: pa.Array, decimal_mark: str, alone: bool) -> Cells:
     if decimal_mark == ".":
         with contextlib.suppress(pa.ArrowInvalid):  # Most columns are clean, and need one cast.
             values = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
-            if not np.isinf(values).any():
+            # Arrow knows more spellings of NaN than the code below, to which one cell can lead.
+            spells_nan = alone and np.isnan(values).sum() > column.null_count
+            if not (spells_nan or np.isinf(values).any()):
                 return Cells(values, np.isnan(values))
-    parsed = numerals.respell(_with_digits_for(column, ("true",), ("false",)), decimal_mark)
+    parsed = numerals.respell(_with_digits_for(column, ("true",), ("false",)), decimal_mark, alone)
     values = parsed.floats
     refused = {
         AMBIGUOUS: parsed.ambiguous,
@@ -124,7 +128,9 @@ def _to_floats(numbers: Cells, dtype: str) -> Cells:
     return Cells(values, numbers.missing, {_too_large(dtype): overflowed, **numbers.refused})
 
 
-def _to_integers(numbers: Cells, column: pa.Array, dtype: str, decimal_mark: str) -> Cells:
+def _to_integers(
+    numbers: Cells, column: pa.Array, dtype: str, decimal_mark: str, alone: bool
+) -> Cells:
     limits = np.iinfo(dtype)
     values, refused = numbers.values, dict(numbers.refused)
     if values.dtype.kind == "f":
@@ -137,7 +143,7 @@ def _to_integers(numbers: Cells, column: pa.Array, dtype: str, decimal_mark: str
                 reason = "the value is stored as a float that has lost digits. Store integers."
                 refused[reason] = np.abs(values) >= _EXACT
             else:
-                digits = numerals.respell(to_text(column).take(rounded), decimal_mark).text
+                digits = numerals.respell(to_text(column).take(rounded), decimal_mark, alone).text
                 values = values.astype(object)
                 values[rounded] = list(map(decimal.Decimal, digits.to_pylist()))
                 refused[reason][rounded] = [v != v.to_integral_value() for v in values[rounded]]

@@ -19,7 +19,7 @@ from fedexec.concurrency import cancellation
 from fedexec.data import holdout
 from fedexec.data.batches import Batch, is_text, to_mask
 from fedexec.data.convert import cells, levels, shapes
-from fedexec.data.convert.spelling import GARBLED, not_ascii
+from fedexec.data.convert.spelling import GARBLED, garbled
 from fedexec.data.faults import Fault
 from fedexec.data.request import FLOATS, Field, Request
 from fedexec.graphs.speed.columns import dataset_of_rows
@@ -180,7 +180,7 @@ class _Column:
         nested = shapes.unnest(self._as_lists(field, shape))
         self._refuse(nested.uneven, shapes.UNEVEN)
         if words and self._batch.garbled and is_text(nested.values):
-            self._refuse(nested.rows_with(not_ascii(nested.values)), GARBLED)
+            self._refuse(nested.rows_with(garbled(self._batch, nested.values)), GARBLED)
         fitted, misfit = shapes.fit(nested.shapes, shape)
         # A tf.train.Example has no null, only an empty list.
         absent = nested.absent | (misfit & (nested.sizes == 0))
@@ -192,7 +192,9 @@ class _Column:
                 "Change the spec, with None for a size that varies.",
             )
         with self._batch.about(self._name):
-            converted = cells.convert(nested.values, field, self._batch.decimal_mark)
+            converted = cells.convert(
+                nested.values, field, self._batch.decimal_mark, self._batch.alone
+            )
         for reason, refused in converted.refused.items():
             self._refuse(nested.rows_with(refused), reason)
 

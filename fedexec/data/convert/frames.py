@@ -12,7 +12,7 @@ from fedexec.concurrency import cancellation
 from fedexec.data import holdout
 from fedexec.data.batches import Batch, is_text, name_key
 from fedexec.data.convert import cells, dates, levels
-from fedexec.data.convert.spelling import GARBLED, not_ascii
+from fedexec.data.convert.spelling import GARBLED, garbled
 from fedexec.data.request import Field
 from fedexec.data.sources.source import Table
 
@@ -74,7 +74,7 @@ def _floats(batch: Batch, name: str, kind: str) -> np.ndarray:
         return np.floor(batch.accepted(dates.to_days(column), name).values)
     dtype = "bool" if kind == "boolean" else "float64"
     field = Field(name=name, dtype=dtype, shape=(), columns=(name,))
-    found = batch.accepted(cells.convert(column, field, batch.decimal_mark), name)
+    found = batch.accepted(cells.convert(column, field, batch.decimal_mark, batch.alone), name)
     values = np.where(found.missing, np.nan, found.values)
     batch.refuse(np.isinf(values), _INFINITE, name)
     return values
@@ -87,7 +87,7 @@ def _words(batch: Batch, name: str, declared: bool) -> tuple[list[str | None], n
         encoded = column.dictionary_encode(null_encoding="encode")
         return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
     if batch.garbled and is_text(column):
-        batch.refuse(not_ascii(column), GARBLED, name)
+        batch.refuse(garbled(batch, column), GARBLED, name)
     keys, rows = levels.distinct(levels.labelled(batch, name))
     return [None if levels.is_marker(key) else key for key in keys], rows
 

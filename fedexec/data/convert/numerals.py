@@ -47,11 +47,12 @@ class Numerals:
         return self.text.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
-def respell(cells: pa.Array, decimal_mark: str) -> Numerals:
+def respell(cells: pa.Array, decimal_mark: str, alone: bool) -> Numerals:
     """Rewrites each number with a decimal point and no grouping.
 
     A lone mark before three digits is never taken to group thousands. It is a decimal mark where
-    the column or the file shows that it is one, and otherwise ambiguous.
+    the column or the file shows that it is one, and otherwise ambiguous. If each cell is read
+    `alone`, the column shows nothing.
     """
     text = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(cells)), "\u2212", "-")
     missing = to_mask(pc.or_kleene(text.is_null(), pc.is_in(text, pa.array(MISSING))))
@@ -60,7 +61,7 @@ def respell(cells: pa.Array, decimal_mark: str) -> Numerals:
     if decimal_mark != "." or not (readable | missing).all():
         either, point_style, comma_style = _styles(text)
         point, comma = _has(text, "."), _has(text, ",")
-        marks = _marks(text) or {decimal_mark}
+        marks = {decimal_mark} if alone else _marks(text) or {decimal_mark}
         ambiguous = either & ((point & (marks != {"."})) | (comma & (marks != {","})))
         comma_style &= ~(either & point)
         point_style &= ~(either & comma)

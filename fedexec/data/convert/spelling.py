@@ -12,14 +12,17 @@ from fedexec.data.batches import Batch, is_list, is_text, to_mask
 from fedexec.data.faults import Fault
 
 GARBLED = (
-    "the file is not UTF-8, and its words are not those of Windows-1252 either. Name its encoding "
-    "with --encoding, such as cp1250, or save it as UTF-8."
+    "the file is not UTF-8, and its words do not show what it is. Name its encoding with "
+    "--encoding, such as cp1250 or cp1252, or save it as UTF-8."
 )
 # As Excel saves a long number.
 _ROUNDED = r"^-?\d[.,]\d+[eE]\+\d+$"
 
 
-def not_ascii(text: pa.Array) -> np.ndarray:
+def garbled(batch: Batch, text: pa.Array) -> np.ndarray:
+    """The cells of a garbled batch that cannot be relied on."""
+    if batch.alone:
+        return to_mask(pc.match_substring(text, "\ufffd"))
     return to_mask(pc.invert(pc.string_is_ascii(text)))
 
 
@@ -67,7 +70,7 @@ def read_ids(batch: Batch, column: str, owner: str) -> pa.Array:
         column,
     )
     if batch.garbled:
-        batch.refuse(not_ascii(ids), GARBLED, column)
+        batch.refuse(garbled(batch, ids), GARBLED, column)
     return ids
 
 

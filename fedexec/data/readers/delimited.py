@@ -214,18 +214,17 @@ def _sniff(block: bytes, separator: str | None, options: DataOptions, wanted: se
     layout = grid.find_layout(head, options, wanted)
     first = max(layout.skip - 1, 0)
     line = text[ends[first] : ends[first + 1]] if head else ""
-    padded = (
-        separator.strip(" ") != ""
-        and separator in line
-        and line.count(f"{separator} ") == line.count(separator)
-    )
+    spaced = separator in line and line.count(f"{separator} ") == line.count(separator)
+    # Without a header, that line is somebody's row.
+    padded = separator.strip(" ") != "" and (spaced or (options.alone and not layout.skip))
     if 0 < layout.skip < len(head) and len(layout.names) == layout.width - 1:
         # R's write.table quotes its rows' names, and gives them no place in the header.
         below = text[ends[layout.skip] : ends[layout.skip + 1]]
         if line.count('"') == 2 * len(layout.names) and below.startswith(f'"1"{separator}'):
             layout = dataclasses.replace(layout, names=["", *layout.names])
     start = hidden + len(text[: ends[layout.skip]].encode())
-    return _Dialect(separator, padded, _decimal_mark(head[layout.skip :], separator), layout, start)
+    mark = options.csv_decimal or _decimal_mark(head[layout.skip :], separator, options.alone)
+    return _Dialect(separator, padded, mark, layout, start)
 
 
 def _head(text: str, separator: str, options: DataOptions) -> tuple[list[list[str]], list[int]]:
@@ -269,8 +268,10 @@ def _share(head: grid.Rows, width: int) -> float:
     return sum(len(row) == width for row in rows) / len(rows)
 
 
-def _decimal_mark(body: grid.Rows, separator: str) -> str:
+def _decimal_mark(body: grid.Rows, separator: str, alone: bool) -> str:
     if separator == ",":
         return "."
+    if alone:
+        return ""
     # Semicolons come from places where 1.234 is more than a thousand.
     return grid.decimal_mark(body, "" if separator == ";" else ".")

@@ -68,7 +68,8 @@ def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> It
         columns.append(pa.array(list(map(_spell, cells)), pa.string()))
     columns += [pa.repeat("", len(body))] * (sheet.layout.width - len(columns))
     rows = sheet.layout.skip + 1 + np.arange(len(body))
-    mark = grid.decimal_mark([list(map(_spell, row)) for row in body[: grid.HEAD_ROWS]], ".")
+    head = [] if options.alone else [list(map(_spell, row)) for row in body[: grid.HEAD_ROWS]]
+    mark = grid.decimal_mark(head, ".")
     batch = grid.to_batch(columns, rows, sheet.layout, options, mark)
     grid.refuse_totals(batch)
     if fields is None and len(contents) > 1:

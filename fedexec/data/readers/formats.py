@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import importlib
 import os
@@ -113,7 +114,7 @@ def read_stored(
         raise Fault("it is not a regular file. Put the data itself there.")
     for batch in importlib.import_module(f"{__package__}.{reader}").read(path, options, fields):
         cancellation.current().check()
-        yield batch
+        yield dataclasses.replace(batch, alone=options.alone)
 
 
 def is_stray(name: str) -> bool:

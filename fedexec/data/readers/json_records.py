@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import io
 import itertools
 import json
@@ -18,7 +19,7 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from fedexec.concurrency import cancellation
-from fedexec.data.batches import Batch, from_objects, name_key, rows_per_batch, wanted_keys
+from fedexec.data.batches import Batch, from_objects, name_key, rows_per_batch, spelled, wanted_keys
 from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, Unread, check_limit, describe, reading
 from fedexec.data.readers.text import TextFile
@@ -43,9 +44,10 @@ def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> It
             document = _document(text, options)
             notes = _table_doubts(document)
             records = enumerate(_table_records(document, options), 1)
-            batches = (dataclasses.replace(b, notes=notes) for b in _to_batches(records, wanted))
+            batches = _to_batches(records, wanted, options.alone)
+            batches = (dataclasses.replace(batch, notes=notes) for batch in batches)
         else:
-            batches = _read_lines(text, _Parser(options.limits()), wanted)
+            batches = _read_lines(text, _Parser(options.limits()), wanted, options.alone)
         yield from map(text.with_doubts, batches)
 
 
@@ -78,7 +80,9 @@ def _document(text: TextFile, options: DataOptions) -> Any:
     return _Parser(limits).parse(bytes(content), 1)
 
 
-def _read_lines(text: TextFile, parser: _Parser, wanted: set[str] | None) -> Iterator[Batch]:
+def _read_lines(
+    text: TextFile, parser: _Parser, wanted: set[str] | None, alone: bool
+) -> Iterator[Batch]:
     lines_before = 0
     for block in text.blocks():
         every = block.splitlines()
@@ -89,10 +93,10 @@ def _read_lines(text: TextFile, parser: _Parser, wanted: set[str] | None) -> Ite
         records = ((row, parser.parse(line, row)) for row, line in zip(map(int, rows), lines))
         sample = list(itertools.islice(records, _SAMPLE_LINES))
         table = None
-        if len(lines) > len(sample):
+        if len(lines) > len(sample) and not alone:
             table = _parse_alike(block, lines, next(_to_batches(sample, None)).table.schema)
         if table is None:
-            yield from _to_batches(itertools.chain(sample, records), wanted)
+            yield from _to_batches(itertools.chain(sample, records), wanted, alone)
         else:
             yield Batch(table, rows)
 
@@ -125,16 +129,23 @@ def _is_exact(column: pa.ChunkedArray) -> bool:
     return not pa.types.is_floating(column.type) or (pc.max(pc.abs(column)).as_py() or 0) < 2**53
 
 
-def _to_batches(values: Iterable[tuple[int, Any]], wanted: set[str] | None) -> Iterator[Batch]:
-    """Takes each row's number and value, and keeps the `wanted` keys, or all for `None`."""
+def _to_batches(
+    values: Iterable[tuple[int, Any]], wanted: set[str] | None, alone: bool = False
+) -> Iterator[Batch]:
+    """Takes each row's number and value, and keeps the `wanted` keys, or all for `None`.
+
+    If cells are read `alone`, all values are text, and only rows of one form share a batch.
+    """
     rows: list[int] = []
     records: list[dict[str, Any]] = []
     names: dict[str, Any] = {}
     count, call = 0, cancellation.current()
+    forms, form, last_form = _Forms(wanted), None, None
+    to_column = _to_text_column if alone else from_objects
 
     def batch() -> Batch:
         kept = [name for name in names if wanted is None or name_key(name) in wanted]
-        columns = {name: from_objects([record.get(name) for record in records]) for name in kept}
+        columns = {name: to_column([record.get(name) for record in records]) for name in kept}
         return Batch(pa.table(columns), np.array(rows))
 
     for row, value in values:
@@ -142,7 +153,9 @@ def _to_batches(values: Iterable[tuple[int, Any]], wanted: set[str] | None) -> I
         record = _to_record(value, row)
         columns = 0 if wanted else len(names) + sum(name not in names for name in record)
         sparse = (len(rows) + 1) * columns > _CELLS_PER_VALUE * (count + len(record)) + 4096
-        if rows and (sparse or len(rows) >= rows_per_batch(0)):
+        if alone:
+            form, last_form = forms.of(record), form
+        if rows and (sparse or form != last_form or len(rows) >= rows_per_batch(0)):
             yield batch()
             rows, records, names, count = [], [], {}, 0
         rows.append(row)
@@ -151,6 +164,47 @@ def _to_batches(values: Iterable[tuple[int, Any]], wanted: set[str] | None) -> I
         count += len(record)
     if rows:
         yield batch()
+
+
+class _Forms:
+    """Tells apart the records whose values could not share columns without changing them."""
+
+    def __init__(self, wanted: set[str] | None) -> None:
+        self._wanted, self._key = wanted, functools.cache(name_key)
+        self._first_spellings: dict[str, str] = {}
+
+    def of(self, record: dict[str, Any]) -> dict[str, int]:
+        """The depth of each list, and of each value whose key has several spellings."""
+        keys = {name: self._key(name) for name in record}
+        repeats_a_key = len(set(keys.values())) < len(keys)
+        return {
+            name: depth
+            for name, key in keys.items()
+            if self._wanted is None or key in self._wanted
+            if (depth := _list_depth(record[name]))
+            or repeats_a_key
+            or self._first_spellings.setdefault(key, name) != name
+        }
+
+
+def _list_depth(cell: Any) -> int:
+    if not isinstance(cell, list):
+        return 0
+    return 1 + (max(map(_list_depth, cell)) if list in map(type, cell) else 0)
+
+
+def _to_text_column(cells: list[Any]) -> pa.Array:
+    """Takes cells of one depth. A value that stands beside lists is none, and so is missing."""
+
+    def spell(cell: Any, depth: int) -> Any:
+        if depth < 2 and isinstance(cell, list) == bool(depth):
+            return spelled(cell)
+        return [spell(part, depth - 1) for part in cell] if isinstance(cell, list) else None
+
+    depth, kind = _list_depth(cells[0]), pa.string()
+    for _ in range(depth):
+        kind = pa.list_(kind)
+    return pa.array([spell(cell, depth) for cell in cells], kind)
 
 
 def _table_records(document: Any, options: DataOptions) -> Iterable[Any]:

@@ -43,12 +43,13 @@ class TextFile:
     """Text in the encoding that its byte-order mark or `--encoding` names, or else in UTF-8.
 
     A file that is none of those is Windows-1252, which is what Excel writes in Western countries.
+    Where cells are read alone, one cannot decide that for the others, and is garbled by itself.
     """
 
     def __init__(self, path: Path, options: DataOptions) -> None:
         self._path, self._options = path, options
         self._doubt: str | None = None
-        self._garbled = False
+        self._garbled = options.alone
 
     def blocks(self, limit: str = "line_bytes") -> Iterator[bytes]:
         """Yields whole lines, of which none is longer than the limit of that name."""
@@ -80,17 +81,15 @@ class TextFile:
 
     def with_doubts(self, batch: Batch) -> Batch:
         """Tells a batch what has had to be assumed about its text."""
-        if self._doubt is None:
-            return batch
-        return dataclasses.replace(
-            batch, garbled=self._garbled, notes=(*batch.notes, Fault(self._doubt))
-        )
+        doubts = () if self._doubt is None else (Fault(self._doubt),)
+        return dataclasses.replace(batch, garbled=self._garbled, notes=(*batch.notes, *doubts))
 
     def _decode(self, file: IO[bytes]) -> Iterator[bytes]:
         head = file.read(4)
         marked = json.detect_encoding(head)
         named = marked if marked in ("utf-8-sig", "utf-16", "utf-32") else self._options.encoding
-        decoder = codecs.getincrementaldecoder(named or marked)()
+        errors = "replace" if self._options.alone else "strict"
+        decoder = codecs.getincrementaldecoder(named or marked)(errors)
         settled = bool(named) or marked != "utf-8"
         file.seek(0)
         for raw in itertools.chain(iter(lambda: file.read(BATCH_BYTES), b""), [b""]):

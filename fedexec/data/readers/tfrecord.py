@@ -28,30 +28,43 @@ _SEQUENCES = "its records are SequenceExamples, of which only the context is rea
 
 def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> Iterator[Batch]:
     with reading("a TFRecord file of tf.train.Example"):
-        yield from _batches(path, options.limits(), wanted_keys(fields))
+        yield from _batches(path, options.limits(), wanted_keys(fields), options.alone)
 
 
-def _batches(path: Path, limits: Limits, wanted: set[str] | None) -> Iterator[Batch]:
+def _batches(path: Path, limits: Limits, wanted: set[str] | None, alone: bool) -> Iterator[Batch]:
     compression = _compression(path)
     longest = _longest_record(path, compression, limits)
     if longest is None:
         return
     rows_before = 0
     dataset = tf.data.TFRecordDataset(tf.constant(os.fsencode(path)), compression)
-    for records in iterate(dataset.batch(rows_per_batch(longest))):
-        # Protocol buffers merge when they are joined, so one parse names every feature.
-        merged = tf.train.SequenceExample.FromString(b"".join(records.numpy()))
+    dataset = dataset.batch(rows_per_batch(longest))
+    # A feature that a record lacks must not depend on which others share its batch.
+    everywhere = {}
+    for records in iterate(dataset) if alone else ():
+        everywhere.update(_kinds(_merged(records)))
+    for records in iterate(dataset):
+        merged = _merged(records)
         if not merged.context.feature:
             raise Fault("its records have no features. Write each as a tf.train.Example.")
         columns = {
-            name: _column(records, name, feature.WhichOneof("kind"))
-            for name, feature in sorted(merged.context.feature.items())
+            name: _column(records, name, kind)
+            for name, kind in sorted({**everywhere, **_kinds(merged)}.items())
             if wanted is None or name_key(name) in wanted
         }
         rows = rows_before + 1 + np.arange(len(records))
         notes = (Unread(_SEQUENCES),) if merged.feature_lists.feature_list else ()
         yield Batch(pa.table(columns), rows, notes=notes)
         rows_before += len(records)
+
+
+def _merged(records: tf.Tensor) -> Any:
+    """Protocol buffers merge when they are joined, so one parse names every feature."""
+    return tf.train.SequenceExample.FromString(b"".join(records.numpy()))
+
+
+def _kinds(merged: Any) -> dict[str, str | None]:
+    return {name: feature.WhichOneof("kind") for name, feature in merged.context.feature.items()}
 
 
 def _compression(path: Path) -> str:

@@ -18,6 +18,7 @@ from fedexec.errors import ArgumentError
 
 # A file called .xls may be text, so what is for CSV files is for those too.
 _APPLIES_TO = {
+    "csv_decimal": ((formats.DELIMITED,), "CSV files"),
     "sheet": (("excel",), "workbooks"),
     "encoding": (
         (*formats.GRIDS, "json_records", "labelled"),
@@ -40,13 +41,26 @@ def data_path(options: DataOptions) -> Path | None:
 
 def choose_source(options: DataOptions, *, name: str | None, cache_bytes: int) -> Source:
     """Raises `ArgumentError` for bad options, and `DataError` if the clients cannot be listed."""
-    person = options.person
-    if is_person_column(options.client_column, person):
+    if is_person_column(options.client_column, options.person):
         raise ArgumentError(
             "--person is the --client-column, whose values coordinators see. Cut the file by "
             "another column, or pass --person client."
         )
-    file, stored = dictionary_file(options), _stored_source(options, name, cache_bytes)
+    return _source(options, dictionary_file(options), name, cache_bytes)
+
+
+def with_cells_alone(
+    source: Source, options: DataOptions, *, name: str | None, cache_bytes: int
+) -> Source:
+    """The same data for private sums. It shares nothing that was parsed, only the dictionary."""
+    file = source.file if isinstance(source, DescribedSource) else None
+    return _source(options.cells_alone(), file, name, cache_bytes)
+
+
+def _source(
+    options: DataOptions, file: DictionaryFile | None, name: str | None, cache_bytes: int
+) -> Source:
+    person, stored = options.person, _stored_source(options, name, cache_bytes)
     if file is not None:
         return DescribedSource(stored, file)
     return stored if person is None or person == ROW else PeopleSource(stored, person)

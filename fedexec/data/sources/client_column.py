@@ -12,7 +12,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from fedexec.concurrency import cancellation
-from fedexec.data.batches import Batch, Header, merged, to_mask
+from fedexec.data.bad_rows import BadRows
+from fedexec.data.batches import BadCells, Batch, Header, merged, to_mask
 from fedexec.data.consistent_read import Snapshot, read_steadily
 from fedexec.data.convert.spelling import client_ids
 from fedexec.data.data_options import DataOptions
@@ -140,7 +141,28 @@ class CutFile:
         return Snapshot([self._path, *inside]).is_current
 
     def _parse_steadily(self) -> _Contents:
-        return read_steadily(None, lambda: data_table(self._path, self._options), self._parse)
+        return read_steadily(None, self._find, self._parse)
+
+    def _find(self) -> Table:
+        table = data_table(self._path, self._options)
+        if not self._options.alone:
+            return table
+        return dataclasses.replace(table, read=lambda fields: self._with_ids(table.read(fields)))
+
+    def _with_ids(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Leaves out the rows that are no client's."""
+        bad_rows = BadRows()
+        for batch in batches:
+            while len(batch.rows):
+                try:
+                    client_ids(batch.with_columns([self._column]), self._column)
+                except BadCells as fault:
+                    bad_rows.add(int(fault.mask.sum()), fault)
+                    batch = batch.take(np.flatnonzero(~fault.mask))
+                else:
+                    yield batch
+                    break
+        bad_rows.log(f"the file {self._name!r}")
 
     def _parse(self, table: Table) -> _Contents:
         numbers: dict[str, int] = {}

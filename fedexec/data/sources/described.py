@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from fedexec.data import holdout
 from fedexec.data.batches import Batch, Cells, NoSuchColumn, is_text, name_key
 from fedexec.data.convert import cells, dates, levels
-from fedexec.data.convert.spelling import GARBLED, not_ascii, to_text
+from fedexec.data.convert.spelling import GARBLED, garbled, to_text
 from fedexec.data.data_options import CLIENT, ROW, person_column
 from fedexec.data.dictionary import Column, Dictionary, DictionaryFile
 from fedexec.data.faults import Fault, Unread, quote
@@ -155,7 +155,7 @@ def _translate(batch: Batch, column: Column) -> pa.Array:
             gaps |= levels.is_among(levels.labelled(batch, name), column.missing)
         stored = pc.if_else(gaps, None, stored)
     if batch.garbled and is_text(stored) and (column.codes or column.type == "text"):
-        batch.refuse(not_ascii(stored), GARBLED, name)
+        batch.refuse(garbled(batch, stored), GARBLED, name)
     if column.type == "text":
         return to_text(stored)
     if column.codes:
@@ -163,7 +163,7 @@ def _translate(batch: Batch, column: Column) -> pa.Array:
         batch.refuse(positions == levels.UNKNOWN, _NOT_A_LEVEL, name)
         return pa.array(column.codes.values()).take(pa.array(positions, mask=positions < 0))
     if column.type == "boolean":
-        found = _accepted(batch, cells.to_booleans(stored), name)
+        found = _accepted(batch, cells.to_booleans(stored, batch.alone), name)
         return pa.array(found.values, mask=found.missing)
     if column.type == "date":
         found = batch.accepted(dates.to_days(stored, column.format), name)
@@ -179,9 +179,11 @@ def _accepted(batch: Batch, found: Cells, name: str) -> Cells:
 
 
 def _numbers(batch: Batch, stored: pa.Array, column: Column) -> pa.Array:
-    found = _accepted(batch, cells.to_numbers(stored, batch.decimal_mark), column.source)
+    found = _accepted(
+        batch, cells.to_numbers(stored, batch.decimal_mark, batch.alone), column.source
+    )
     values = found.values.astype(np.float64)
     # A code of 0 also stands for 0,00 and 0e0.
-    codes = cells.to_numbers(pa.array(column.missing, pa.string()), ".").values
+    codes = cells.to_numbers(pa.array(column.missing, pa.string()), ".", alone=False).values
     missing = found.missing | np.isin(values, codes)
     return pa.array(values * column.scale + column.offset, mask=missing)
