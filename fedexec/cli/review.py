@@ -21,11 +21,17 @@ from fedexec.policy.consent.review import (
     warnings_if_closed,
     warnings_of_site,
 )
-from fedexec.policy.consent.study import DAMAGED, Study, Unreadable
+from fedexec.policy.consent.study import DAMAGED, Study, Unreadable, worth_listing
 from fedexec.policy.consent.study_text import NO_NAME, full_text, minute, one_line, short_title
 from fedexec.policy.ledger import Ledger
+from fedexec.policy.rules import STATISTICS, Policy
 from fedexec.validation import Flags, option
 from fedexec.worker import state_folders
+
+_UNREADABLE = (
+    "That study counts as not approved. If it was refused, nothing runs until it is proposed again "
+    "or its files are deleted."
+)
 
 
 class SitePaths(Flags):
@@ -54,7 +60,8 @@ def register(subparsers: Any) -> None:
     approve = add("approve", run_approve, "let a study run, for the coordinator who proposed it")
     reject = add("reject", run_reject, "turn a study down")
     revoke = add("revoke", run_revoke, "end an approval, from the next call on")
-    add("audit", run_audit, "sum up the audit log by study")
+    audit = add("audit", run_audit, "sum up the audit log by study, or list a study's questions")
+    audit.add_argument("id", metavar="ID", nargs="?", help="the study whose questions to list")
     budget = add("budget", run_budget, "say what has been spent of the privacy budget")
     budget.add_argument("--start", action="store_true", help="make the ledger, if there is none")
     for command in (show, approve, reject, revoke):
@@ -94,7 +101,7 @@ def run_list(arguments: argparse.Namespace) -> int:
         try:
             studies += filter(None, [store.find(study_id)])
         except Unreadable as error:
-            faults.append(f"{facts(error).detail} That study counts as not approved.")
+            faults.append(f"{facts(error).detail} {_UNREADABLE}")
     faults += [
         f"The decisions on {study.id} cannot be read, so it counts as not approved. Decide again."
         for study in studies
@@ -108,7 +115,7 @@ def run_list(arguments: argparse.Namespace) -> int:
             one_line(study.coordinator, NO_NAME),
             short_title(study, 50),
         )
-        for study in sorted(studies, key=lambda study: study.time)
+        for study in sorted(worth_listing(studies), key=lambda study: study.time)
     ]
     header = ("ID", "STATUS", "RECEIVED (UTC)", "FROM", "TITLE")
     print(format_table(header, rows) if rows else f"There are no studies in {store.folder.parent}.")
@@ -121,7 +128,9 @@ def run_show(arguments: argparse.Namespace) -> int:
     study = review.study(arguments.id)
     # In the text itself, which may be saved and handed to whoever decides.
     warnings = list(warnings_if_approved(review, study))
-    print(full_text(study, review.store.descriptions(study), warnings))
+    rules = review.rules()
+    policy = rules if isinstance(rules, Policy) else Policy()  # So that nothing is promised.
+    print(full_text(study, review.store.descriptions(study), warnings, policy))
     return 0
 
 
@@ -131,7 +140,7 @@ def run_approve(arguments: argparse.Namespace) -> int:
     review.approve(study, arguments.note, arguments.until)
     who = one_line(study.coordinator, "anyone who can reach the worker")
     print(f"Approved {study.id} for {who}, until {arguments.until or 'it is revoked'}.")
-    _warn(warnings_if_approved(review, study))
+    _warn(warnings_if_approved(review, review.study(study.id)))
     return 0
 
 
@@ -156,7 +165,30 @@ def run_audit(arguments: argparse.Namespace) -> int:
     if review.audit_log is None:
         raise ArgumentError("Give the worker's --audit-log, or set FEDEXEC_AUDIT_LOG.")
     studies = {study.id: study for study in review.store.studies()}
-    summary = AuditSummary(review.audit_log, studies.values())
+    summary = AuditSummary(review.audit_log, studies.values(), arguments.id)
+    if arguments.id is None:
+        _print_usage(summary, studies)
+    elif summary.questions or arguments.id in STATISTICS or review.study(arguments.id):
+        _print_questions(summary)
+    if summary.unreadable:
+        _warn([f"Lines of the log that cannot be read, and are left out: {summary.unreadable}."])
+    return 0
+
+
+def _print_questions(summary: AuditSummary) -> None:
+    for asked in summary.questions.values():
+        who, outcome = one_line(asked.coordinator, NO_NAME), asked.outcome
+        lines = [
+            f"{minute(asked.time)} UTC, from {who}: {outcome}, {asked.bytes_sent:,} bytes sent",
+            f"  {asked.words}",
+            *(f"  Withheld: {reason}" for reason in asked.withheld),
+        ]
+        print("\n".join(printable(line, keep="") for line in lines))
+    if not summary.questions:
+        print("The log holds no questions of it.")
+
+
+def _print_usage(summary: AuditSummary, studies: dict[str, Study]) -> None:
     rows = []
     for (who, what), usage in summary.usage.items():
         ended = [usage.outcomes[outcome] for outcome in ("ok", "refused", "cancelled")]
@@ -173,9 +205,6 @@ def run_audit(arguments: argparse.Namespace) -> int:
     ]
     if decisions:
         print(f"\n{_table(('TIME (UTC)', 'STUDY', 'DECISION', 'BY', 'UNTIL', 'NOTE'), decisions)}")
-    if summary.unreadable:
-        _warn([f"Lines of the log that cannot be read, and are left out: {summary.unreadable}."])
-    return 0
 
 
 def run_budget(arguments: argparse.Namespace) -> int:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fedexec._tff import Executor, ExecutorValue, Struct, tff
-from fedexec.concurrency.threads import finish, finish_without_loop, interruptibly
+from fedexec.concurrency.threads import finish, finish_without_loop, in_thread, interruptibly
+from fedexec.coordinator import late_constants
 from fedexec.coordinator.factories import RemoteExecutorFactory
 from fedexec.coordinator.recording import client_lists
 from fedexec.errors import ArgumentError, FedexecError
@@ -37,8 +38,14 @@ class AsyncExecutionContext(tff.framework.AsyncExecutionContext):
     async def invoke(self, comp: tff.Computation, arg: Any) -> Any:
         if inspect.iscoroutine(arg):
             arg = await arg
+        if late_constants.exist():
+            comp = await in_thread(functools.partial(self._filled, comp))
         with self._serving():
             return await self._run(comp, _Argument.of(comp, arg))
+
+    def _filled(self, comp: tff.Computation) -> tff.Computation:
+        with tff.framework.get_context_stack().install(ExecutionContext(self.executor_factory)):
+            return late_constants.filled(comp)
 
     def _serving(self) -> contextlib.AbstractContextManager:
         factory = self.executor_factory
@@ -82,6 +89,8 @@ class ExecutionContext(tff.framework.SyncExecutionContext):
 
     def invoke(self, comp: tff.Computation, arg: Any) -> Any:
         try:
+            if late_constants.exist():
+                comp = self._async_context._filled(comp)
             with self._async_context._serving():
                 argument = _Argument.of(comp, arg)
                 # Recording never suspends, so one thread can both record the call and run it.

@@ -6,7 +6,7 @@ import gc
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import grpc
@@ -145,21 +145,31 @@ class Federation:
         self._refresh()
         return ask_schema(self._factory.catalogue)
 
-    def propose(self, programs: Any, *, title: str, purpose: str = "") -> Proposal:
+    def propose(
+        self,
+        programs: Any,
+        *,
+        title: str,
+        purpose: str = "",
+        statistics: Sequence[str] | None = None,
+    ) -> Proposal:
         """Asks every site to approve a study. Nothing runs, and no data is read.
 
         Proposing the same study again gives the same `id`, and the decisions so far.
 
         Args:
-            programs: A TFF computation or process, or a list or dict of them.
+            programs: A `Cohort`, a TFF computation or a process, or a list or dict of them. A
+                cohort asks for its columns and its `where`, and so for any subset.
             title: A line for the sites' operators.
             purpose: What else they should know.
+            statistics: The cohorts' methods, such as "describe" and "glm". By default, all.
 
         Raises:
-            ArgumentError: If a program takes datasets or functions, or none has work for a site.
+            ArgumentError: If a program takes datasets or functions, or none has work for a site;
+                or if `statistics` names no method, or there is no cohort for it.
             PolicyError: If no site keeps proposals, or the study is past a site's limits.
         """
-        return Proposal(self._factory, programs, title, purpose)
+        return Proposal(self._factory, programs, title, purpose, statistics)
 
     def budgets(self) -> pd.DataFrame:
         """A row for each `worker`: its privacy budget's `epsilon` and `delta`, and what is `spent`.

@@ -40,7 +40,12 @@ class Proposal:
     """
 
     def __init__(
-        self, factory: RemoteExecutorFactory, programs: Any, title: str, purpose: str
+        self,
+        factory: RemoteExecutorFactory,
+        programs: Any,
+        title: str,
+        purpose: str,
+        statistics: Any,
     ) -> None:
         check_claims(title, purpose)
         self.id = ""
@@ -49,15 +54,18 @@ class Proposal:
         self._message = Message(proposal={"title": title, "purpose": purpose})
         with factory.serving():
             proposal = self._message.proposal
-            self._blobs = interruptibly(lambda: finish(add_programs(proposal, programs)))
+            self._blobs = interruptibly(
+                lambda: finish(add_programs(proposal, programs, statistics))
+            )
         self._latest: dict[str, Decision] = {}
         self._refresh(stacklevel=4)
 
     def status(self) -> dict[str, str]:
         """From each worker's name to "pending", "approved" or "rejected".
 
-        A revoked approval is "rejected". An expired one, or an unreachable site, is "pending".
-        A site whose policy asks for no approval is "approved", unless it decides otherwise.
+        A revoked approval is "rejected", and so is one that a later no has overruled. An expired
+        one, or an unreachable site, is "pending". A site whose policy asks for no approval is
+        "approved", unless it decides otherwise.
         """
         self._refresh()
         return self._column(_status)

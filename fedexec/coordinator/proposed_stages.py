@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from fedexec._tff import Executor, RemoteValue, executor_pb2, tff
 from fedexec.coordinator.recording import Recording
@@ -17,6 +17,8 @@ from fedexec.executors.strategies.strategy import Stage
 from fedexec.language import values
 from fedexec.language.arguments import conform
 from fedexec.policy.consent.dry_run import DryExecutor, DryStrategy, blank, dry_stack
+from fedexec.policy.consent.scope import Scope, methods
+from fedexec.policy.rules import STATISTICS
 from fedexec.transport.connection import ComputeRequest, ValueRequest
 from fedexec.transport.streaming import encoding
 from fedexec.transport.streaming.client import QueueingStub
@@ -30,13 +32,28 @@ _HANDS_OUT_DATASETS = (
 )
 
 
-async def add_programs(proposal: Proposal, programs: Any) -> list[Any]:
+@runtime_checkable
+class Cohort(Protocol):
+    """`fedexec.stats.Cohort`, which this package may not import."""
+
+    def _asks_for(self) -> tuple[dict[str, Any], Any]:
+        """Its columns and its `where`, as a request has them."""
+
+
+async def add_programs(proposal: Proposal, programs: Any, statistics: Any) -> list[Any]:
     """Returns the blobs that go with the message. Raises `ArgumentError`."""
-    encoder = encoding.Encoder()
-    for name, computation in _computations(programs, ()):
-        if stages := await _stages(computation, name or "This program", encoder):
+    encoder, asked = encoding.Encoder(), methods(STATISTICS if statistics is None else statistics)
+    for name, program in _computations(programs, ()):
+        if isinstance(program, Cohort):
+            proposal.cohorts.add(name=name, scope=Scope(*program._asks_for(), asked).to_json())
+        elif stages := await _stages(program, name or "This program", encoder):
             proposal.calls.add(name=name, stages=stages)
-    if not proposal.calls:
+    if statistics is not None and not proposal.cohorts:
+        raise ArgumentError(
+            "statistics says which of a cohort's methods to ask for, but there is no Cohort among "
+            "the programs. Add one, as in propose([cohort, process], ...)."
+        )
+    if not proposal.calls and not proposal.cohorts:
         raise ArgumentError(
             "None of the programs does any work at the clients, so there is nothing to approve."
         )
@@ -45,7 +62,7 @@ async def add_programs(proposal: Proposal, programs: Any) -> list[Any]:
 
 def _computations(programs: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     """Each has the name of the keys that lead to it."""
-    if isinstance(programs, tff.framework.ConcreteComputation):
+    if isinstance(programs, (tff.framework.ConcreteComputation, Cohort)):
         yield ", ".join(path), programs
     elif isinstance(programs, tff.templates.IterativeProcess):
         yield from _computations([programs.initialize, programs.next], path)
@@ -57,10 +74,8 @@ def _computations(programs: Any, path: tuple[str, ...]) -> Iterator[tuple[str, A
             yield from _computations(program, path)
     else:
         raise ArgumentError(
-            "programs must be TFF computations or processes, such as build_fed_avg and "
+            "programs must be cohorts, TFF computations or processes, such as build_fed_avg and "
             f"build_evaluation return, alone or in a list or dict, not a {type(programs).__name__}."
-            " A Cohort's statistics cannot be proposed, since each step depends on the answer "
-            'before it: ask the sites to list them under "statistics" in their policies.'
         )
 
 

@@ -9,6 +9,9 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
 
 from fedexec.cache import Cache
 from fedexec.executors.strategies import plan, secure_sums
@@ -16,16 +19,23 @@ from fedexec.executors.strategies.strategy import Stage
 from fedexec.graphs import site_calls
 from fedexec.graphs.nodes import GraphDef, all_nodes, producer
 from fedexec.graphs.safety import check
-from fedexec.language import syntax
-from fedexec.policy.fingerprints import dataset_graphs
+from fedexec.language import syntax, values
+from fedexec.policy.fingerprints import dataset_graphs, digest
 from fedexec.policy.outputs import Outputs, is_reading_dataset, outputs_of
 from fedexec.privacy.mechanism import private_sum
 from fedexec.privacy.person_graph import STITCHES, person_graph
 from fedexec.site_stats.request import STATISTIC_SERVICE, Request
 
 _PLUMBING = ("Const", "EnsureShape", "Identity", "NoOp", "Placeholder")
-_known: weakref.WeakKeyDictionary[syntax.Graph, Request | str | None] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[syntax.Graph, _Asks | str | None] = weakref.WeakKeyDictionary()
 _outputs: Cache[Outputs] = Cache(256)
+
+
+class _Asks(NamedTuple):
+    """`position` says which of the graph's arguments are the step's numbers, if one is."""
+
+    request: Request
+    position: int | None
 
 
 class Analysis:
@@ -99,7 +109,9 @@ class Analysis:
         """The built-in statistic of which it is the private form, if it is one."""
         asked = private_sum(self._sinks[0]) if len(self._sinks) == 1 else None
         request = asked.graph.request if asked else None
-        return request if isinstance(request, Request) else None
+        if not isinstance(request, Request) or self.reads_plainly():
+            return None
+        return request if self._stands_alone() else None
 
     @functools.cached_property
     def statistic(self) -> Request | None:
@@ -115,16 +127,40 @@ class Analysis:
         if calls[0] in Stage(sinks).retained:  # Each client's answer could be fetched later.
             return None
         reader, accumulate = calls[0].inputs[0], sinks[0].inputs[2]
-        request = _only_work(reader)
-        if not isinstance(request, Request) or _only_work(accumulate) != "adds":
+        asks = _only_work(reader)
+        if not isinstance(asks, _Asks) or _only_work(accumulate) != "adds":
             return None
-        # What an earlier computation left behind may be anything.
-        if any(type(node) is not plan.Source or dataset_graphs(node) for node in self.given):
+        if not self._stands_alone():
             return None
         if sum(f.reads_site for node in self._uses if node.done for f in node.functions) != 1:
             return None
         outputs = self.outputs()
-        return None if outputs.leaves is None or outputs.lists_values else request
+        return None if outputs.leaves is None or outputs.lists_values else asks.request
+
+    def step(self) -> str:
+        """Tells a statistic's step from another with other numbers, whichever its clients are."""
+        shared = [node for node in self.inputs() if not values.is_per_client(node.type)]
+        leaves = [np.asarray(leaf) for node in shared for leaf in values.flatten(node.value)]
+        return digest(self.fingerprint, [x.tobytes() for x in leaves if x.dtype == np.float64])
+
+    def bin_edges(self) -> list[float] | None:
+        """Those of a histogram, unless the plan computes them."""
+        request = self.statistic or self.private_statistic
+        if request is None or request.step != "bins":
+            return None
+        reader, *arguments = self._sinks[0].inputs[0].inputs
+        asks = _only_work(reader)
+        position = asks.position if isinstance(asks, _Asks) else 0  # A private sum's come first.
+        parts = arguments[0].inputs if arguments and type(arguments[0]) is plan.Pack else ()
+        if position is None or len(parts) != 2 or type(parts[position]) is not plan.Source:
+            return None
+        edges = parts[position].value
+        is_list = isinstance(edges, np.ndarray) and edges.shape == (request.length + 1,)
+        return edges.tolist() if is_list and edges.dtype == np.float64 else None
+
+    def _stands_alone(self) -> bool:
+        """What an earlier computation left behind may be anything."""
+        return all(type(node) is plan.Source and not dataset_graphs(node) for node in self.given)
 
     def _plain_functions(self) -> list[syntax.Function]:
         return [f for node in self._uses for f in node.functions if not person_graph(f)]
@@ -141,7 +177,7 @@ def _calls_reader(nodes: Sequence[plan.Node]) -> bool:
     return any(f.reads_site for node in nodes for source in node.inputs for f in source.functions)
 
 
-def _only_work(node: plan.Node) -> Request | str | None:
+def _only_work(node: plan.Node) -> _Asks | str | None:
     """The request, if a graph only makes that site call; "adds", if it only adds."""
     if not isinstance(function := node.value, syntax.Graph):
         return None
@@ -150,7 +186,7 @@ def _only_work(node: plan.Node) -> Request | str | None:
     return _known[function]
 
 
-def _read(function: syntax.Graph) -> Request | str | None:
+def _read(function: syntax.Graph) -> _Asks | str | None:
     graph = check.parse(function.serialized)
     work = [node for node in graph.node if node.op not in _PLUMBING]
     if len(work) != 1 or graph.library.function:
@@ -167,4 +203,7 @@ def _read(function: syntax.Graph) -> Request | str | None:
     tensor = named[0].attr["value"].tensor
     if len(tensor.string_val) != 1 or tensor.tensor_content:
         return None
-    return Request.from_json(tensor.string_val[0])
+    given = list(map(producer, function.input_names))
+    numbers = [producer(each) for each in work[0].input[1:2]]
+    position = given.index(numbers[0]) if len(given) == 2 and {*numbers} & {*given} else None
+    return _Asks(Request.from_json(tensor.string_val[0]), position)

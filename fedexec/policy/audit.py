@@ -10,11 +10,36 @@ import secrets
 import stat
 import threading
 import time
+from typing import NamedTuple
 
+from fedexec.cache import Cache
 from fedexec.errors import ArgumentError, PolicyError
+from fedexec.policy.checksummed import checksum
 
 VERSION = 1
 _LONGEST_TYPE = 4000
+# After a longer pause, any step of a question counts as asking it again.
+_PAUSE_SECONDS = 60
+
+
+@dataclasses.dataclass
+class Question:
+    """The statistic of which a call is one step, as the site has read it from that call.
+
+    Attributes:
+        step: The same whenever this step is asked with these numbers. None if it is the only one.
+        asked: The `request` of the log's line that has the words, once there is one.
+    """
+
+    words: str
+    step: str | None
+    asked: str | None = None
+
+
+class _Asking(NamedTuple):
+    first_step: str | None
+    request: str
+    last_seen: float
 
 
 @dataclasses.dataclass
@@ -33,6 +58,7 @@ class Entry:
     rule: str | None = None
     statistic: str | None = None
     columns: list[str] | None = None
+    question: Question | None = None
     withheld: list[str] | None = None
     epsilon_spent: float | None = None
     study: str | None = None
@@ -47,16 +73,48 @@ class AuditLog:
     def __init__(self, path: str) -> None:
         self._path = os.path.abspath(path)
         self._lock = threading.Lock()
+        self._askings: Cache[_Asking] = Cache(4096)
         try:
             self._append(b"")
         except OSError as error:
             raise ArgumentError(f"Cannot write the audit log {path}: {error.strerror}.") from None
 
     def write(self, entry: Entry) -> None:
-        """Returns once the line is on disk. Raises `PolicyError` if it cannot be."""
+        """Returns once the line is on disk. Raises `PolicyError` if it cannot be.
+
+        A question has one line with its words, which stands for the `start` of all its steps.
+        """
+        if (question := entry.question) is None:
+            self._write(entry)
+            return
+        self._note(question, entry)
+        if entry.event != "start":
+            self._write(entry, asked=question.asked)
+
+    def _note(self, question: Question, entry: Entry) -> None:
+        """Writes its words, unless they were just written for an earlier step."""
+        key = entry.coordinator, entry.address, entry.study, checksum(question.words)
+        asking, now = self._askings.get(key), time.monotonic()
+        if question.asked is None:
+            if (
+                asking is None
+                or question.step in (None, asking.first_step)
+                or now - asking.last_seen > _PAUSE_SECONDS
+            ):
+                begun = dataclasses.replace(
+                    entry, event="question", outcome="ok", error=None, rule=None, bytes_sent=0
+                )
+                self._write(begun, question=question.words)
+                asking = _Asking(question.step, entry.request, now)
+            question.asked = asking.request
+        if asking is not None:
+            self._askings.put(key, asking._replace(last_seen=now))
+
+    def _write(self, entry: Entry, **more: str | None) -> None:
         now = datetime.datetime.now(datetime.UTC).isoformat(timespec="milliseconds")
         fields = {"version": VERSION, "time": now, **dataclasses.asdict(entry)}
         fields["seconds"] = round(time.monotonic() - fields.pop("started"), 3)
+        del fields["question"]
         fields["type"] = entry.type and entry.type[:_LONGEST_TYPE]
         if entry.statistic is None:
             del fields["statistic"], fields["columns"]
@@ -66,7 +124,7 @@ class AuditLog:
             if fields[name] is None:
                 del fields[name]
         try:
-            self._append(json.dumps(fields).encode() + b"\n")
+            self._append(json.dumps(fields | more).encode() + b"\n")
         except OSError as error:
             raise PolicyError(
                 "The site's audit log cannot be written, so nothing may leave. Its operator must "

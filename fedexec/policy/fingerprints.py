@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import hashlib
+import json
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -17,9 +18,11 @@ import numpy as np
 from fedexec._tff import tff
 from fedexec.errors import ComputationError
 from fedexec.executors.strategies import plan, secure_sums
-from fedexec.graphs.nodes import AttrValue, NodeDef, all_nodes
+from fedexec.graphs import site_calls
+from fedexec.graphs.nodes import AttrValue, NodeDef, all_nodes, functions_by_name, producer
 from fedexec.graphs.safety import check
 from fedexec.language import datasets, syntax, values
+from fedexec.site_stats.request import FEATURES_SERVICE
 
 _PREFIX = "v1-"
 _known: weakref.WeakKeyDictionary[syntax.Function, str] = weakref.WeakKeyDictionary()
@@ -112,7 +115,8 @@ def _expression(part: syntax.Expression | None, scope: dict[str, int]) -> str:
     if isinstance(part, syntax.Graph):
         proto = part.proto.tensorflow
         names = [proto.initialize_op, *part.input_names, *part.output_names]
-        return digest("graph", str(part.type_signature), graph_digest(proto.graph_def.value, names))
+        graph = graph_digest(proto.graph_def.value, names, any_fold=True)
+        return digest("graph", str(part.type_signature), graph)
     if isinstance(part, syntax.Intrinsic):
         return digest("intrinsic", str(part.type_signature), part.uri)
     if isinstance(part, syntax.Lambda):
@@ -151,17 +155,23 @@ def digest(*parts: Any) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def graph_digest(serialized: bytes, entry_points: Sequence[str] = ()) -> str:
-    """`entry_points` are the names by which the graph is fed, initialised and read."""
+def graph_digest(
+    serialized: bytes, entry_points: Sequence[str] = (), *, any_fold: bool = False
+) -> str:
+    """`entry_points` are the names by which the graph is fed, initialised and read.
+
+    Args:
+        any_fold: Leaves out who is held out of a cohort's features, and their means and scales.
+    """
     graph = check.parse(serialized)
-    library = _Library({function.signature.name: function for function in graph.library.function})
+    library = _Library(functions_by_name(graph), any_fold)
     nodes, references = library.body(graph.node, (), entry_points)
     return digest(nodes, references)
 
 
 class _Library:
-    def __init__(self, functions: dict[str, Any]) -> None:
-        self._functions = functions
+    def __init__(self, functions: dict[str, Any], any_fold: bool) -> None:
+        self._functions, self._any_fold = functions, any_fold
         self._digests: dict[str, str | None] = {}
 
     def body(
@@ -176,13 +186,15 @@ class _Library:
             name, _, output = tensor.lstrip("^").partition(":")
             return numbers.get(name, -1), output
 
-        incidental = _incidental_constants(nodes, entry_points)
+        instead: dict[str, Any] = {name: [] for name in _incidental_constants(nodes, entry_points)}
+        if self._any_fold:
+            instead.update(_of_any_fold(nodes, entry_points))
         described = [
             (
                 self._function(node.op),
                 [numbered(tensor) for tensor in node.input if tensor[:1] != "^"],
                 sorted(numbered(tensor) for tensor in node.input if tensor[:1] == "^"),
-                [] if node.name in incidental else self._attrs(node.attr),
+                instead[node.name] if node.name in instead else self._attrs(node.attr),
             )
             for node in nodes
         ]
@@ -228,6 +240,32 @@ def _has_effect(key: str) -> bool:
     if key.startswith(("_", "api_")):
         return key in _PRIVATE_WITH_EFFECT
     return key not in _NAMES and not key.endswith("ward_function_name")
+
+
+def _of_any_fold(nodes: Sequence[NodeDef], entry_points: Sequence[str]) -> dict[str, Any]:
+    """What stands for each constant that a read of features is given, and nothing else is."""
+    reads = [node for node in nodes if site_calls.service_of(node) == FEATURES_SERVICE]
+    if not reads:
+        return {}
+    tensors = [*entry_points, *(t for node in nodes for t in node.input if t[:1] != "^")]
+    uses = collections.Counter(map(producer, tensors))
+    own = {node.name: node for node in nodes if node.op == "Const" and uses[node.name] == 1}
+    instead: dict[str, Any] = {}
+    for read in reads:
+        request, scaling, *_ = (*(producer(t) for t in read.input if t[:1] != "^"), "", "")
+        if scaling in own:
+            instead[scaling] = "any means and scales"
+        if request in own and not (tensor := own[request].attr["value"].tensor).tensor_content:
+            instead[request] = list(map(_without_fold, tensor.string_val))
+    return instead
+
+
+def _without_fold(request: bytes) -> str | bytes:
+    try:
+        fields = json.loads(request)
+        return json.dumps({**fields, "holdout": fields["holdout"] is not None, "seed": None})
+    except (ValueError, TypeError, KeyError, RecursionError):
+        return request
 
 
 def _incidental_constants(nodes: Sequence[NodeDef], entry_points: Sequence[str]) -> set[str]:

@@ -6,26 +6,31 @@ stands. So this module loads no TensorFlow.
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from fedexec.policy.audit import Entry
-from fedexec.policy.consent.study import Part, Study
+from fedexec.policy.audit import Entry, Question
+from fedexec.policy.checksummed import checksum
+from fedexec.policy.consent import precedence
+from fedexec.policy.consent.scope import Scope
+from fedexec.policy.consent.study import APPROVED, COHORT, QUESTION, Part, Study
 from fedexec.policy.rules import Policy, refusal
+from fedexec.site_stats import words
+from fedexec.site_stats.request import Request
 
 if TYPE_CHECKING:
     from fedexec.policy.analysis import Analysis
     from fedexec.policy.consent.approvals import Approvals
 
 _OUTSIDE_CLIENTS = "it reads the site's data outside a client's own work. Use tff.federated_map"
+_ONLY_PRIVATE = (
+    "it reads the site's data, and only a private sum may. Pass privacy=fedexec.Privacy(...) "
+    "to build_fed_avg, build_evaluation or Cohort.histogram"
+)
 # A rule, what it will not have in a plan, and why. Of a rule's reasons, the first is given.
 _OBJECTIONS: Sequence[tuple[str, Callable[[Analysis], bool], str]] = (
-    (
-        "budget",
-        lambda plan: plan.reads_plainly(),
-        "it reads the site's data, and only a private sum may. Pass privacy=fedexec.Privacy(...) "
-        "to build_fed_avg, build_evaluation or Cohort.histogram",
-    ),
+    ("budget", lambda plan: plan.reads_plainly(), _ONLY_PRIVATE),
     (
         "budget",
         lambda plan: plan.may_show_memory(),
@@ -59,7 +64,21 @@ def as_part(plan: Analysis, name: str = "", under: Policy | None = None) -> Part
         if rule not in reasons and (under is None or under.has(rule)) and finds(plan):
             reasons[rule] = reason
     statistics = [r.statistic if r else None for r in (plan.statistic, plan.private_statistic)]
-    return Part(name, plan.fingerprint, reasons, *statistics)
+    request = plan.statistic or plan.private_statistic
+    scope = Scope.needed_for(request) if request else None
+    question = _question_of(plan.statistic) if plan.statistic else None
+    return Part(name, plan.fingerprint, reasons, statistics[0], statistics[1], scope, question)
+
+
+def _question_of(request: Request) -> str:
+    """Without the defaults, so that a stored decision outlasts a new field."""
+    fields = set(json.loads(request.question))
+    return QUESTION + checksum(request.model_dump(include=fields, exclude_defaults=True))
+
+
+def cohort_part(scope: Scope, name: str) -> Part:
+    reasons = {} if scope.statistics == ["histogram"] else {"budget": _ONLY_PRIVATE}
+    return Part(name, COHORT + checksum(vars(scope)), reasons, None, scope=scope)
 
 
 def objections(policy: Policy, part: Part) -> list[tuple[str, str]]:
@@ -73,40 +92,56 @@ def objections_to(policy: Policy, study: Study) -> list[str]:
     return [f"The rule {rule} will refuse it, approved or not: {reason}." for rule, reason in found]
 
 
-def statistic_of(policy: Policy, part: Part) -> str | None:
-    """Only a budget makes up for the checks of each bin that a private histogram skips."""
-    return part.statistic if policy.budget is None else part.private_statistic
+def statistics_of(policy: Policy, part: Part) -> list[str]:
+    """Those that the rule `statistics` must list for a part to run without approval.
+
+    Only a budget makes up for the checks of each bin that a private histogram skips.
+    """
+    if part.cohort is not None:
+        return part.cohort.statistics
+    statistic = part.statistic if policy.budget is None else part.private_statistic
+    return [statistic] if statistic else []
 
 
 def approval_needed(policy: Policy, part: Part) -> str | None:
     """The rule under which a part runs only in an approved study, or None if it needs none."""
     if part.fingerprint in (policy.approved or ()):
         return None
-    if (statistic := statistic_of(policy, part)) and policy.statistics is not None:
-        return None if statistic in policy.statistics else "statistics"
+    if (statistics := statistics_of(policy, part)) and policy.statistics is not None:
+        return None if policy.statistics.issuperset(statistics) else "statistics"
     return None if policy.approved is None else "approved"
 
 
 def check(plan: Analysis, policy: Policy, approvals: Approvals, entry: Entry) -> bool:
-    """Raises `PolicyError` unless it may run. Returns whether it does so by an approval."""
+    """Raises `PolicyError` unless it may run. Returns whether it does so by an approval.
+
+    What the site has decided about this researcher's studies comes before what its policy allows.
+    """
     part = as_part(plan, under=policy)
-    statistic = statistic_of(policy, part)
-    if statistic and (request := plan.statistic or plan.private_statistic):
-        entry.statistic, entry.columns = statistic, sorted(request.columns)
+    _note_question(plan, entry)
     if found := objections(policy, part):
         raise refusal(*found[0], part.fingerprint)
 
-    if approvals.approves(entry) or part.fingerprint in (policy.approved or ()):
+    studies = approvals.studies(entry.coordinator, lambda study: study.covers(part))
+    deciding, rule = precedence.deciding(studies, part), approval_needed(policy, part)
+    if deciding is not None and deciding.status == APPROVED:
+        entry.study = deciding.id
         return True
-    if rule := approval_needed(policy, part):
-        kept = approvals.keep_refused(plan, as_part, entry)
-        reason = "the site has not approved it"
-        if rule == "statistics":
-            reason = (
-                f"{statistic} is not among the statistics that it allows, and {reason}. Ask "
-                "the site to add it"
-            )
-        elif not kept:
-            reason += ". Ask the site to add its fingerprint"
-        raise refusal(rule, reason, part.fingerprint, kept)
-    return False
+    if deciding is None and rule is None:
+        return part.fingerprint in (policy.approved or ())
+    reason = "the site has not approved it"
+    if rule == "statistics":
+        (statistic,) = statistics_of(policy, part)
+        reason = f"{statistic} is not among the statistics that it allows, and {reason}"
+    way_on = approvals.after_refusal(plan, as_part(plan), studies, entry)
+    raise refusal(rule or "approved", reason, part.fingerprint, f" {way_on}")
+
+
+def _note_question(plan: Analysis, entry: Entry) -> None:
+    entry.question = None
+    if request := plan.statistic or plan.private_statistic:
+        entry.statistic, entry.columns = request.statistic, sorted(request.columns)
+        text = words.question(request, plan.bin_edges())
+        text += ", as a private sum" * (plan.statistic is None)
+        # A histogram has one step, so each is a new question.
+        entry.question = Question(text, None if request.step == "bins" else plan.step())

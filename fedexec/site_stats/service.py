@@ -167,6 +167,11 @@ def standardised(values: np.ndarray, centres: np.ndarray, scales: np.ndarray) ->
 def _examples(selection: Selection, request: Request, parameters: np.ndarray) -> list[np.ndarray]:
     if len(parameters) != 2 * len(request.values) or request.outcome is None:
         raise ArgumentError("Features need a label, and a centre and a scale each.")
+    if np.isnan(parameters).any():
+        raise ArgumentError(
+            "These features were made before the sites had approved their cohort, so they lack "
+            "their means and scales. Call Cohort.features again, and build the program from that."
+        )
     rows = selection.rows
     x = standardised(rows.matrix(request.values), *np.split(parameters, 2))
     return [x, np.array(rows.outcome, np.float32)]

@@ -150,6 +150,11 @@ class Cohort:
         where = "" if self._where_text is None else f" where {self._where_text}"
         return f"<Cohort of {len(self._clients)} clients{where}: {', '.join(self._kinds)}>"
 
+    def _asks_for(self) -> tuple[dict[str, Any], Expression]:
+        """For `Federation.propose`."""
+        kinds = {n: list(map(str, k)) if isinstance(k, list) else k for n, k in self._kinds.items()}
+        return kinds, self._where
+
     def _query(self, statistic: str) -> Query:
         return Query(statistic, self._clients, self._kinds, self._where)
 

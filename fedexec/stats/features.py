@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,9 @@ import numpy as np
 import pandas as pd
 
 from fedexec._tff import tf, tff
+from fedexec.coordinator import late_constants
 from fedexec.data.request import Share
-from fedexec.errors import ArgumentError
+from fedexec.errors import ArgumentError, PolicyError, facts
 from fedexec.graphs.site_calls import site_call
 from fedexec.policy.rules import refusal
 from fedexec.site_stats.expressions import columns_in
@@ -30,6 +32,9 @@ class _Sides(Model):
 
 class Features:
     """What `Cohort.features` returns.
+
+    While a site has not approved the cohort, the means and scales are not known. Programs can be
+    built and proposed all the same, and the first call that needs them asks the sites again.
 
     Attributes:
         train: A `data=` for `fedexec.learning`, whose examples are `(x, y)`.
@@ -57,7 +62,21 @@ class Features:
                 self.names.append(text)
                 self._values.append(tree)
         self._kinds = {name: query.kinds[name] for name in columns_in(self._values)}
-        query = query.needing(label.tree, factors=factors, **dict(sides))
+        self._query = query.needing(label.tree, factors=factors, **dict(sides))
+        self._scaled, self._known = scaled, np.empty(0)
+        try:
+            scaling = self._scaling()
+        except PolicyError as error:
+            if facts(error).rule not in ("approved", "statistics"):
+                raise
+            scaling = late_constants.placeholder(2 * len(self.names), self._scaling)
+        self.train, self.test = (self._side(label, scaling, held_out) for held_out in (False, True))
+
+    def _scaling(self) -> np.ndarray:
+        """Each input's centre, and then each one's scale. Once they are known, they stay."""
+        if len(self._known):
+            return self._known
+        query, scaled = dataclasses.replace(self._query), self._scaled
         count, mean, squares = (a[0, scaled] for a in query.moments(query.means()))
         if rare := [name for name, hidden in zip(self.names, query.marks[0]) if hidden]:
             raise refusal(
@@ -68,14 +87,15 @@ class Features:
         if not count.all():
             raise ArgumentError(f"No training row has {self.names[scaled[count.argmin()]]}.")
         deviation = np.sqrt(squares / query.header.used)  # Of the column once it is filled in.
-        self._centres, self._scales = np.zeros(len(self.names)), np.ones(len(self.names))
-        self._centres[scaled] = mean
-        self._scales[scaled] = np.where(deviation > 1e-14 * np.abs(mean), deviation, 1)
-        self.train, self.test = (self._side(query, label, held_out) for held_out in (False, True))
+        centres, scales = np.zeros(len(self.names)), np.ones(len(self.names))
+        centres[scaled] = mean
+        scales[scaled] = np.where(deviation > 1e-14 * np.abs(mean), deviation, 1)
+        self._known = np.concatenate([centres, scales])
+        return self._known
 
-    def _side(self, query: Query, label: parsing.Value, held_out: bool) -> tff.Computation:
-        request = query.request("sums", outcome=label.tree, held_out=held_out)
-        inputs = [request.to_json(), np.concatenate([self._centres, self._scales])]
+    def _side(self, label: parsing.Value, scaling: np.ndarray, held_out: bool) -> tff.Computation:
+        request = self._query.request("sums", outcome=label.tree, held_out=held_out)
+        inputs = [request.to_json(), scaling]
 
         @tff.tensorflow.computation(np.str_)
         def examples(client_id: tf.Tensor) -> tf.data.Dataset:
@@ -92,7 +112,7 @@ class Features:
             raise ArgumentError(f"transform takes a data frame with {', '.join(self._kinds)}.")
         columns = {name: _floats(frame[name], name, kind) for name, kind in self._kinds.items()}
         values = np.array([value_of(tree, columns, len(frame)) for tree in self._values])
-        return standardised(values, self._centres, self._scales)
+        return standardised(values, *np.split(self._scaling(), 2))
 
     def __repr__(self) -> str:
         return f"<Features: {', '.join(self.names)}>"

@@ -16,10 +16,12 @@ from fedexec.limits import Limits
 from fedexec.policy import plan_rules
 from fedexec.policy.analysis import Analysis
 from fedexec.policy.audit import Entry
+from fedexec.policy.consent import precedence
 from fedexec.policy.consent import study as states
 from fedexec.policy.consent.approvals import Approvals, note_for_researcher
-from fedexec.policy.consent.description import describe
+from fedexec.policy.consent.description import describe, describe_cohort
 from fedexec.policy.consent.dry_run import DryExecutor, DryStrategy, blank, dry_stack, slices
+from fedexec.policy.consent.scope import Scope
 from fedexec.policy.consent.study import Part, Study
 from fedexec.policy.fingerprints import Fingerprints
 from fedexec.policy.rules import Policy
@@ -48,9 +50,11 @@ class Proposals:
         self._approvals.store()  # Before any work is spent on it.
         proposal = received.message.proposal
         self._limits.check("proposal_bytes", received.size, "The size of a proposal in bytes")
-        if not 0 < sum(len(call.stages) for call in proposal.calls) <= MOST_STAGES:
+        stages = sum(len(call.stages) for call in proposal.calls) + len(proposal.cohorts)
+        if not 0 < stages <= MOST_STAGES:
             raise PolicyError(f"A study must have from 1 to {MOST_STAGES:,} stages. Split it.")
-        states.check_claims(proposal.title, proposal.purpose, [c.name for c in proposal.calls])
+        names = [call.name for call in proposal.calls] + [each.name for each in proposal.cohorts]
+        states.check_claims(proposal.title, proposal.purpose, names)
         found: dict[str, tuple[Part, dict[str, Any]]] = {}
 
         def note(name: str, analysis: Analysis) -> None:
@@ -60,25 +64,35 @@ class Proposals:
         decoder = encoding.Decoder(received.blobs, self._limits, _Functions(self._load).get)
         for call in proposal.calls:
             finish(_plan_call(call.stages, decoder, functools.partial(note, call.name)))
+        for cohort in proposal.cohorts:
+            scope = Scope.from_json(cohort.scope.encode())
+            part = plan_rules.cohort_part(scope, cohort.name)
+            found.setdefault(part.fingerprint, (part, describe_cohort(scope)))
         parts, descriptions = zip(*found.values())
         study = self._approvals.keep(entry, proposal.title, proposal.purpose, parts, descriptions)
         entry.study = study.id
-        return _answer(study, policy)
+        return self._answer(study, policy)
 
     def decision(self, study_id: str, coordinator: str | None, policy: Policy) -> Decision:
         """An empty one, unless this coordinator has such a study here."""
         study = self._approvals.find(study_id)
-        return _answer(study, policy) if study and study.coordinator == coordinator else Decision()
+        is_own = study is not None and study.coordinator == coordinator
+        return self._answer(study, policy) if study and is_own else Decision()
 
-
-def _answer(study: Study, policy: Policy) -> Decision:
-    """Where no decision is needed none may ever come, so there a study counts as approved."""
-    status, note = _TOLD.get(study.status, states.PENDING), note_for_researcher(study)
-    needs_decision = any(plan_rules.approval_needed(policy, part) for part in study.parts)
-    if status == states.PENDING and not needs_decision:
-        status, note = states.APPROVED, "The site's policy asks for no approval."
-    note = " ".join(filter(None, (note, *plan_rules.objections_to(policy, study))))
-    return Decision(id=study.id, status=status, note=note, fingerprints=study.fingerprints)
+    def _answer(self, study: Study, policy: Policy) -> Decision:
+        near = self._approvals.studies(study.coordinator, lambda s: bool(s.shared_with(study)))
+        holding = filter(None, (precedence.deciding(near, part) for part in study.parts))
+        stop = next((other for other in holding if other.status != states.APPROVED), None)
+        status, notes = _TOLD.get(study.status, states.PENDING), [note_for_researcher(study)]
+        needs_decision = any(plan_rules.approval_needed(policy, part) for part in study.parts)
+        if stop is not None and status == states.APPROVED:
+            status = _TOLD.get(stop.status, states.PENDING)
+        elif stop is None and status == states.PENDING and not needs_decision:
+            # No decision may ever come, so nobody should wait for one.
+            status, notes = states.APPROVED, ["The site's policy asks for no approval."]
+        notes += precedence.exceptions(study, near)
+        note = " ".join(filter(None, (*notes, *plan_rules.objections_to(policy, study))))
+        return Decision(id=study.id, status=status, note=note, fingerprints=study.fingerprints)
 
 
 async def _plan_call(

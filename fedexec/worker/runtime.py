@@ -114,6 +114,7 @@ class Runtime:
     def new_session(self, clients: int) -> Session:
         self.limits.check("clients", clients, "The number of clients")
         eager, options = self._eager, self.options
+        is_watched = options.has_rules or options.audit_log is not None
         counter = Counter(clients)
         guard = CallGuard(self.guard, self._approvals, counter, self._disclosure)
         strategy = GuardedStrategy(
@@ -123,7 +124,7 @@ class Runtime:
             guard,
             counter,
             self._mechanism,
-            analysed=options.has_rules or options.audit_log is not None,
+            analysed=lambda: is_watched or self._approvals.has_decisions(),
             on_start=self.records.write_start,
         )
         return Session(

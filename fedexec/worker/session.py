@@ -104,7 +104,7 @@ class GuardedStrategy(Strategy):
 
     Args:
         mechanism: None on a worker without data.
-        analysed: False on a worker with neither rules nor an audit log, which is spared the work.
+        analysed: False while a worker has no rules, audit log or decisions. It is spared the work.
     """
 
     def __init__(
@@ -114,18 +114,20 @@ class GuardedStrategy(Strategy):
         counter: Counter,
         mechanism: Mechanism | None,
         *,
-        analysed: bool,
+        analysed: Callable[[], bool],
         on_start: Callable[[Entry], None],
     ) -> None:
         super().__init__(*inner.executors())
         self._inner, self._guard, self._counter, self._mechanism = inner, guard, counter, mechanism
-        self._fingerprints = Fingerprints() if analysed else None
-        self._on_start = on_start
+        self._fingerprints: Fingerprints | None = None
+        self._analysed, self._on_start = analysed, on_start
 
     async def count_clients(self) -> int:
         return await self._inner.count_clients()
 
     async def run(self, roots: Sequence[plan.Node]) -> None:
+        if self._fingerprints is None and self._analysed():
+            self._fingerprints = Fingerprints()
         if self._fingerprints is not None:
             self._guard.check_plan(Analysis(roots, self._fingerprints.of(roots)))
         if self._guard.entry.event == "call":

@@ -5,7 +5,7 @@ import pytest
 import fedexec
 from fedexec.pki import authority
 from harness.processes import PATIENCE
-from tests.consent.sites import Site
+from tests.consent.sites import COLUMNS, Clinic, Site
 
 
 @pytest.fixture(scope="session")
@@ -40,6 +40,31 @@ def sites(reviewing_sites):
 @pytest.fixture
 def north(sites):
     return sites[0]
+
+
+@pytest.fixture(scope="session")
+def running_clinic(launcher, members, tmp_path_factory):
+    return Clinic(launcher, tmp_path_factory.mktemp("clinic"), "--certs", members / "north")
+
+
+@pytest.fixture
+def clinic(running_clinic):
+    """It has the default rules, no studies and an empty audit log."""
+    running_clinic.rule()
+    running_clinic.log.write_text("")
+    for path in running_clinic.state.glob("consent/*.*.json"):
+        path.unlink()
+    return running_clinic
+
+
+@pytest.fixture
+def federation(clinic, connect):
+    return connect(clinic)
+
+
+@pytest.fixture
+def cohort(federation):
+    return fedexec.stats.Cohort(["ward"], COLUMNS, where="age >= 40")
 
 
 @pytest.fixture

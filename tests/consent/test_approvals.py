@@ -15,23 +15,12 @@ from fedexec.policy.consent import study as states
 from fedexec.transport.streaming.conversation import Traffic
 from fedexec.transport.streaming.protocol_pb2 import Message
 from harness.processes import PATIENCE
-from tests.consent.sites import Operator
+from tests.consent.sites import Operator, listed, refusal
 from tests.security.sites import add_up, secure_total, summed, total, totals
 
 
 def constant(number):
     return summed(lambda _: tf.constant(number))
-
-
-def refusal(program, *arguments):
-    with pytest.raises(PolicyError) as caught:
-        program(*arguments)
-    return str(caught.value)
-
-
-def listed(site):
-    """From each study's ID to its status."""
-    return dict(re.findall(r"^([0-9a-f]{12}) +(\w+)", site.review("list").out, re.M))
 
 
 def test_each_site_decides_for_itself_and_the_researcher_sees_why(sites, connect, monkeypatch):
@@ -115,21 +104,19 @@ def test_a_refused_call_is_kept_once_and_can_be_approved(north, connect):
     assert total(["ada"]) == 3
 
 
-def test_a_refused_statistic_is_kept(north, connect):
-    north.rule(statistics=["glm"])
-    connect(north)
-    histogram = fedexec.stats.Cohort(["ada", "bo"], {"value": float}).histogram
-    message = refusal(histogram, "value", [0, 10, 100])
-    assert "rule statistics" in message
+def test_a_refusal_says_what_to_type_on_each_side(north, connect):
+    federation = connect(north)
+    message = refusal(total, ["ada"])
     (kept,) = listed(north)
-    assert "(a refused step of histogram)" in north.review("list").out
-    for told in (message, " ".join(north.review("show", kept).out.split())):
-        assert '"statistics": ["histogram"]' in told
-    assert "propose" not in message
-    assert not north.review("approve", kept).err
-    assert histogram("value", [0, 10, 100]).tolist() == [2, 1]
-    north.rule(approved=[], statistics=["histogram"])
-    assert "has histogram under statistics" in north.review("revoke", kept).err
+    assert 'federation.propose([process], title="...")' in message
+    assert f"`fedexec review show {kept}`" in message
+    assert str(north.home) not in message
+    north.worker.process.wait_for_output(f"fedexec review show {kept} --state-dir {north.state}\n")
+    assert north.review("show", kept).out.endswith(f"fedexec review approve {kept}\n")
+
+    proposal = federation.propose(total, title="Totals")
+    assert listed(north) == {proposal.id: "pending"}
+    assert f"`fedexec review show {proposal.id}`" in refusal(total, ["ada"])
 
 
 def test_only_a_budget_makes_a_private_histogram_a_statistic(north, connect):
@@ -139,9 +126,8 @@ def test_only_a_budget_makes_a_private_histogram_a_statistic(north, connect):
     north.rule(approved=[], statistics=["histogram"])
     assert "rule approved" in refusal(private)
     (kept,) = listed(north)
-    assert not north.review("reject", kept).err
     north.rule(approved=[], statistics=["histogram"], budget={"epsilon": 8, "delta": 1e-6})
-    assert "has histogram under statistics" in north.review("reject", kept).err
+    assert "run without approval" in north.review("show", kept).out
     assert len(private()) == 1
 
 
@@ -193,9 +179,8 @@ def test_only_so_many_studies_wait_for_each_coordinator(north, connect):
     federation.propose(total, title="D")
 
 
-def test_the_operator_is_told_where_the_policy_overrides_a_decision(north, connect):
-    federation = connect(north)
-    proposal = federation.propose(totals, title="Each")
+def test_the_operator_is_told_where_the_policy_overrides_an_approval(north, connect):
+    proposal = connect(north).propose(totals, title="Each")
     north.rule(approved=[], aggregates_only=True, min_clients=4, coordinators=["rival"])
     warned = north.review("approve", proposal.id).err
     assert re.findall(r"The rule (\w+) will refuse", warned) == [
@@ -205,19 +190,6 @@ def test_the_operator_is_told_where_the_policy_overrides_a_decision(north, conne
     ]
     north.rule(approved=[], aggregates_only=True)
     assert "rule aggregates_only" in refusal(totals, ["ada"])
-
-    north.rule()
-    assert '"approved": []' in north.review("revoke", proposal.id).err
-    assert '"approved": []' in north.review("approve", proposal.id).err
-    twin = federation.propose(totals, title="Twin")
-    assert "asks for no approval" in twin.notes()["north"]
-
-    north.rule(approved=proposal.fingerprints)
-    warned = north.review("reject", twin.id).err
-    assert proposal.fingerprints[0] in warned
-    assert f"as part of {proposal.id}" in warned
-    north.review("revoke", proposal.id)
-    assert totals(["ada"]) == [3]
 
 
 @pytest.mark.parametrize("kind", ["study", "decisions"])
@@ -270,9 +242,10 @@ def test_the_audit_is_summed_up_by_study(north, connect):
 @pytest.mark.parametrize(
     ("programs", "claims", "message"),
     [
-        (print, {}, 'not a builtin_function.* under "statistics"'),
+        (print, {}, "not a builtin_function"),
         ([], {}, "nothing to approve"),
         (tff.tensorflow.computation(lambda: 1), {}, "nothing to approve"),
+        (total, {"statistics": ["glm"]}, "there is no Cohort"),
         (total, {"title": " "}, "title is empty"),
         (total, {"title": "x" * 201}, "Shorten it to 200"),
         (total, {"purpose": None}, "purpose must be text"),

@@ -12,7 +12,8 @@ import fedexec
 from fedexec.graphs.site_calls import site_call
 from fedexec.policy.consent.description_text import render
 from fedexec.privacy.person_graph import for_each_person
-from fedexec.site_stats.request import Factor
+from fedexec.site_stats.request import FEATURES_SERVICE, Factor
+from fedexec.site_stats.service import Header
 from fedexec.stats import parsing
 from fedexec.stats.features import Features
 from fedexec.stats.query import Query
@@ -280,24 +281,47 @@ def test_a_statistic():
     where = f"stage == 'II' and not seen < '{datetime.date(2020, 2, 29)}'"
     seen = histogram(where, [0, 50, 100])
     assert columns(seen) == ["age", "seen", "stage"]
-    assert sent(seen) == sums("float64", [19])  # The header, and the bins with their marks.
-    assert 'where ("stage" == "II") and not("seen" < 2020-02-29), for the built-in' in text(seen)
+    assert sent(seen) == sums("float64", [len(Header._fields) + 3 * 2])  # Each bin has two marks.
+    assert "where stage == 'II' and not (seen < '2020-02-29'), for the built-in" in text(seen)
     assert histogram(where, [0, 70, 71]) == seen
     assert "can still choose" in text(seen).partition("The bins, times")[0]
     assert histogram("age > 70.5", [0, 50, 100]).fingerprint != seen.fingerprint
 
 
-def test_the_features_of_a_cohort():
-    features = Features.__new__(Features)  # Its constructor would ask sites for means.
-    features.names, features._values = ["age"], [["column", "age"]]
-    features._centres = features._scales = np.ones(1)
-    label = parsing.parse("seen", KINDS, "label")
-    factors = [Factor(value=["column", "age"])]
-    asked = query("features", "stage == 'I'").needing(label.tree, holdout=0.2, factors=factors)
-    read = features._side(asked, label, held_out=False)
-    seen = one(summed(lambda name: read(name).reduce(0, lambda n, _: n + 1)))
+def test_the_features_of_a_cohort(monkeypatch):
+    def reading(x=("age",), y="seen", where="stage == 'I'", holdout=0.2, seed=0, centre=0.0):
+        monkeypatch.setattr(Features, "_scaling", lambda _: np.array([centre, 1] * len(x)))
+        features = Features(query("features", where), x, y, holdout, seed)
+        return [counting(features.train), counting(features.test)]
+
+    def counting(read):
+        return one(summed(lambda name: read(name).reduce(0, lambda n, _: n + 1)))
+
+    seen, tested = reading()
     assert columns(seen) == ["age", "seen", "stage"]
-    assert 'all but the 20% held out for testing, where "stage" == "I"' in text(seen)
+    assert "all but the people held out for testing, where stage == 'I'" in text(seen)
+    assert "the inputs age and the label seen" in text(seen)
+    assert "any share, and any seed" in text(seen)
+    assert reading(holdout=0.5, seed=7, centre=3.0) == [seen, tested]
+    changes = [{"x": ["unused"]}, {"x": ["log(age)"]}, {"y": "unused"}, {"where": "stage == 'II'"}]
+    others = [reading(**change)[0] for change in changes]
+    assert len({each.fingerprint for each in (seen, tested, *others)}) == 6
+
+
+@pytest.mark.parametrize("shared", ["request", "scaling"])
+def test_a_constant_that_features_share_with_other_work_is_in_the_fingerprint(shared):
+    def fingerprint(number):
+        def work(name):
+            asked = query("features", "age > 0").request("sums", holdout=0.2, seed=number)
+            request, scaling = tf.constant(asked.to_json()), tf.constant([number, 1], tf.float64)
+            x, _ = site_call(FEATURES_SERVICE, [request, scaling, name], [tf.float32] * 2)
+            if shared == "request":
+                return tf.size(x) + tf.strings.length(request)
+            return tf.size(x) + tf.cast(scaling[0], tf.int32)
+
+        return one(summed(work)).fingerprint
+
+    assert fingerprint(1) == fingerprint(1) != fingerprint(2)
 
 
 def lines(dataset):

@@ -17,7 +17,7 @@ from fedexec.policy.consent.approvals import Approvals
 from fedexec.policy.consent.review import Review
 from fedexec.policy.consent.study import Decision, Store
 from fedexec.policy.rules import Policy
-from tests.consent.sites import command
+from tests.consent.sites import command, listed, refusal, shown
 
 KEPT = Path(__file__).with_name("kept") / "state-v1"
 APPROVED, REFUSED_CALL = "65a9ab828a85", "eaa4f232cef9"
@@ -54,8 +54,33 @@ def test_version_1_opens_whole(state):
     assert (decision.by, decision.note, decision.until) == ("admin", "Vote 27/114", "2999-12-31")
     assert Store(state).worker_paths()["policy"] == "/etc/fedexec/policy.json"
     assert '"age", "cholesterol", "ill"' in review(state, "show", APPROVED).out
-    shown = review(state, "show", REFUSED_CALL).out
-    assert shown.index("Approved 20") < shown.index("Revoked 20") < shown.index('"postcode"')
+    text = review(state, "show", REFUSED_CALL).out
+    assert text.index("Approved 20") < text.index("Revoked 20") < text.index('"postcode"')
+
+
+def test_a_kept_cohort_and_a_kept_question_still_run(clinic, cohort):
+    question, study = "83e1d0ae9c55", "289bf3e3a42e"
+    shutil.copytree(KEPT.with_name("cohorts-v1"), clinic.state, dirs_exist_ok=True)
+    assert listed(clinic) == {question: "approved", study: "approved"}
+    assert "glm of I(chol / age) ~ sex" in shown(clinic, question)
+    assert "Only the rows where age >= 40" in shown(clinic, study)
+    cohort.glm("I(chol / age) ~ sex")
+    cohort.histogram("age", [0, 60, 200])
+    assert {line["study"] for line in clinic.audited("call")} == {question, study}
+    assert "has not approved" in refusal(cohort.describe)
+
+
+def test_the_kept_log_of_questions_is_listed(state):
+    kept = Path(__file__).parents[1] / "security/kept/audit-v1-questions.jsonl"
+    shutil.copy(kept, state.with_name("audit.jsonl"))
+    words = "  glm of I(chol / age) ~ sex (gaussian), where age >= 40"
+    assert review(state, "audit", "83e1d0ae9c55").out.splitlines() == [
+        '2026-12-30 06:12 UTC, from "lab": refused, 0 bytes sent',
+        words,
+        '2026-12-30 06:12 UTC, from "lab": ok, 10,017 bytes sent',
+        words,
+    ]
+    assert "no questions" in review(state, "audit", APPROVED).out
 
 
 def test_no_changed_byte_makes_an_approval_say_something_else(state):

@@ -9,6 +9,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from fedexec._tff import computation_pb2, tff
+from fedexec.coordinator import late_constants
 from fedexec.errors import ArgumentError
 from fedexec.policy.fingerprints import digest, graph_digest
 
@@ -57,6 +58,7 @@ def continued(saved: Study, given: Study) -> Study:
 
 def digest_of(computation: tff.Computation) -> str:
     """The same in every process that builds the same computation."""
+    computation = late_constants.filled(computation)
     return digest(list(_parts(tff.framework.ConcreteComputation.get_proto(computation))))
 
 

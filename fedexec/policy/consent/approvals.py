@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
+import shlex
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,8 +17,9 @@ from fedexec.errors import PolicyError
 from fedexec.limits import Limits
 from fedexec.policy.analysis import Analysis
 from fedexec.policy.audit import Entry
+from fedexec.policy.consent import precedence
 from fedexec.policy.consent import study as states
-from fedexec.policy.consent.description import describe
+from fedexec.policy.consent.description import describe, describe_cohort
 from fedexec.policy.consent.study import Part, Store, Study, Unreadable
 
 MOST_DESCRIPTION_BYTES = 2**22
@@ -41,42 +44,68 @@ class Approvals:
         self._paths = {flag: path and os.path.abspath(path) for flag, path in paths.items()}
         self._paths.update(more)
         self._lock = threading.Lock()
-        # Where to look first, so that a round costs no more at a site with many studies.
-        self._approved_by: dict[tuple[str | None, str | None], str] = {}
+        # What a study asks for never changes, so a call opens only the files that bear on it.
+        self._known: dict[str, Study] = {}
         # At once, since `review audit` and `review budget` need them before any study has come.
         if self._store is not None and (any(paths.values()) or self._store.folder.is_dir()):
             self._store.note_worker_paths(self._paths)
 
-    def approves(self, entry: Entry) -> bool:
-        """Whether an approval covers a call. Its entry then names the study."""
-        key = entry.coordinator, entry.fingerprint
+    def has_decisions(self) -> bool:
+        return self._store is not None and self._store.has_decisions()
 
-        def allows(study: Study | None) -> bool:
-            return study is not None and study.covers(*key) and study.status == states.APPROVED
+    def studies(self, coordinator: str | None, wanted: Callable[[Study], bool]) -> list[Study]:
+        """Some of a researcher's, with the latest decisions. `wanted` may not look at those.
 
-        if not allows(self.find(self._approved_by.get(key, ""))):
-            if (study := next(filter(allows, self._studies()), None)) is None:
-                return False
-            self._approved_by[key] = study.id
-        entry.study = self._approved_by[key]
-        return True
+        Raises:
+            PolicyError: If there may be a no among them that cannot be read.
+        """
+        if (store := self._store) is None:
+            return []
+        found = []
+        for study_id in store.ids():
+            known = self._known.get(study_id) or self._first_read(store, study_id)
+            if known and known.coordinator == coordinator and wanted(known):
+                found.append(self.find(study_id) or dataclasses.replace(known, decisions=None))
+        return found
 
-    def keep_refused(
-        self, plan: Analysis, as_part: Callable[[Analysis], Part], entry: Entry
+    def _first_read(self, store: Store, study_id: str) -> Study | None:
+        try:
+            study = store.find(study_id)
+        except Unreadable:
+            if store.may_refuse(study_id):
+                raise
+            return None
+        return study and self._known.setdefault(study_id, study)
+
+    def after_refusal(
+        self, plan: Analysis, part: Part, studies: Sequence[Study], entry: Entry
     ) -> str:
-        """Keeps a call that no study has. Returns where it stands, to follow the refusal."""
+        """Says how to go on from a call that `studies` cover. If none does, the call is kept."""
         if self._store is None:
-            return ""
-        studies = [s for s in self._studies() if s.covers(entry.coordinator, plan.fingerprint)]
-        study = max(studies, key=lambda s: s.latest.time if s.latest else s.time, default=None)
-        if study is None:
+            return "The site keeps no proposals, so ask it to allow this in its policy."
+        study = precedence.deciding(studies, part) or max(
+            studies, key=lambda s: (s.title is not None, s.time), default=None
+        )
+        # Features are of no use without the program that learns from them.
+        if study is None and part.statistic != "features":
             try:
-                study = self.keep(entry, None, "", [as_part(plan)], [describe(plan)])
+                kept, description = _kept_of(plan, part)
+                study = self.keep(entry, None, "", [kept], [description])
             except Exception as error:  # Whatever it is, the answer must be the refusal.
                 logging.warning("A refused call was not kept for review: %r", str(error))
-                return " The site could not keep this call for review: its log says why."
+                return f"The site could not keep this call: its log says why. {_to_propose(part)}"
+        if study is None:
+            return f"{_to_propose(part)} The site's operator finds it with `fedexec review list`."
         entry.study = study.id
-        return f" {_after_refusal(study)}"
+        if study.status != states.PENDING:
+            verdict = " The site rejected it." * (study.status == states.REJECTED)
+            note = note_for_researcher(study)[:1000]
+            return f"It belongs to the study {study.id}.{verdict} {note}".rstrip()
+        waits = (
+            f"waits for the site's review as {study.id}, which its operator begins with "
+            f"`fedexec review show {study.id}`."
+        )
+        return f"{_to_propose(part)} This alone {waits}" if study.title is None else f"It {waits}"
 
     def store(self) -> Store:
         if self._store is None:
@@ -107,14 +136,20 @@ class Approvals:
                 raise PolicyError("The study's description would be too long to read. Split it.")
             store.note_worker_paths(self._paths)
             store.add(kept or study, descriptions)
-        logging.info("study %s waits for review, coordinator=%r", study.id, study.coordinator)
+        command = ["fedexec", "review", "show", study.id, "--state-dir", str(store.folder.parent)]
+        logging.warning(
+            "%s of the coordinator %r waits for review. Run: %s",
+            "A refused call" if title is None else "A proposal",
+            study.coordinator or study.address,
+            shlex.join(command),
+        )
         return self.find(study.id) or study
 
     def _check_room(self, new: Study) -> None:
         """Refused calls are counted apart, so that they cannot crowd out a proposal."""
         waiting = sum(
             study.status == states.PENDING
-            for study in self._studies()
+            for study in states.worth_listing(list(self.store().studies()))
             if study.coordinator == new.coordinator and (study.title is None) == (new.title is None)
         )
         what = "refused calls" if new.title is None else "proposals"
@@ -127,26 +162,18 @@ class Approvals:
             return self._store.find(study_id) if self._store else None
         return None
 
-    def _studies(self) -> list[Study]:
-        with contextlib.suppress(Unreadable):
-            return list(self._store.studies()) if self._store else []
-        return []
+
+def _kept_of(plan: Analysis, part: Part) -> tuple[Part, dict[str, Any]]:
+    """A step stands for its whole question, so that one approval lets all of that run."""
+    if part.question is None or part.scope is None:
+        return part, describe(plan)
+    whole = dataclasses.replace(part, fingerprint=part.question)
+    return whole, describe_cohort(part.scope, plan.statistic)
 
 
-def _after_refusal(study: Study) -> str:
-    if study.status != states.PENDING:
-        verdict = " The site rejected it." * (study.status == states.REJECTED)
-        note = note_for_researcher(study)[:1000]
-        return f"It belongs to the study {study.id}.{verdict} {note}".rstrip()
-    waits = f"It waits for the site's review as {study.id}."
-    if study.title is not None:
-        return waits
-    if (statistic := study.refused_statistic) is None:
-        return f"{waits} Federation.propose asks for a whole study at once."
-    return (
-        f"{waits} That is one step of {statistic}, and any further step needs an approval of its "
-        f'own. The site can allow them all with "statistics": ["{statistic}"] in its policy.'
-    )
+def _to_propose(part: Part) -> str:
+    programs = {None: "process", "features": "cohort, process"}.get(part.statistic, "cohort")
+    return f'Ask for the whole study with `federation.propose([{programs}], title="...").wait()`.'
 
 
 def note_for_researcher(study: Study) -> str:

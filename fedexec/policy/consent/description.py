@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import datetime
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fedexec._tff import tff
@@ -21,13 +20,13 @@ from fedexec.graphs import nodes, site_calls
 from fedexec.graphs.safety import check, files
 from fedexec.language import datasets, syntax
 from fedexec.policy.analysis import Analysis
-from fedexec.policy.consent.description_text import quoted
-from fedexec.policy.consent.study import DESCRIPTION_VERSION
+from fedexec.policy.consent.scope import Scope
+from fedexec.policy.consent.study import COHORT_VERSION, PROGRAM_VERSION
 from fedexec.policy.graph_flow import BRANCHING, UNCHANGED
 from fedexec.policy.outputs import How, Leaf, leaves_of
 from fedexec.privacy.person_graph import PRIVATE_SERVICE
 from fedexec.site_stats import request as summaries
-from fedexec.site_stats.expressions import FUNCTIONS, Expression
+from fedexec.site_stats import words
 
 # For each service that reads columns: its kind of read, and which of its inputs is the client's ID.
 _TABLES = {
@@ -38,8 +37,6 @@ _TABLES = {
 }
 _STATE = {"state.load/2": "state read", "state.save/2": "state kept"}
 _FILES = {"open": "file", "match": "file names"}
-_COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-_EPOCH = datetime.date(1970, 1, 1).toordinal()
 # Past this many steps a string counts as computed, so that the time stays linear.
 _MOST_STEPS = 200
 _SAME_STRINGS = UNCHANGED | {"Reshape", "Squeeze", "ExpandDims"}
@@ -80,11 +77,22 @@ def describe(analysis: Analysis) -> dict[str, Any]:
         "lists values": outputs.lists_values,
     }
     return {
-        "version": DESCRIPTION_VERSION,
+        "version": PROGRAM_VERSION,
         "reads": _reads(everything),
         "leaves": None if outputs.leaves is None else list(_leaves(outputs.leaves)),
         "inputs": [each for node in analysis.inputs() for each in _inputs(node)],
         "facts": [name for name, holds in facts.items() if holds],
+    }
+
+
+def describe_cohort(scope: Scope, question: summaries.Request | None = None) -> dict[str, Any]:
+    """Returns plain JSON, for `cohort_text.render`. With a `question`, only that is asked."""
+    return {
+        "version": COHORT_VERSION,
+        "columns": scope.columns,
+        "where": None if scope.where is None else words.expression(scope.where, scope.columns),
+        "statistics": scope.statistics,
+        "question": question and words.question(question),
     }
 
 
@@ -161,7 +169,7 @@ def _read(kind: str, text: bytes | None) -> dict[str, Any]:
         if text is not None and kind in ("examples", "metadata"):
             return {"kind": kind, **_of_examples(examples.Request.from_json(text))}
         if text is not None:
-            return {"kind": kind, **_of_statistic(summaries.Request.from_json(text))}
+            return {"kind": kind, **_of_statistic(summaries.Request.from_json(text), kind)}
     except ArgumentError:  # A later worker may understand it.
         pass
     return {"kind": kind, "columns": None}
@@ -175,46 +183,21 @@ def _of_examples(request: examples.Request) -> dict[str, Any]:
     }
 
 
-def _of_statistic(request: summaries.Request) -> dict[str, Any]:
-    return {
-        "columns": sorted(request.columns),
+def _of_statistic(request: summaries.Request, kind: str) -> dict[str, Any]:
+    kinds, where = request.columns, request.where
+    read = {
+        "columns": sorted(kinds),
         "split": "test" if request.holdout is not None and request.held_out else "train",
         "holdout": request.holdout,
-        "where": None if request.where is None else _condition(request.where, request.columns),
+        "where": None if where is None else words.expression(where, kinds),
         "statistic": request.statistic,
         "step": request.step,
     }
-
-
-def _condition(tree: Expression, kinds: Mapping[str, Any], nested: bool = False) -> str:
-    """Writes a statistic's `where` as a person would."""
-    if not isinstance(tree, list):
-        return repr(tree).removesuffix(".0")
-    operator, *operands = tree
-    if operator == "column":
-        return quoted(operands[0])
-    if operator in FUNCTIONS or operator in ("not", "missing"):
-        return f"{operator}({_condition(operands[0], kinds)})"
-    if len(operands) == 1:
-        return _condition(operands[0], kinds, nested)
-    parts = [_condition(operand, kinds, nested=True) for operand in operands]
-    if operator in _COMPARISONS:
-        for index, other in enumerate(reversed(operands)):
-            if isinstance(other, list) and other[0] == "column":
-                parts[index] = _level_or_date(operands[index], kinds[other[1]]) or parts[index]
-    text = f" {operator} ".join(parts)
-    return f"({text})" if nested else text
-
-
-def _level_or_date(number: Expression, kind: Any) -> str | None:
-    """A level travels as its position, and a date as days."""
-    if isinstance(number, list) or number != int(number):
-        return None
-    if isinstance(kind, list) and 0 <= number < len(kind):
-        return quoted(kind[int(number)])
-    if kind == "date" and 0 < _EPOCH + number <= datetime.date.max.toordinal():
-        return datetime.date.fromordinal(_EPOCH + int(number)).isoformat()
-    return None
+    if kind == "statistic":
+        return {**read, "question": words.question(request)}
+    label = None if request.outcome is None else words.expression(request.outcome, kinds)
+    inputs = [words.expression(factor.value, kinds) for factor in request.factors]
+    return {**read, "holdout": request.holdout and "any", "inputs": inputs, "label": label}
 
 
 class _Place(NamedTuple):

@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from fedexec.display import printable
+from fedexec.policy.rules import Policy
 
 _WIDTH = 80
 _TERMS = (
@@ -42,11 +43,11 @@ _MOST_VALUES = 8
 _KINDS = {"int": "whole number", "uint": "whole number", "bool": "yes-or-no value"}
 
 
-def render(descriptions: Sequence[dict[str, Any]]) -> str:
+def render(descriptions: Sequence[dict[str, Any]], policy: Policy | None = None) -> str:
     """Returns the text for all the stages of one study, from what `describe` gave for each."""
     reads = [read for stage in descriptions for read in stage["reads"]]
     sections: dict[str, Iterable[str]] = {
-        "Warnings": _cautions(descriptions) or ["None."],
+        "Warnings": _cautions(descriptions, policy or Policy()) or ["None."],
         "What it reads": [*_columns(reads), *_files(reads)] or ["No columns and no files."],
         "What it keeps at this site": list(_state(reads)) or ["Nothing."],
         "What leaves this site": _leaves(descriptions),
@@ -80,6 +81,14 @@ def _columns(reads: Sequence[dict[str, Any]]) -> Iterator[str]:
             groups["Any columns that it chooses while it runs"].update(())
     for rows, columns in sorted(groups.items()):
         yield f"{rows}: {_listed(columns)}" if columns else f"{rows}."
+    yield from dict.fromkeys(filter(None, map(_use, reads)))
+
+
+def _use(read: dict[str, Any]) -> str | None:
+    if read.get("label"):
+        inputs = ", ".join(read["inputs"])
+        return f"Its examples have the inputs {inputs} and the label {read['label']}"
+    return read.get("question") and f"It asks for {read['question']}"
 
 
 def _rows(read: dict[str, Any]) -> str:
@@ -89,7 +98,8 @@ def _rows(read: dict[str, Any]) -> str:
     rows = f"{columns} of the split {quoted(read['split'])}"
     if (share := read["holdout"]) is not None:
         side = "the" if read["split"] == "test" else "all but the"
-        rows = f'{columns} of the split "train", in {side} {share * 100:g}% held out for testing'
+        part = "people" if share == "any" else f"{share * 100:g}%"
+        rows = f'{columns} of the split "train", in {side} {part} held out for testing'
     if read.get("where"):
         rows += f", where {read['where']}"
     if read["kind"] == "statistic":
@@ -169,6 +179,11 @@ def _choices(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
             yield from (f"\t{line}" for line in lines)
     if any(read["kind"] == "statistic" for stage in stages for read in stage["reads"]):
         yield "The bins, times and coefficients of a built-in statistic."
+    if any("inputs" in read for stage in stages for read in stage["reads"]):
+        yield (
+            "Who is held out for testing (any share, and any seed), and the means and scales by "
+            "which the inputs are standardised."
+        )
     if any("seeds" in stage["facts"] for stage in stages):
         yield "The seeds of the program's random numbers."
     yield "The wording of the program's own error messages."
@@ -190,8 +205,8 @@ def _cannot_tell(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
     yield from _CANNOT_TELL
 
 
-def _cautions(stages: Sequence[dict[str, Any]]) -> list[str]:
-    return [*_of_leaves(stages), *_of_reads(stages), *_of_sums(stages)]
+def _cautions(stages: Sequence[dict[str, Any]], policy: Policy) -> list[str]:
+    return [*_of_leaves(stages), *_of_reads(stages), *_of_sums(stages, policy)]
 
 
 def _can_show_data(leaf: dict[str, Any]) -> bool:
@@ -246,7 +261,7 @@ def _of_reads(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
     if "reads outside clients" in facts:
         yield "It reads the site's data outside any one client's own work."
     steps = {read.get("step") for read in reads}
-    if "distinct" in steps:
+    if steps & {"distinct", "event_times"}:
         yield "A statistic lists the values that occur in a column, such as each time of an event."
     if steps & {"at_times", "risk_sets"}:
         yield "A statistic sends sums for each time of an event, which can be one person's values."
@@ -256,16 +271,22 @@ def _of_reads(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
         yield "It prints to the worker's log, so records can end up there."
 
 
-def _of_sums(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
+def _of_sums(stages: Sequence[dict[str, Any]], policy: Policy) -> Iterator[str]:
     leaves = [leaf for stage in stages for leaf in stage["leaves"] or ()]
     if private := [leaf for leaf in leaves if "privacy" in leaf]:
         if any(map(_can_show_data, private)):
             yield "A private sum has little or no noise, so one person's part can show in it."
         yield "Each run of a private sum reveals more. Only the policy's budget limits the total."
     if any(leaf["how"] in ("sum", "secure sum") for leaf in leaves):
+        least = {"clients": policy.min_clients, "people": policy.min_people}
+        few = " or ".join(f"fewer than {n} {what}" for what, n in least.items() if (n or 1) > 1)
         yield (
             "The researcher chooses the clients, and a sum over one client is that client's own "
-            "value. Small groups are refused only if the policy has min_clients or min_people."
+            "value. "
+        ) + (
+            f"The site refuses a sum that has read {few}."
+            if few
+            else "Without the rule min_clients or min_people, no group is too small."
         )
 
 

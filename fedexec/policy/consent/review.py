@@ -16,15 +16,33 @@ import psutil
 from fedexec.errors import ArgumentError, FedexecError
 from fedexec.policy import audit, plan_rules
 from fedexec.policy.audit import AuditLog, Entry
+from fedexec.policy.consent import precedence
 from fedexec.policy.consent import study as states
-from fedexec.policy.consent.study import APPROVED, REJECTED, REVOKED, Decision, Store, Study
+from fedexec.policy.consent.study import (
+    APPROVED,
+    PENDING,
+    REJECTED,
+    REVOKED,
+    Decision,
+    Store,
+    Study,
+)
 from fedexec.policy.rules import Policy, PolicyFile
 
 _LONGEST_NOTE = 2000
 _LIST = "`fedexec review list` shows the IDs."
-REQUIRE = 'Put "approved": [] into the policy, so that nothing runs without approval.'
+_REQUIRE = 'The rule "approved": [] makes it ask, and is the default without --unrestricted.'
 DECISIONS = ("approve", "reject", "revoke")
-_TEXTS = ("coordinator", "fingerprint", "study", "statistic", "request")
+_TEXTS = ("coordinator", "fingerprint", "study", "statistic", "request", "question", "asked")
+_WITHHELD = {
+    "small_cell": "the counts of small cells",
+    "small_group": "the people of a small group",
+    "stands_out": "people who stood out",
+    "near_answer": "people by whom two figures would have differed",
+    "many_terms": "everyone, since the model had too many terms",
+    "grouped": "single values and times, which were grouped",
+    "concentrated": "a step whose weight lay on a few people",
+}
 
 
 class Review:
@@ -55,31 +73,39 @@ class Review:
         if until is not None and until < states.now().date():
             raise ArgumentError(f"--until {until} has passed. Give the approval's last day.")
         self.store.descriptions(study)  # What cannot be read cannot be approved.
-        decision = _decision(states.APPROVED, note, until)
+        decision = self._decision(states.APPROVED, note, until)
         self._log("approve", study, decision)  # First, so that no door opens unrecorded.
         self.store.decide(study, decision)
 
     def reject(self, study: Study, note: str) -> None:
         if study.status == states.APPROVED:
             raise ArgumentError(f"{study.id} is approved. End that with `fedexec review revoke`.")
-        self._close("reject", study, _decision(states.REJECTED, note))
+        self._close("reject", study, self._decision(states.REJECTED, note))
 
     def revoke(self, study: Study, note: str) -> None:
         if study.status in (states.PENDING, states.REJECTED):
             raise ArgumentError(f"{study.id} is {study.status}, so it has no approval to revoke.")
-        self._close("revoke", study, _decision(states.REVOKED, note))
+        self._close("revoke", study, self._decision(states.REVOKED, note))
 
     def rules(self) -> Policy | str:
-        """The policy, or why it cannot be relied on."""
+        """The rules that are in force, with their defaults, or why they cannot be told."""
         try:
             known = self.store.worker_paths()
             closed = bool(known.get("closed"))
-            if known and not (known["policy"] or closed):
-                return f"The worker was started without --policy, so it runs anything. {REQUIRE}"
-            path = self._policy or known.get("policy")
+            path = None if known and not known["policy"] else self._policy or known.get("policy")
             return PolicyFile(path, knows_callers=True, closed=closed).current()
         except FedexecError as error:
             return f"The policy could not be checked. {error}"
+
+    def _decision(self, status: str, note: str, until: datetime.date | None = None) -> Decision:
+        states.check_text("--note", note, _LONGEST_NOTE)
+        by = os.environ.get("SUDO_USER") or psutil.Process().username()
+        # The latest decision holds, so this must be the latest even if a clock was set back.
+        last = max((s.latest.time for s in self.store.studies() if s.latest), default="")
+        if (time := states.timestamp()) <= last:
+            later = datetime.datetime.fromisoformat(last) + datetime.timedelta(milliseconds=1)
+            time = later.isoformat(timespec="milliseconds")
+        return Decision(status, by, time, note, until.isoformat() if until else None)
 
     def _close(self, event: str, study: Study, decision: Decision) -> None:
         self.store.decide(study, decision)  # First, so that no fault keeps a door open.
@@ -107,29 +133,39 @@ class Review:
         AuditLog(path).write(Entry(study.coordinator, "", event, study=study.id, decision=told))
 
 
-def _decision(status: str, note: str, until: datetime.date | None = None) -> Decision:
-    states.check_text("--note", note, _LONGEST_NOTE)
-    by = os.environ.get("SUDO_USER") or psutil.Process().username()
-    return Decision(status, by, states.timestamp(), note, until.isoformat() if until else None)
-
-
 def warnings_of_site(review: Review) -> Iterator[str]:
     if not review.store.folder.exists():
-        yield "No worker with a policy has used this folder. Is it the worker's --state-dir?"
+        yield "No worker with rules has used this folder. Is it the worker's --state-dir?"
     elif isinstance(policy := review.rules(), str):
         yield policy
     elif policy.approved is None:
-        yield f"The policy does not require approval, so studies run without it. {REQUIRE}"
+        yield f"The worker asks for no approval, so what you have not refused runs. {_REQUIRE}"
+    studies = list(review.store.studies())
+    refused = [study for study in studies if study.status in (REJECTED, REVOKED)]
+    for study in studies:
+        if study.status == APPROVED and any(map(study.shared_with, refused)):
+            yield from precedence.exceptions(study, studies)
 
 
 def warnings_if_approved(review: Review, study: Study) -> Iterator[str]:
-    for other in _sharing_a_step(review, study):
-        if other.status in (REJECTED, REVOKED):  # A new title makes a new study of the same steps.
-            yield f"Some or all of it is also part of {other.id}, which was {other.status}."
+    for other in review.store.studies():
+        # A new title makes a new study of the same steps.
+        if (
+            other.status in (REJECTED, REVOKED)
+            and other.id != study.id
+            and other.shared_with(study)
+        ):
+            yield (
+                f"Some or all of it is also part of {other.id}, which was {other.status}. For what "
+                "they share, the later decision holds."
+            )
     if isinstance(policy := review.rules(), str):
         yield policy
         return
-    yield from _ways_round(study, policy)
+    if study.status == PENDING and not all(
+        plan_rules.approval_needed(policy, p) for p in study.parts
+    ):
+        yield "The site's rules let some or all of it run without approval, unless you reject it."
     if policy.coordinators is not None and study.coordinator not in policy.coordinators:
         yield "The rule coordinators will refuse it: it does not name this researcher."
     if (least := policy.min_clients) is not None and study.clients < least:
@@ -141,35 +177,19 @@ def warnings_if_approved(review: Review, study: Study) -> Iterator[str]:
 
 
 def warnings_if_closed(review: Review, study: Study) -> Iterator[str]:
-    """Why a study's programs may run although it is not approved."""
+    """What else a no to this study stops, and what it does not."""
     if isinstance(policy := review.rules(), str):
         yield policy
-    else:
-        yield from _ways_round(study, policy)
-    for other in _sharing_a_step(review, study):
-        if other.status == APPROVED:
-            yield f"Some of it still runs as part of {other.id}. Revoke that study too."
-
-
-def _sharing_a_step(review: Review, study: Study) -> Iterator[Study]:
+    elif policy.approved is None:
+        yield f"The worker asks for no approval, so a changed program still runs. {_REQUIRE}"
+    elif any(not plan_rules.approval_needed(policy, part) for part in study.parts if part.scope):
+        yield "The policy allows its methods, so this researcher can still ask other questions."
     for other in review.store.studies():
-        if other.id != study.id and any(
-            other.covers(study.coordinator, f) for f in study.fingerprints
-        ):
-            yield other
-
-
-def _ways_round(study: Study, policy: Policy) -> Iterator[str]:
-    """How the policy lets a study run, whatever is decided here."""
-    allowed = [part for part in study.parts if not plan_rules.approval_needed(policy, part)]
-    if allowed and policy.approved is None:
-        yield f"The policy does not require approval, so this runs whatever you decide. {REQUIRE}"
-        return
-    for part in allowed:
-        listed = part.fingerprint in (policy.approved or ())
-        entry = part.fingerprint if listed else plan_rules.statistic_of(policy, part)
-        rule = "approved" if listed else "statistics"
-        yield f"The policy has {entry} under {rule}, so that part runs whatever you decide."
+        if other.status == APPROVED and other.id != study.id and other.shared_with(study):
+            yield (
+                f"This also stops what it shares with {other.id}. To let all of that study run: "
+                f"fedexec review approve {other.id}"
+            )
 
 
 @dataclasses.dataclass
@@ -182,16 +202,33 @@ class Usage:
     bytes_sent: int = 0
 
 
+@dataclasses.dataclass
+class Asked:
+    """One question, with the `outcome` of its last step, and what was withheld from any."""
+
+    time: str
+    coordinator: str | None
+    words: str
+    outcome: str = "unfinished"
+    bytes_sent: int = 0
+    withheld: list[str] = dataclasses.field(default_factory=list)
+
+
 class AuditSummary:
     """Reads a log a line at a time. Raises `ArgumentError` if it cannot be opened.
 
     Attributes:
         usage: By coordinator and by what was run: a study's ID, a statistic, or a fingerprint.
+        questions: Those of the study or the statistic `questions_of`, by their `request`.
         decisions: The lines of approvals, rejections and revocations.
         unreadable: How many lines are cut off, damaged or of another version.
     """
 
-    def __init__(self, path: str, studies: Iterable[Study]) -> None:
+    def __init__(
+        self, path: str, studies: Iterable[Study], questions_of: str | None = None
+    ) -> None:
+        self.questions: dict[str, Asked] = {}
+        self._questions_of = questions_of
         self.usage: dict[tuple[str | None, str], Usage] = {}
         self.decisions: list[dict[str, Any]] = []
         self.unreadable = 0
@@ -213,13 +250,21 @@ class AuditSummary:
     def _add(self, line: dict[str, Any]) -> None:
         if line["event"] in DECISIONS:
             self.decisions.append(line)
-        elif line["event"] == "start":
+        elif line["event"] in ("start", "question"):
             self._begun[line["request"]] = self._usage_of(line)
+            if line["question"] and self._questions_of == (line["study"] or line["statistic"]):
+                words = line["time"], line["coordinator"], line["question"]
+                self.questions[line["request"]] = Asked(*words)
         elif line["event"] == "call":
             self._begun.pop(line["request"], None)
             usage = self._usage_of(line)
             usage.outcomes[line["outcome"]] += 1
             usage.bytes_sent += line["bytes_sent"]
+            if asked := self.questions.get(line["asked"]):
+                asked.outcome = line["outcome"]
+                asked.bytes_sent += line["bytes_sent"]
+                told = [_WITHHELD.get(reason, reason) for reason in line.get("withheld", ())]
+                asked.withheld += [words for words in told if words not in asked.withheld]
         elif line["event"] == "proposal" and line["study"]:
             self._usage_of(line)
 
@@ -236,6 +281,7 @@ def _parsed(text: bytes) -> dict[str, Any] | None:
     try:
         line = {**dict.fromkeys(_TEXTS), **json.loads(text)}
         texts = [line["time"], line["event"], line["outcome"], *(line[n] or "" for n in _TEXTS)]
+        texts += line.get("withheld", ())
         if line["event"] in DECISIONS:
             texts += [line["decision"][name] or "" for name in ("by", "note", "until")]
         fits = all(isinstance(each, str) for each in texts) and type(line["bytes_sent"]) is int

@@ -15,6 +15,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import datetime
+import itertools
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -23,11 +24,14 @@ from typing import Any
 
 from fedexec.errors import ArgumentError, PolicyError
 from fedexec.policy.checksummed import ChecksummedFile, checksum
+from fedexec.policy.consent.scope import Scope
 
 PENDING, APPROVED, REJECTED = "pending", "approved", "rejected"
 REVOKED, EXPIRED, DAMAGED = "revoked", "expired", "damaged"
 ID_LENGTH = 12
 LONGEST_TITLE, LONGEST_TEXT = 200, 10_000
+# How the fingerprints of the parts that are no programs begin. The number is their version.
+COHORT, QUESTION = "cohort1-", "question1-"
 
 
 def now() -> datetime.datetime:
@@ -60,13 +64,15 @@ def check_claims(title: str, purpose: str, names: Sequence[str] = ()) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """One stage of one program.
+    """One stage of one program, a cohort, or all the steps of one question.
 
     Attributes:
         name: What the researcher calls its program.
         objections: From a rule to why it would refuse this, if the policy had that rule.
         statistic: The built-in statistic of which it is a step, if it is one.
         private_statistic: The same for a private sum, which counts as one only under a budget.
+        scope: What a cohort asks for, or what a statistic needs.
+        question: For a step that is about to run, the fingerprint of its question.
     """
 
     name: str
@@ -74,6 +80,28 @@ class Part:
     objections: dict[str, str]
     statistic: str | None
     private_statistic: str | None = None
+    scope: Scope | None = None
+    question: str | None = None
+
+    @property
+    def cohort(self) -> Scope | None:
+        return self.scope if self.fingerprint.startswith(COHORT) else None
+
+    @property
+    def is_program(self) -> bool:
+        return not self.fingerprint.startswith((COHORT, QUESTION))
+
+    def covers(self, other: Part) -> bool:
+        if self.cohort is None:
+            return self.fingerprint in (other.fingerprint, other.question)
+        return other.scope is not None and self.cohort.covers(other.scope)
+
+    def shared_with(self, other: Part) -> Part | None:
+        """What both cover, if anything."""
+        if self.cohort and other.cohort:
+            scope = self.cohort.shared_with(other.cohort)
+            return Part("", COHORT, {}, None, scope=scope) if scope else None
+        return other if self.covers(other) else self if other.covers(self) else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +113,10 @@ class Decision:
     time: str
     note: str = ""
     until: str | None = None
+
+    @property
+    def has_expired(self) -> bool:
+        return self.until is not None and now().date().isoformat() > self.until
 
 
 @dataclasses.dataclass(frozen=True)
@@ -118,7 +150,7 @@ class Study:
 
     @property
     def fingerprints(self) -> list[str]:
-        return [part.fingerprint for part in self.parts]
+        return [part.fingerprint for part in self.parts if part.is_program]
 
     @property
     def latest(self) -> Decision | None:
@@ -128,21 +160,37 @@ class Study:
     def status(self) -> str:
         if (latest := self.latest) is None:
             return DAMAGED if self.decisions is None else PENDING
-        if latest.until is not None and now().date().isoformat() > latest.until:
-            return EXPIRED
-        return latest.status
+        return EXPIRED if latest.has_expired else latest.status
 
     @property
     def refused_statistic(self) -> str | None:
-        """The built-in statistic of which it is one step, if it is a refused call."""
+        """The built-in statistic that it asks for, if it is a refused call."""
         first = self.parts[0]
         return (first.statistic or first.private_statistic) if self.title is None else None
 
-    def covers(self, coordinator: str | None, fingerprint: str | None) -> bool:
-        return coordinator == self.coordinator and fingerprint in self.fingerprints
+    def covers(self, part: Part) -> bool:
+        return any(own.covers(part) for own in self.parts)
+
+    def shared_with(self, other: Study) -> list[Part]:
+        """What both cover. Two researchers' studies share nothing."""
+        pairs = itertools.product(self.parts, other.parts)
+        shared = (own.shared_with(part) for own, part in pairs)
+        return list(filter(None, shared)) if self.coordinator == other.coordinator else []
 
 
-STORE_VERSION, DESCRIPTION_VERSION = 1, 1
+def worth_listing(studies: Sequence[Study]) -> list[Study]:
+    """Leaves out a refused call that still waits, once a proposal asks for it too."""
+    proposals = [study for study in studies if study.title is not None]
+
+    def is_proposed(call: Study) -> bool:
+        return any(p.coordinator == call.coordinator and p.covers(call.parts[0]) for p in proposals)
+
+    return [s for s in studies if s.title is not None or s.status != PENDING or not is_proposed(s)]
+
+
+STORE_VERSION = 1
+# The versions of descriptions.
+PROGRAM_VERSION, COHORT_VERSION = 1, 2
 _ID = re.compile(f"[0-9a-f]{{{ID_LENGTH}}}")
 _STUDY, _DESCRIPTION, _DECISIONS = ".study.json", ".description.json", ".decisions.json"
 _WORKER = "worker.json"
@@ -159,13 +207,16 @@ class Store:
         self.folder = Path(state_dir).absolute() / "consent"
 
     def ids(self) -> list[str]:
-        try:
-            names = os.listdir(self.folder)
-        except FileNotFoundError:
-            return []
-        except OSError as error:
-            raise _unreadable(self.folder, error.strerror) from None
-        return sorted(name.removesuffix(_STUDY) for name in names if name.endswith(_STUDY))
+        return sorted(name.removesuffix(_STUDY) for name in self._names() if name.endswith(_STUDY))
+
+    def has_decisions(self) -> bool:
+        return any(name.endswith(_DECISIONS) for name in self._names())
+
+    def may_refuse(self, study_id: str) -> bool:
+        """Whether it has a decision other than a lasting yes. Its own file need not be readable."""
+        content = self._read(study_id + _DECISIONS)
+        latest = content and Decision(**content["decisions"][-1])
+        return bool(latest) and (latest.status != APPROVED or latest.has_expired)
 
     def studies(self) -> Iterator[Study]:
         """Those that can be read."""
@@ -179,7 +230,7 @@ class Store:
             return None
         if (content := self._read(study_id + _STUDY)) is None:
             return None
-        study = Study(**{**content, "parts": [Part(**part) for part in content["parts"]]})
+        study = Study(**{**content, "parts": list(map(_part, content["parts"]))})
         if study.id != study_id:
             raise _unreadable(self.folder / (study_id + _STUDY), "it holds another study")
         return dataclasses.replace(study, decisions=self._decisions(study))
@@ -190,7 +241,8 @@ class Store:
         path = self.folder / (study.id + _DESCRIPTION)
         if content is None or content["study"] != study.digest:
             raise _unreadable(path, "it is missing, or another study's")
-        if any(each["version"] != DESCRIPTION_VERSION for each in content["descriptions"]):
+        versions = [PROGRAM_VERSION if p.is_program else COHORT_VERSION for p in study.parts]
+        if [each["version"] for each in content["descriptions"]] != versions:
             raise _unreadable(path, "it was written by another version of fedexec")
         return content["descriptions"]
 
@@ -198,6 +250,10 @@ class Store:
         self._write(study.id + _DESCRIPTION, {"study": study.digest, "descriptions": descriptions})
         content = dataclasses.asdict(study)
         del content["decisions"]
+        for part in content["parts"]:
+            del part["question"]
+            if part["scope"] is None:
+                del part["scope"]
         self._write(study.id + _STUDY, content)
 
     def decide(self, study: Study, decision: Decision) -> None:
@@ -209,6 +265,14 @@ class Store:
 
     def note_worker_paths(self, paths: dict[str, str | None]) -> None:
         self._write(_WORKER, paths)
+
+    def _names(self) -> list[str]:
+        try:
+            return os.listdir(self.folder)
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise _unreadable(self.folder, error.strerror) from None
 
     def _decisions(self, study: Study) -> list[Decision] | None:
         try:
@@ -237,6 +301,10 @@ class Store:
                 "The site's --state-dir cannot be written to.",
                 _detail=f"{self.folder / name}: {error.strerror}.",
             ) from None
+
+
+def _part(stored: dict[str, Any]) -> Part:
+    return Part(**{**stored, "scope": Scope(**stored["scope"]) if "scope" in stored else None})
 
 
 def _unreadable(path: Path, cause: str | None) -> Unreadable:

@@ -9,8 +9,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from fedexec.display import printable
+from fedexec.policy.consent import cohort_text
 from fedexec.policy.consent.description_text import quoted, render, section, steps
-from fedexec.policy.consent.study import Decision, Study
+from fedexec.policy.consent.study import APPROVED, Decision, Study
+from fedexec.policy.rules import Policy
 
 _WIDTH = 80
 NO_NAME = "(no certificate)"
@@ -30,12 +32,17 @@ def one_line(text: str | None, otherwise: str, width: int = 50) -> str:
 
 
 def short_title(study: Study, width: int) -> str:
-    what = f"step of {study.refused_statistic}" if study.refused_statistic else "call"
+    what = study.refused_statistic or "call"
     return one_line(study.title, f"(a refused {what})", width)
 
 
-def full_text(study: Study, descriptions: Sequence[dict[str, Any]], warnings: Sequence[str]) -> str:
+def full_text(
+    study: Study, descriptions: Sequence[dict[str, Any]], warnings: Sequence[str], policy: Policy
+) -> str:
     """`warnings` are about the policy and earlier decisions."""
+    pairs = list(zip(study.parts, descriptions))
+    programs = [description for part, description in pairs if part.is_program]
+    cohorts = [description for part, description in pairs if not part.is_program]
     address = printable(re.sub("^ipv[46]:", "", study.address), keep="")
     who = (
         "anyone who can reach this worker, since it has no certificates"
@@ -57,9 +64,16 @@ def full_text(study: Study, descriptions: Sequence[dict[str, Any]], warnings: Se
         ),
         _claims(study),
         ["WHAT THE WORKER FOUND IN THE PROGRAMS THEMSELVES"],
-        [render(descriptions)],
-        [_FINGERPRINTS, *(f"  {fingerprint}" for fingerprint in study.fingerprints)],
+        *([cohort_text.render(cohort, policy)] for cohort in cohorts),
     ]
+    if programs:
+        sections += [
+            ["Programs, which the researcher has written."] * bool(cohorts)
+            + [render(programs, policy)],
+            [_FINGERPRINTS, *(f"  {fingerprint}" for fingerprint in study.fingerprints)],
+        ]
+    if study.status != APPROVED:
+        sections.append([f"To let it run: fedexec review approve {study.id}"])
     return "\n\n".join(map("\n".join, sections))
 
 
@@ -71,24 +85,19 @@ def _decided(decision: Decision) -> Iterator[str]:
 
 
 def _claims(study: Study) -> list[str]:
-    if statistic := study.refused_statistic:
-        text = (
-            f"This is one step of the built-in statistic {statistic}, and was refused. Statistics "
-            "come without a proposal. Most have several steps, and each is asked for only once "
-            f'the one before has run. With "statistics": ["{statistic}"] in the policy none needs '
-            "approval, on any column and for every researcher whom the site admits."
-        )
-        return textwrap.wrap(text, _WIDTH)
+    if study.refused_statistic:
+        return ["This was asked without a proposal, and refused. It comes with no explanation."]
     if study.title is None:
         return [
             "This call was made without a proposal, and refused. It comes with no explanation,",
             "and may be only the first step of a longer program.",
         ]
     numbers = collections.defaultdict(list)
-    for number, part in enumerate(study.parts, 1):
+    for number, part in enumerate((part for part in study.parts if part.is_program), 1):
         numbers[part.name].append(number)
-    several = len(study.parts) > 1
-    names = [name + f" ({steps(own)})" * several for name, own in numbers.items() if name]
+    several = len(study.fingerprints) > 1
+    names = [part.name for part in study.parts if part.name and not part.is_program]
+    names += [name + f" ({steps(own)})" * several for name, own in numbers.items() if name]
     return [
         "WHAT THE RESEARCHER SAYS (nobody has checked this)",
         *_quoted("Title", study.title),

@@ -131,14 +131,24 @@ class SchemaColumn(_message.Message):
     def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., unit: _Optional[str] = ..., levels: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Proposal(_message.Message):
-    __slots__ = ("title", "purpose", "calls")
+    __slots__ = ("title", "purpose", "calls", "cohorts")
     TITLE_FIELD_NUMBER: _ClassVar[int]
     PURPOSE_FIELD_NUMBER: _ClassVar[int]
     CALLS_FIELD_NUMBER: _ClassVar[int]
+    COHORTS_FIELD_NUMBER: _ClassVar[int]
     title: str
     purpose: str
     calls: _containers.RepeatedCompositeFieldContainer[ProposedCall]
-    def __init__(self, title: _Optional[str] = ..., purpose: _Optional[str] = ..., calls: _Optional[_Iterable[_Union[ProposedCall, _Mapping]]] = ...) -> None: ...
+    cohorts: _containers.RepeatedCompositeFieldContainer[ProposedCohort]
+    def __init__(self, title: _Optional[str] = ..., purpose: _Optional[str] = ..., calls: _Optional[_Iterable[_Union[ProposedCall, _Mapping]]] = ..., cohorts: _Optional[_Iterable[_Union[ProposedCohort, _Mapping]]] = ...) -> None: ...
+
+class ProposedCohort(_message.Message):
+    __slots__ = ("name", "scope")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    scope: str
+    def __init__(self, name: _Optional[str] = ..., scope: _Optional[str] = ...) -> None: ...
 
 class ProposedCall(_message.Message):
     __slots__ = ("name", "stages")

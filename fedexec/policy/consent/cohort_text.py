@@ -1,0 +1,99 @@
+"""Words a cohort, or one question, for the person who decides on it. It needs no TensorFlow."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from fedexec.policy.consent.description_text import section
+from fedexec.policy.rules import Policy
+from fedexec.site_stats import words
+from fedexec.site_stats.request import OVER_TIME
+
+_KINDS = {"number": "a number", "date": "a date", "boolean": "yes or no"}
+_MOST_LEVELS = 20
+_METHODS = {
+    "describe": "a table of the columns. Counts, means, spreads and quartiles leave.",
+    "histogram": "the count in each bin leaves.",
+    "glm": "linear, logistic and Poisson regression. The levels of its categories leave, and at "
+    "each step of the fit, sums of products of its terms.",
+    "cox": "regression on the time to an event. Sums leave, as for a regression.",
+    "kaplan_meier": "survival curves. Times leave, and how many had the event or left at each.",
+    "log_rank": "a test of whether groups differ in survival. The same leaves as for a survival "
+    "curve, or only totals if it compares within each client.",
+    "features": "the means and spreads by which a model's inputs are scaled leave. Training that "
+    "model is a program, which needs approval as such.",
+}
+
+
+def render(description: dict[str, Any], policy: Policy) -> str:
+    """Takes what `describe_cohort` gave, and the rules that are in force."""
+    methods, question = description["statistics"], description["question"]
+    least = policy.min_people or 1
+    sections: dict[str, Iterable[str]] = {
+        "The question": [question] if question else [],
+        "Warnings": _cautions(methods, least, policy),
+        "What it reads": _reads(description),
+        "The methods, and what each lets leave": [
+            f"{name}: {_METHODS.get(name, 'sums of what the question names leave.')}"
+            for name in methods
+        ],
+        "How this site's rules protect people": _safeguards(methods, least, policy),
+        "What the researcher can still choose after approval": _choices(methods, question),
+    }
+    head = "Statistics, which this site's own code works out from its rows."
+    listed = {title: list(lines) for title, lines in sections.items()}
+    return "\n\n".join([head, *(section(title, lines) for title, lines in listed.items() if lines)])
+
+
+def _reads(description: dict[str, Any]) -> Iterator[str]:
+    yield "These columns:"
+    for name, kind in description["columns"].items():
+        if isinstance(kind, list):
+            more = f" and {len(kind) - _MOST_LEVELS} more" * (len(kind) > _MOST_LEVELS)
+            levels = ", ".join(map(repr, kind[:_MOST_LEVELS]))
+            yield f"\t{words.column(name)}: one of {levels}{more}"
+        else:
+            yield f"\t{words.column(name)}: {_KINDS[kind]}"
+    yield f"Only the rows where {description['where']}" if description["where"] else "All rows."
+
+
+def _cautions(methods: list[str], least: int, policy: Policy) -> Iterator[str]:
+    if policy.budget is not None:
+        yield "Under this site's budget, only a histogram with noise runs, and each is charged."
+    elif least > 1:
+        yield "Many answers together tell more than each one. `fedexec review audit` lists them."
+    else:
+        yield (
+            "Without the rule min_people, nothing is withheld. One person's values can leave, in a "
+            "small group or as the difference between two answers."
+        )
+        if set(methods) & set(OVER_TIME):
+            yield "The exact time of each event can leave."
+        if "cox" in methods:
+            yield "cox sends sums for each time of an event, which can be one person's values."
+
+
+def _safeguards(methods: list[str], least: int, policy: Policy) -> Iterator[str]:
+    if least == 1 or policy.budget is not None:
+        return
+    yield f"Groups of fewer than {least} people are withheld, as are people who stand out."
+    if {"kaplan_meier", "log_rank"} & set(methods):
+        yield f"Survival times leave only for groups of at least {least} people."
+    if "cox" in methods:
+        yield "cox never sends sums for single times."
+    yield (
+        f"The site remembers its answers to this researcher, so that no two differ by fewer than "
+        f"{least} people."
+    )
+
+
+def _choices(methods: list[str], question: str | None) -> Iterator[str]:
+    yield "Which clients take part, and how often to ask."
+    if question is None:
+        yield "Any subgroup of these rows, by a further condition on these columns."
+        yield "Any formula, expression or grouping of these columns that the methods take."
+    if "histogram" in methods:
+        yield "The bins of a histogram."
+    if {"glm", "cox"} & set(methods):
+        yield "The coefficients at which a model's sums are taken."

@@ -1,0 +1,181 @@
+"""Writes expressions and questions as a researcher would, for those who review and audit them.
+
+The words come from a request alone. They are one line of printable text, in which no name or level
+can pass for anything else.
+"""
+
+from __future__ import annotations
+
+import ast
+import datetime
+import keyword
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from fedexec.site_stats.expressions import Expression, columns_in
+from fedexec.site_stats.request import MODELS, OVER_TIME, Factor, Request
+
+Kinds = Mapping[str, Any]
+
+_ARITHMETIC = {
+    "+": ast.Add(),
+    "-": ast.Sub(),
+    "*": ast.Mult(),
+    "/": ast.Div(),
+    "//": ast.FloorDiv(),
+    "**": ast.Pow(),
+}
+_COMPARISONS = {
+    "<": ast.Lt(),
+    "<=": ast.LtE(),
+    ">": ast.Gt(),
+    ">=": ast.GtE(),
+    "==": ast.Eq(),
+    "!=": ast.NotEq(),
+}
+_LOGIC = {"and": ast.And(), "or": ast.Or()}
+_EPOCH = datetime.date(1970, 1, 1).toordinal()
+
+
+def question(request: Request, edges: Sequence[float] | None = None) -> str:
+    """The same for each of its steps, as in `glm of died ~ age (binomial), where age <= 50`.
+
+    Args:
+        edges: Those of a histogram's bins, if they are known.
+    """
+    return ", ".join(_clauses(request, edges))
+
+
+def expression(tree: Expression, kinds: Kinds) -> str:
+    return ast.unparse(_syntax(tree, kinds))
+
+
+def column(name: str) -> str:
+    return ast.unparse(_column(name))
+
+
+def is_condition(tree: Expression, kinds: Kinds) -> bool:
+    """Whether it is 0, 1 or missing in every row."""
+    if not isinstance(tree, list):
+        return tree in (0, 1)
+    if tree[0] == "column":
+        return kinds[tree[1]] == "boolean"
+    return tree[0] in (*_COMPARISONS, *_LOGIC, "not", "missing")
+
+
+def _clauses(request: Request, edges: Sequence[float] | None) -> Iterator[str]:
+    kinds, statistic = request.columns, request.statistic
+    if statistic in MODELS:
+        yield f"{statistic} of {_formula(request)}" + f" ({request.family})" * (statistic == "glm")
+    elif request.factors:
+        yield f"{statistic} of {', '.join(expression(f.value, kinds) for f in request.factors)}"
+    else:
+        yield statistic
+    if edges is not None:
+        yield f"with the bins [{', '.join(str(_whole(edge)) for edge in edges)}]"
+    if request.outcome is not None and statistic != "glm":
+        role = "duration" if statistic in OVER_TIME else "label"
+        yield f"with the {role} {expression(request.outcome, kinds)}"
+    if request.event is not None:
+        yield f"the event {expression(request.event, kinds)}"
+    if request.group is not None:
+        yield f"by {column(request.group)}"
+    if request.strata is not None:
+        yield f"within each level of {column(request.strata)}"
+    if request.by_client:
+        yield "within each client"
+    if request.where is not None:
+        yield f"where {expression(request.where, kinds)}"
+    trees = [*(f.value for f in request.factors), request.offset, request.outcome, request.event]
+    told = {*columns_in(t for t in trees if t is not None), request.group, request.strata}
+    if others := [name for name in request.needs if name not in told]:
+        yield f"in the rows that have {', '.join(map(column, others))}"
+    if request.holdout is not None:
+        side = "the" if request.held_out else "all but the"
+        yield f"in {side} {request.holdout * 100:g}% held out by the seed {request.seed}"
+
+
+def _formula(request: Request) -> str:
+    kinds = request.columns
+    factors = [_factor(factor, kinds) for factor in request.factors]
+    terms = [":".join(factors[index] for index in term) for term in request.terms if term]
+    if request.offset != 0:
+        terms.append(f"offset({expression(request.offset, kinds)})")
+    if request.statistic != "glm":
+        return " + ".join(terms)
+    right = " + ".join(terms if [] in request.terms else ["0", *terms]) or "1"
+    return f"{_factor(Factor(value=request.outcome), kinds)} ~ {right}"
+
+
+def _factor(factor: Factor, kinds: Kinds) -> str:
+    node = _syntax(factor.value, kinds)
+    has_levels = isinstance(_kind(factor.value, kinds), list)
+    if factor.category and not has_levels and not is_condition(factor.value, kinds):
+        return ast.unparse(_call("C", node))
+    return ast.unparse(node if isinstance(node, (ast.Name, ast.Call)) else _call("I", node))
+
+
+def _syntax(tree: Expression, kinds: Kinds) -> ast.expr:
+    if not isinstance(tree, list):
+        number = ast.Constant(_whole(abs(tree)))
+        return ast.UnaryOp(ast.USub(), number) if tree < 0 else number
+    operator, *operands = tree
+    if operator == "column":
+        return _column(operands[0])
+    if operator in _LOGIC:
+        return _joined(operator, operands, kinds)
+    parts = [_syntax(operand, kinds) for operand in operands]
+    if operator in _COMPARISONS:
+        left, right = operands
+        first, second = _level_or_date(left, right, kinds), _level_or_date(right, left, kinds)
+        return ast.Compare(first or parts[0], [_COMPARISONS[operator]], [second or parts[1]])
+    if operator in ("+", "-") and operands[0] == 0:
+        return parts[1] if operator == "+" else ast.UnaryOp(ast.USub(), parts[1])
+    if operator in _ARITHMETIC:
+        return ast.BinOp(parts[0], _ARITHMETIC[operator], parts[1])
+    if operator == "missing":
+        return ast.Compare(parts[0], [ast.Is()], [ast.Constant(None)])
+    if operator == "not" and isinstance(parts[0], ast.Compare):
+        # Not everybody knows how far a bare `not` reaches.
+        return ast.Call(ast.Name("not "), parts, [])
+    if operator == "not":
+        return ast.UnaryOp(ast.Not(), parts[0])
+    return _call(operator, *parts)
+
+
+def _joined(operator: str, operands: list[Expression], kinds: Kinds) -> ast.expr:
+    if operator == "or" and operands[0] == 0 and operands[1:]:  # How `in [...]` travels.
+        operands = operands[1:]
+    parts = [_syntax(operand, kinds) for operand in operands]
+    if len(parts) > 1:
+        return ast.BoolOp(_LOGIC[operator], parts)
+    return parts[0] if is_condition(operands[0], kinds) else _call("bool", parts[0])
+
+
+def _level_or_date(number: Expression, other: Expression, kinds: Kinds) -> ast.expr | None:
+    """A level travels as its position, and a date as days."""
+    if isinstance(number, list) or number != int(number):
+        return None
+    kind = _kind(other, kinds)
+    if isinstance(kind, list) and 0 <= number < len(kind):
+        return ast.Constant(kind[int(number)])
+    if kind == "date" and 0 < _EPOCH + number <= datetime.date.max.toordinal():
+        return ast.Constant(datetime.date.fromordinal(_EPOCH + int(number)).isoformat())
+    return None
+
+
+def _kind(tree: Expression, kinds: Kinds) -> Any:
+    return kinds[tree[1]] if isinstance(tree, list) and tree[0] == "column" else None
+
+
+def _column(name: str) -> ast.expr:
+    is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
+    return ast.Name(name) if is_plain else _call("Q", ast.Constant(name))
+
+
+def _call(function: str, *arguments: ast.expr) -> ast.expr:
+    return ast.Call(ast.Name(function), list(arguments), [])
+
+
+def _whole(number: float) -> float:
+    return int(number) if abs(number) < 1e15 and number == int(number) else number

@@ -1,0 +1,70 @@
+"""The words for an expression mean what it does."""
+
+import pytest
+
+from fedexec.site_stats import words
+from fedexec.site_stats.request import Factor, Request
+from fedexec.stats import parsing
+
+KINDS = {"a": "number", "b": "number", "ill": "boolean", "seen": "date", "arm": ["x", "y'\n"]}
+KINDS |= {"a + b": "number", "None": "number"}
+A, B, ILL = (["column", name] for name in ("a", "b", "ill"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a - (b - 1) / 2.5",
+        "(a - b) * 3 ** (-a)",
+        "(-1) ** a",
+        "log(a + 1) // 2",
+        "(a > 1 or ill) and b <= 1e+20",
+        "not (a > 1) and b is None",
+        "not (ill and a != b)",
+        "(a > 1) == ill",
+        "arm == \"y'\\n\" and '2020-02-29' < seen",
+        "Q('a + b') + Q('None')",
+    ],
+)
+def test_an_expression_reads_as_it_was_written(text):
+    assert words.expression(parsing.parse(text, KINDS, "text").tree, KINDS) == text
+
+
+def test_what_no_parser_would_send_is_told_apart():
+    trees = [A, ["and", A], ["**", -1, A], ["-", 0, ["**", 1, A]], ["==", ["column", "arm"], 0.5]]
+    assert [words.expression(tree, KINDS) for tree in trees] == [
+        "a",
+        "bool(a)",
+        "(-1) ** a",
+        "-1 ** a",
+        "arm == 0.5",
+    ]
+
+
+def test_every_part_of_a_question_shows():
+    factors = [Factor(value=A), Factor(value=B, category=True)]
+    base = {"statistic": "cox", "step": "sums", "columns": KINDS, "needs": ["a", "b", "ill", "arm"]}
+    base |= {"factors": factors, "terms": [[0], [1]], "outcome": A, "event": ILL}
+    assert words.question(Request(**base)) == (
+        "cox of a + C(b), with the duration a, the event ill, in the rows that have arm"
+    )
+    glm = {"statistic": "glm", "event": None}
+    changes = [
+        {},
+        {"terms": [[0, 1]]},
+        {"factors": [factors[0], Factor(value=B)]},
+        {"outcome": B},
+        {"event": ["not", ILL]},
+        {"strata": "arm"},
+        {"by_client": True},
+        {"where": ILL},
+        {"needs": ["a", "b", "ill"]},
+        {"holdout": 0.2},
+        {"holdout": 0.2, "seed": 1},
+        {"holdout": 0.2, "held_out": True},
+        glm,
+        {**glm, "offset": B},
+        {**glm, "family": "poisson"},
+        {**glm, "terms": [[], [0], [1]]},
+    ]
+    assert len({words.question(Request(**base | change)) for change in changes}) == len(changes)
