@@ -58,6 +58,7 @@ def test_requests_follow_threads_and_device(request_of, options, expected):
         ({"num_gpus": True}, "num_gpus must be"),
         ({"num_gpus": 0, "device": "GPU"}, "Raise num_gpus"),
         ({"certs": "mine"}, "makes its own certificates"),
+        ({"unrestricted": False, "allow_read": "."}, "needs a state_dir"),
         ({"insecure": True}, "takes no insecure"),
         ({"thread": 2}, "no option 'thread': write threads"),
         ({"workers": 0}, "workers must be"),
@@ -70,7 +71,7 @@ def test_mistakes_are_named(request_of, options, message):
 
 def test_without_ray_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(ModuleNotFoundError, match="pip install 'ray"):
+    with pytest.raises(ModuleNotFoundError, match=r"pip install 'ray>=2\.52'"):
         RaySession.choose()
 
 
