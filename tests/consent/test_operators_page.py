@@ -4,7 +4,6 @@ import doctest
 import re
 import shutil
 
-import psutil
 import pytest
 import tensorflow_federated as tff
 
@@ -22,11 +21,11 @@ def looks_like(shown, printed):
     assert doctest.OutputChecker().check_output(shown, printed, flags), printed
 
 
-def test_the_page(tmp_path, monkeypatch, run_worker, cleanup, capsys):
+def test_the_page(tmp_path, monkeypatch, launcher, cleanup, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.delenv("SUDO_USER", raising=False)
+    monkeypatch.setenv("XDG_STATE_HOME", state := str(tmp_path / "state"))
     cleanup.callback(tff.framework.set_default_context, tff.framework.get_context_stack().current)
-    changes = {"clinic-a.example": "127.0.0.1", "admin": psutil.Process().username()}
+    changes = {"clinic-a.example": "127.0.0.1"}
 
     def follow(start):
         words, shown = session(PAGE, start)
@@ -48,26 +47,25 @@ def test_the_page(tmp_path, monkeypatch, run_worker, cleanup, capsys):
     ):
         assert command(*words).code == 0
     shutil.copytree("answer", "certs", dirs_exist_ok=True)
-    (tmp_path / "policy.json").write_text(blocks(PAGE, "json")[0])
 
-    ((variable, state),) = re.findall(r"export (\w+)=(\S+)", "".join(blocks(PAGE, "sh")))
-    monkeypatch.setenv(variable, state)
-    ((_, *flags),) = commands(PAGE, "worker")
-    # The worker starts neither in this folder nor with these variables.
-    no_paths = {"0.0.0.0": "127.0.0.1", "clinic-a": "clinic-a", "row": "row"}
-    flags[1::2] = [no_paths.get(word, tmp_path / word) for word in flags[1::2]]
-    worker = run_worker(*flags, "--state-dir", tmp_path / state, "--port", 0)
+    words, shown = session(PAGE, "worker")
+    argv = [*(word.replace("0.0.0.0", "127.0.0.1") for word in words), "--port", "0"]
+    surroundings = {"XDG_STATE_HOME": state}, str(tmp_path)
+    function = "tests.service.launchers:with_variables"
+    worker = launcher.start(function, argv, *surroundings, log=tmp_path / "log")
+    cleanup.callback(worker.kill)
     worker.wait_for_output("listening on ")
     address = re.search(r"listening on (\S+)", worker.output)[1]
+    looks_like(shown.replace("0.0.0.0:8470", address).replace("...\n...", "..."), worker.output)
 
-    (proposing, _), (training, shown) = steps(PAGE)
+    (proposing, _), (asking, shown) = steps(PAGE)
     names = {}
     exec(proposing.replace("clinic-a.example:8470", address), names)
     cleanup.callback(names["federation"].close)
     changes["5f0c2a9e41d7"] = names["proposal"].id
     for start in ("review list", "review show", "review approve"):
         follow(start)
-    exec(training, names)
+    exec(asking, names)
     looks_like(shown, capsys.readouterr().out)
-    for start in ("review revoke", "review audit"):
+    for start in ("review audit", "review revoke"):
         follow(start)
