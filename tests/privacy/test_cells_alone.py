@@ -14,7 +14,7 @@ from pyarrow import parquet
 from fedexec.cli.main import main
 from fedexec.data.computations import example_fields
 from fedexec.data.request import Request
-from tests.data.reading import open_site, read, write
+from tests.data.reading import open_site, read, read_file, refused, write
 
 # Cells as a column may have them, and how it may be asked for.
 NUMBERS = [tf.float64, tf.int64, tf.bool, tf.string, "number", "boolean", "category"]
@@ -210,3 +210,10 @@ def test_the_operator_can_see_which_rows_are_left_out(tmp_path, capsys):
     assert main([*check, "--private"]) == 1
     assert "row 2, column 'a': the number's mark may be decimal" in capsys.readouterr().out
     assert main([*check, "--private", "--csv-decimal", ","]) == 0
+
+
+def test_the_decimal_mark_settles_an_ordinary_read_too(tmp_path):
+    path = write(tmp_path / "a.csv", "b;a\n0;1,234\n")
+    with refused("--csv-decimal"):
+        read_file(path, {"a": tf.float64})
+    assert read_file(path, {"a": tf.float64}, flags={"csv_decimal": ","}) == {"a": [1.234]}

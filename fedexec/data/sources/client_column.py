@@ -43,21 +43,23 @@ class _Part:
     batch: Batch
     owners: np.ndarray
 
-    def rows_of(self, client: int) -> Batch | None:
+    def rows_of(self, client: int) -> Batch:
         start, end = self.owners.searchsorted(np.array([client, client + 1], self.owners.dtype))
-        if start == end:
-            return None
         table, rows = self.batch.table.slice(start, end - start), self.batch.rows[start:end]
         return dataclasses.replace(self.batch, table=table, rows=rows)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Contents:
-    """What one version of the file holds. `parts` is `None` if it is too large to keep."""
+    """What one version of the file holds.
+
+    Attributes:
+        parts: Those with rows of each client, by its number. `None` if it is too large to keep.
+    """
 
     table: Table
     numbers: dict[str, int]
-    parts: list[_Part] | None = None
+    parts: Mapping[int, list[_Part]] | None = None
     names: Sequence[str] = ()
     error: DataError | None = None
     rows: Mapping[str, int] = dataclasses.field(default_factory=dict)
@@ -97,7 +99,7 @@ class CutFile:
             kept, number = contents.parts, contents.numbers[client_id]
             Header(contents.names).select(fields)
             names = [name for field in fields or () for name in field.columns]
-            own = merged(filter(None, (part.rows_of(number) for part in kept)))
+            own = merged(part.rows_of(number) for part in kept[number])
             if fields is None:
                 return (_without_others_keys(batch, len(contents.names)) for batch in own)
             return (batch.with_columns(names) for batch in own)
@@ -167,7 +169,7 @@ class CutFile:
     def _parse(self, table: Table) -> _Contents:
         numbers: dict[str, int] = {}
         names: dict[str, None] = {}
-        parts: list[_Part] = []
+        parts: dict[int, list[_Part]] = collections.defaultdict(list)
         nbytes, rows = 0, collections.Counter[str]()
         for batch in table.read(None):
             names.update(dict.fromkeys(batch.table.column_names))
@@ -177,11 +179,13 @@ class CutFile:
             distinct = [numbers.setdefault(id_, len(numbers)) for id_ in present]
             owners = np.array(distinct, np.int32)[ids.indices.to_numpy()]
             nbytes += batch.table.nbytes + batch.rows.nbytes + owners.nbytes
-            nbytes += _COLUMN_BYTES * batch.table.num_columns
+            nbytes += _COLUMN_BYTES * batch.table.num_columns + 8 * len(distinct)
             if nbytes > self._cache_bytes:
                 parts.clear()
                 continue
             order = owners.argsort(kind="stable")
-            parts.append(_Part(batch.take(order), owners[order]))
+            part = _Part(batch.take(order), owners[order])
+            for number in distinct:
+                parts[number].append(part)
         kept = parts if nbytes <= self._cache_bytes else None
         return _Contents(table, numbers, kept, list(names), rows=rows)
