@@ -1,5 +1,6 @@
 """A worker that can read data is closed, says who a person is, and has one state folder."""
 
+import hashlib
 import itertools
 import json
 import re
@@ -15,6 +16,8 @@ import tensorflow_federated as tff
 import fedexec
 from fedexec.policy.consent.review import Review
 from fedexec.policy.rules import Policy, PolicyFile
+from fedexec.worker.state_folders import with_state
+from fedexec.worker.worker_options import WorkerOptions
 from harness.processes import PATIENCE, wait_for
 from tests.consent.sites import command
 from tests.privacy.site import AMPLE, private_sum
@@ -255,3 +258,9 @@ def test_a_cluster_rehearses_a_real_site_outside_the_home_folder(home):
         assert total(list(WARDS)) == 66
     assert not Path(cluster.workers[0].state_dir).exists()
     assert not (home / "xdg").exists()
+
+
+def test_the_name_of_a_state_folder_never_changes(home):
+    options = with_state(WorkerOptions(data="/nowhere/clinic a.csv"))
+    digest = hashlib.sha256(b"'/nowhere/clinic a.csv'").hexdigest()[:12]
+    assert options.state_dir == str(home / f"xdg/fedexec/clinic-a-{digest}")
