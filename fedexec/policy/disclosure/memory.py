@@ -15,6 +15,7 @@ import json
 import secrets
 import sqlite3
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Generic, Protocol, TypeVar
@@ -103,13 +104,10 @@ class Secret:
     def hashes(self, purpose: object, numbers: np.ndarray) -> np.ndarray:
         return mixed(mixed(numbers) ^ np.uint64(self.number(purpose)))
 
-    def sums(
-        self, cells: np.ndarray, count: int, people: np.ndarray, ids: np.ndarray
-    ) -> np.ndarray:
-        """The buckets of each of `count` cells, from each row's cell, person and ID."""
-        places = cells * BUCKETS + (self.hashes("bucket", people) % np.uint64(BUCKETS)).astype(int)
+    def entries(self, people: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """Two rows: the bucket of each person, and what the row of each ID adds to it."""
         hashes = self.hashes("row", ids).astype(np.uint16) | 1  # Odd, so that no row adds nothing.
-        return np.bincount(places, hashes, count * BUCKETS).reshape(count, BUCKETS)
+        return np.array([self.hashes("bucket", people) % np.uint64(BUCKETS), hashes], np.uint16)
 
 
 class Memory(Generic[T]):
@@ -119,7 +117,8 @@ class Memory(Generic[T]):
         self._path = None if state_dir is None else Path(state_dir).absolute() / "answers.sqlite"
         self._limits, self._lock = limits, threading.Lock()
         self._decided: Cache[T] = Cache(limits.data_cache_bytes // 4)
-        self._store: sqlite3.Connection | None = None
+        self._unsaved = sqlite3.connect(":memory:", check_same_thread=False)
+        weakref.finalize(self, self._unsaved.close)
 
     def answer(
         self, researcher: str | None, digest: bytes, decide: Callable[[Secret, Sketches], T]
@@ -161,7 +160,7 @@ class Memory(Generic[T]):
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
         try:
-            with self._lock, self._open() as store:
+            with self._lock, self._opened() as store, store:
                 store.execute("BEGIN IMMEDIATE")
                 if (version := store.execute("PRAGMA user_version").fetchone()[0]) == 0:
                     for table in _TABLES:
@@ -180,15 +179,13 @@ class Memory(Generic[T]):
             facts(error).rule = "min_people"
             raise error from None
 
-    def _open(self) -> sqlite3.Connection:
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[sqlite3.Connection]:
         """A file is opened each time, since its operator may have restored it."""
-        if self._path is not None:
-            if self._store is not None:
-                self._store.close()
-            self._store = None
-            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._path.touch(0o600)
-        if self._store is None:
-            place = self._path or ":memory:"
-            self._store = sqlite3.connect(place, timeout=_WAIT_SECONDS, check_same_thread=False)
-        return self._store
+        if self._path is None:
+            yield self._unsaved
+            return
+        self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._path.touch(0o600)
+        with contextlib.closing(sqlite3.connect(self._path, timeout=_WAIT_SECONDS)) as store:
+            yield store

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -19,6 +20,13 @@ _MOST_LEVERAGE = 0.999
 _LEAST_DOUBT = 0.01
 
 
+class Few(NamedTuple):
+    """Fewer than `least` people, who have up to `most_rows` each."""
+
+    least: int
+    most_rows: int
+
+
 def unusual(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """1 for a row that lacks the value which half of its group or more have, and otherwise 0."""
     found = np.zeros(len(values), int)
@@ -28,13 +36,13 @@ def unusual(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
     return found
 
 
-def by_value(values: np.ndarray, groups: np.ndarray, people: np.ndarray, least: int) -> np.ndarray:
+def by_value(values: np.ndarray, groups: np.ndarray, people: np.ndarray, few: Few) -> np.ndarray:
     """A mask of the people who account for nearly all of their group's spread."""
     found = []
     for own in positions_by(groups):
         distances = np.abs(values[own] / 2 - _middle(values[own]) / 2)
         squares = (distances / (distances.max() or 1)) ** 2
-        found += _heaviest(squares, people[own], least, _OF_VALUES)
+        found += _heaviest(squares, people[own], few, _OF_VALUES)
     return np.isin(people, np.array(found, np.uint64))
 
 
@@ -56,7 +64,7 @@ def by_terms(rows: Rows, design: list[Product]) -> tuple[np.ndarray, int]:
 
 
 def weight_on_few(
-    rows: Rows, request: Request, parameters: np.ndarray, cells: Iterable[np.ndarray], least: int
+    rows: Rows, request: Request, parameters: np.ndarray, cells: Iterable[np.ndarray], few: Few
 ) -> bool:
     """Whether a Newton step would rest on a few people: in all, or in a cell of some term."""
     size = len(request.design)
@@ -80,7 +88,7 @@ def weight_on_few(
     checked = [(np.arange(len(rows)), _OF_WEIGHTS)]
     checked += [(own, _OF_VALUES) for numbers in cells for own in positions_by(numbers)]
     return any(
-        _heaviest(np.exp(each[own] - each[own].max()), rows.people[own], least, shares)
+        _heaviest(np.exp(each[own] - each[own].max()), rows.people[own], few, shares)
         for each in logarithms
         for own, shares in checked
     )
@@ -92,12 +100,14 @@ def _middle(values: np.ndarray) -> float:
 
 
 def _heaviest(
-    weights: np.ndarray, people: np.ndarray, least: int, shares: tuple[float, float]
+    weights: np.ndarray, people: np.ndarray, few: Few, shares: tuple[float, float]
 ) -> list[int]:
     """The fewest people who have that share of the weights, unless they are `least`, or half."""
+    if weights.max() * few.most_rows * few.least <= shares[0] * weights.sum():
+        return []
     numbers, names = pd.factorize(people)
     own = np.bincount(numbers, weights)
-    count = min(least - 1, (len(own) - 1) // 2)
+    count = min(few.least - 1, (len(own) - 1) // 2)
     top = np.argpartition(-own, count)[:count]
     top = top[np.argsort(-own[top])]
     enough = np.cumsum(own[top]) > np.where(np.arange(count), shares[1], shares[0]) * own.sum()

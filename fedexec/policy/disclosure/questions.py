@@ -39,6 +39,7 @@ class Verdict:
 
     rows: Rows
     header: Header
+    few: outliers.Few
     ranked: list[np.ndarray]
     hidden: dict[int, np.ndarray]
     left_out: dict[int, int]
@@ -69,6 +70,7 @@ class Question:
     ) -> None:
         self._request, self._rows, self._withholding = request, rows, withholding
         self._clients, self._least = clients, withholding.least
+        self._few = outliers.Few(withholding.least, withholding.most_rows)
         self._everyone = np.zeros(len(rows), int)
         self._hidden: dict[int, np.ndarray] = {}
         self._left_out: dict[int, int] = {}
@@ -117,7 +119,7 @@ class Question:
             **dict.fromkeys(withholding.reasons, 1),
         )
         rows = dataclasses.replace(rows, columns={})
-        return Verdict(rows, header, ranked, self._hidden, self._left_out)
+        return Verdict(rows, header, self._few, ranked, self._hidden, self._left_out)
 
     def _column(self, number: int, index: np.ndarray) -> np.ndarray:
         """One factor of a table, from which the site withholds without touching the others."""
@@ -233,7 +235,7 @@ class Question:
     ) -> np.ndarray:
         """For the rows of the whole question, which are also compared in two further ways."""
         withholding, question = self._withholding, self._request.question
-        contents = _content_ids(self._rows)
+        contents = withholding.secret.entries(*[_content_ids(self._rows)] * 2)
         again = withholding.secret.number([question, self._clients])
         in_turn = withholding.secret.number(question)
         others = withholding.known.latest(in_turn)
@@ -242,7 +244,7 @@ class Question:
             yield from tables_of(some)
             whole = Cells(self._everyone[some], self._everyone[some])
             # By their values, since a change to a file may correct a row, or move all the others.
-            yield whole._replace(kind=again, ids=contents[some])
+            yield whole._replace(kind=again, entries=contents[:, some])
             if len(self._clients) == 1:  # As with by="client", whose answers add up.
                 yield from (whole._replace(kind=kind, beside=others) for kind in (0, in_turn))
 
@@ -289,7 +291,7 @@ class Question:
             found, people = np.zeros(len(index), bool), self._rows.people[index]
             for value, groups, _ in numbers:
                 values = self._values(value, index)
-                found |= outliers.by_value(values, groups[index], people, self._least)
+                found |= outliers.by_value(values, groups[index], people, self._few)
             return "stands_out", found
 
         return check

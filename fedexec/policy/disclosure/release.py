@@ -44,7 +44,9 @@ class Disclosure:
             rows = dataclasses.replace(rows, factors=verdict.ranked)
         elif request.step in ("glm", "own_cox"):
             cells = [term_cells(rows, request, term) for term in request.terms]
-            if outliers.weight_on_few(rows, request, parameters, filter(np.any, cells), least):
+            if outliers.weight_on_few(
+                rows, request, parameters, filter(np.any, cells), verdict.few
+            ):
                 rows, header = rows[:0], header._replace(concentrated=1)
         result, marks = step.run(rows, request, parameters), np.zeros((2, step.marks))
         if request.step == "bins":

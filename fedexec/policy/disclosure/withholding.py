@@ -34,7 +34,7 @@ class Cells(NamedTuple):
             their whole group goes, or a fair sample of it.
         ordered: Whether the levels are bins, whose running totals are figures too.
         kind: As in `Sketch`.
-        ids: Stand for the rows and their people, if those are to be known by something else.
+        entries: As from `Secret.entries`, if rows are to be known by something else than usual.
         beside: The rows of other answers, which count as part of each cell.
     """
 
@@ -43,7 +43,7 @@ class Cells(NamedTuple):
     outcomes: Sequence[int] = ()
     ordered: bool = False
     kind: int = 0
-    ids: np.ndarray | None = None
+    entries: np.ndarray | None = None
     beside: Sketch | None = None
 
 
@@ -67,6 +67,7 @@ class Withholding:
 
     Attributes:
         reasons: Why anybody was withheld.
+        most_rows: That one person has.
     """
 
     def __init__(
@@ -74,9 +75,9 @@ class Withholding:
     ) -> None:
         self.least, self.secret, self.known = least, secret, known
         self.reasons: set[str] = set()
-        self._people, self._ids = people, ids
+        self._people, self._entries = people, secret.entries(people, ids)
         self._numbers = pd.factorize(people)[0]
-        self._most_rows = int(np.bincount(self._numbers).max(initial=1))
+        self.most_rows = int(np.bincount(self._numbers).max(initial=1))
 
     def settle(
         self,
@@ -116,7 +117,7 @@ class Withholding:
 
     def people_in(self, index: np.ndarray, cells: np.ndarray, count: int = 0) -> np.ndarray:
         """How many there are in each of at least `count` cells, from each row's."""
-        if self._most_rows > 1:
+        if self.most_rows > 1:
             cells = pd.unique(cells * len(self._people) + self._numbers[index]) // len(self._people)
         return np.bincount(cells, minlength=count)
 
@@ -178,16 +179,16 @@ class Withholding:
             reason = f"a table may have {MOST_CELLS:,} cells. Use fewer levels, groups or bins"
             raise refusal("min_people", reason)
         numbers = (groups * shape[1] + levels)[inside]
-        people, ids = (
-            (self._people[index], self._ids[index]) if cells.ids is None else [cells.ids] * 2
+        entries = self._entries[:, index] if cells.entries is None else cells.entries
+        sums = np.bincount(
+            numbers * BUCKETS + entries[0][inside], entries[1][inside], size * BUCKETS
         )
-        sums = self.secret.sums(numbers, size, people[inside], ids[inside])
-        sums = np.column_stack([np.bincount(numbers, minlength=size), sums]).reshape(
-            *shape, 1 + BUCKETS
-        )
+        sums = np.column_stack(
+            [np.bincount(numbers, minlength=size), sums.reshape(size, BUCKETS)]
+        ).reshape(*shape, 1 + BUCKETS)
         of_groups, of_levels = _subsets(shape[0], False), _subsets(shape[1], cells.ordered)
 
-        most = self._most_rows + (cells.beside.most if cells.beside else 0)
+        most = self.most_rows + (cells.beside.most if cells.beside else 0)
 
         def rows(some_groups: np.ndarray, some_levels: np.ndarray) -> _Rows:
             members = some_groups[groups] & some_levels[levels] & inside
