@@ -32,16 +32,11 @@ def make_patients(count, rate, random):
 
 def study(hospitals):
     cohort = fedexec.stats.Cohort(hospitals, COLUMNS)
-    try:
-        cohort.kaplan_meier("days", "died")
-    except fedexec.PolicyError as refusal:
-        print(f"{refusal}\n")
-
     # In a notebook, curves.plot() and fit.plot() draw these.
     curves = cohort.kaplan_meier("days", "died", by="arm", times=[365, 730, 1095])
     print(f"{curves.round(3)}\n")
-    test = cohort.log_rank("ceil(days / 365)", "died", by="arm")
-    print(f"log-rank statistic by year {test.statistic:.2f}, p = {test.pvalue:.1e}\n")
+    test = cohort.log_rank("days", "died", by="arm", strata="client")
+    print(f"log-rank statistic {test.statistic:.2f}, p = {test.pvalue:.1e}\n")
     fit = cohort.cox("arm + age", duration="days", event="died", strata="client")
     print(f"{fit.summary()}\n")
     print(f"hazard ratio {np.exp(fit.params['arm[T.drug]']):.3f}")

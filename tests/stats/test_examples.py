@@ -13,7 +13,7 @@ import statsmodels.formula.api as smf
 
 from benchmarks import glm
 from examples import heart_disease, survival
-from tests.learning.test_notebooks import Kernel, accuracy, printed, shown
+from tests.learning.test_notebooks import Kernel, accuracy, shown
 
 pytestmark = pytest.mark.slow
 NAMES = heart_disease.COLUMNS.split(",")
@@ -54,7 +54,7 @@ def test_survival(capsys):
     rows = pd.concat(parts, keys=range(3))
     x, strata = np.column_stack([rows.arm == "drug", rows.age]), rows.index.get_level_values(0)
     expected = sm.PHReg(rows.days, x, rows.died, strata=strata, ties="efron").fit()
-    assert "rule min_people" in output
+    assert "The sites grouped people's times" in output
     assert output.endswith(f"hazard ratio {np.exp(expected.params[0]):.3f}\n")
 
 
@@ -73,7 +73,7 @@ def run_heart_disease_study(folder, work, monkeypatch):
         )
         odds = kernel.value("odds['odds ratio'].tolist()")
         assert odds == pytest.approx(np.exp(fit.params).tolist(), rel=1e-6)
-        assert "rule min_people" in printed(kernel.outputs[kernel.cell("as refusal")])
+        assert "withheld" in shown(kernel.outputs[kernel.cell("histogram(")], "text/plain")[0]
         assert len(shown(kernel.outputs[kernel.cell("fit.plot()")], "image/png")) == 1
         return accuracy(kernel.outputs[kernel.cell("learning.train(")])
 
