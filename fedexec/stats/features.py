@@ -14,7 +14,6 @@ from fedexec.coordinator import late_constants
 from fedexec.data.request import Share
 from fedexec.errors import ArgumentError, PolicyError, facts
 from fedexec.graphs.site_calls import site_call
-from fedexec.policy.rules import refusal
 from fedexec.site_stats.expressions import columns_in
 from fedexec.site_stats.request import FEATURES_SERVICE, Factor
 from fedexec.site_stats.rows import value_of
@@ -78,12 +77,6 @@ class Features:
             return self._known
         query, scaled = dataclasses.replace(self._query), self._scaled
         count, mean, squares = (a[0, scaled] for a in query.moments(query.means()))
-        if rare := [name for name, hidden in zip(self.names, query.marks[0]) if hidden]:
-            raise refusal(
-                "min_people",
-                f"one of {', '.join(rare)} has only a few people at a site, and a model's update "
-                "would show theirs. Leave that column out of x, or those people out with where=",
-            )
         if not count.all():
             raise ArgumentError(f"No training row has {self.names[scaled[count.argmin()]]}.")
         deviation = np.sqrt(squares / query.header.used)  # Of the column once it is filled in.

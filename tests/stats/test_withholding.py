@@ -195,7 +195,6 @@ def test_someone_whom_the_terms_single_out_is_withheld(ward, formula):
         lambda cohort, text: cohort.glm(f"age ~ I({text})"),
         lambda cohort, text: cohort.glm(f"age ~ offset({text})"),
         lambda cohort, text: cohort.kaplan_meier(text, "ill"),
-        lambda cohort, text: cohort.features([text], "ill", holdout=1e-9),
     ],
 )
 def test_a_crafted_formula_is_refused(ward, ask):
@@ -315,8 +314,10 @@ def test_a_feature_of_a_few_people_is_refused_also_once_the_data_changes(ward, s
     sites[0].hold(cohort._clients[0], rows)
     with pytest.raises(PolicyError, match="among the features, stage has a level"):
         process.next(state, cohort._clients)
-    with pytest.raises(PolicyError, match="stage=III has only a few people"):
+    with pytest.raises(PolicyError, match="among the features, stage has a level"):
         cohort.features(["age", "stage"], "ill")
+    with pytest.raises(PolicyError, match="among the features, age has a level or a value"):
+        cohort.features([f"dose + (age <= {rows.age.nsmallest(4).max()})"], "ill")
 
 
 def test_a_subset_is_narrower(federation, sites):

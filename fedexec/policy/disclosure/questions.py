@@ -125,7 +125,9 @@ class Question:
         """One factor of a table, from which the site withholds without touching the others."""
         factor, values = self._request.factors[number], self._rows.factors[number]
         known = index[~np.isnan(values[index])]
-        if factor.category:
+        if factor.category and self._request.statistic == "features":
+            kept = known = known[:0]  # Only numbers are scaled, so nothing about a level leaves.
+        elif factor.category:
             levels = np.nan_to_num(values).astype(int)
             kept = self._hiding(number, known, levels, self._request.levels(factor.value))
         else:

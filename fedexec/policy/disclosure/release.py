@@ -38,6 +38,8 @@ class Disclosure:
             raise refusal("min_people", "a statistic must ask each client once, and all the same")
         if request.statistic == "cox" and request.step in ("event_times", "risk_sets"):
             raise refusal("min_people", "cox may not have sums for each time of an event")
+        if request.statistic == "features":
+            self.check_features(answers, least)
         verdict = self._verdict(sorted(answers, key=lambda a: a.client_id), researcher, least)
         step, rows, header = step_of(request), verdict.rows, verdict.header
         if request.step == "ranks":
@@ -54,7 +56,7 @@ class Disclosure:
         elif request.step == "sums" and verdict.left_out:
             for place, product in enumerate(request.values):
                 for factor, level in product:
-                    hidden = level is not None and verdict.hidden[factor][int(level)]
+                    hidden = factor in verdict.hidden and verdict.hidden[factor][int(level or 0)]
                     marks[:, place] = hidden, verdict.left_out[factor]
             result[:, marks[0] > 0, 1:] = 0
         told = [name for name in (*REASONS, "grouped", "concentrated") if getattr(header, name)]
