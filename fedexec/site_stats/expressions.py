@@ -89,19 +89,49 @@ def _is_well_formed(node: Expression) -> bool:
     return node[0] in ("and", "or") or (node[0] == "missing" and len(node) == 2)
 
 
-def evaluate(node: Expression, columns: Mapping[str, np.ndarray]) -> Any:
-    """Raises `DataError` where values that are present have no finite result."""
+def conditions_in(where: Expression) -> list[Expression]:
+    """Those that a row must all meet."""
+    if isinstance(where, list) and where[0] == "and":
+        return [condition for part in where[1:] for condition in conditions_in(part)]
+    return [] if where is None else [where]
+
+
+def meeting(where: Expression, columns: Mapping[str, np.ndarray], size: int) -> np.ndarray:
+    """A mask of the rows. One that a condition shuts out causes no error in another.
+
+    So `dose > 0 and log(dose) > 1` works, and no error tells of anyone outside an approved cohort.
+    """
+    kept, failed = np.ones(size, bool), np.zeros(size, bool)
+    for condition in conditions_in(where):
+        value = evaluate(condition, columns, own := np.zeros(size, bool))
+        kept &= own | (value == 1)
+        failed |= own
+    if (kept & failed).any():
+        evaluate(where, {name: values[kept] for name, values in columns.items()})
+    return kept
+
+
+def evaluate(
+    node: Expression, columns: Mapping[str, np.ndarray], failed: np.ndarray | None = None
+) -> Any:
+    """Raises `DataError` where values that are present have no finite result.
+
+    Args:
+        failed: A mask in which to mark those rows instead.
+    """
     if not isinstance(node, list):
         return np.float64(node)
     if node[0] == "column":
         return columns[node[1]]
-    parts = [evaluate(part, columns) for part in node[1:]]
+    parts = [evaluate(part, columns, failed) for part in node[1:]]
     if node[0] in _LENIENT:
         return _LENIENT[node[0]](*parts)
     with np.errstate(all="ignore"):
         result = _STRICT[node[0]](*parts)
     missing = _any_missing(parts)
-    if not np.all(np.isfinite(result) | missing):
+    if failed is not None:
+        failed |= ~(np.isfinite(result) | missing)
+    elif not np.all(np.isfinite(result) | missing):
         raise DataError(
             f"{node[0]!r} of {', '.join(columns_in([node])) or 'a number'} is not a finite number "
             "in every row, as with log(0) or a division by 0. Leave those rows out with where=."

@@ -13,7 +13,7 @@ from fedexec.concurrency import cancellation
 from fedexec.data.convert.levels import level_key
 from fedexec.data.holdout import is_held_out
 from fedexec.errors import ArgumentError, DataError
-from fedexec.site_stats.expressions import Expression, evaluate
+from fedexec.site_stats.expressions import Expression, evaluate, meeting
 from fedexec.site_stats.request import Product, Request
 
 _CHUNK_VALUES = 2**18
@@ -121,7 +121,7 @@ class Selection:
 def select(table: pd.DataFrame, request: Request) -> Selection:
     columns = {name: _floats(table[name], kind) for name, kind in request.columns.items()}
     everyone = table.index.to_numpy(np.uint64)
-    in_cohort = value_of(1 if request.where is None else request.where, columns, len(table)) == 1
+    in_cohort = meeting(request.where, columns, len(table))
     if request.holdout is not None:
         in_cohort &= is_held_out(everyone, request.holdout, request.seed) == request.held_out
     used = in_cohort.copy()

@@ -66,6 +66,7 @@ def test_histogram(cohort):
             "age >= 40 and stage in ['II', 'III']",
             (TRIAL.age >= 40) & TRIAL.stage.isin(["II", "III"]),
         ),
+        ("log(visits) > 1 and visits > 0", TRIAL.visits > 2),
         ("stage != 'I'", TRIAL.stage.isin(["II", "III"])),
         ("not weight > 70 or ill", (TRIAL.weight <= 70) | TRIAL.ill),
         ("weight is None and 30 < age <= 60", TRIAL.weight.isna() & TRIAL.age.between(31, 60)),
@@ -97,6 +98,13 @@ def test_where(federation, where, expected):
 def test_a_wrong_condition(federation, where, message):
     with pytest.raises(ArgumentError, match=message):
         Cohort(CLIENTS, where=where)
+
+
+def test_only_a_row_that_no_other_condition_shuts_out_is_an_error(federation):
+    adults = Cohort(CLIENTS, where="age >= 40")
+    assert adults.subset("1 / (age - 30) > 0").histogram("age", [0, 99]).sum() > 0
+    with pytest.raises(DataError, match="'/' of age is not a finite"):
+        adults.subset("1 / (age - 50) > 0").histogram("age", [0, 99])
 
 
 def test_wrong_arguments(cohort):

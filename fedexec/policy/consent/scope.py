@@ -9,7 +9,7 @@ from typing import Any
 
 from fedexec.errors import ArgumentError
 from fedexec.policy.rules import STATISTICS
-from fedexec.site_stats.expressions import Expression, columns_in
+from fedexec.site_stats.expressions import Expression, columns_in, conditions_in
 from fedexec.site_stats.request import Request
 from fedexec.site_stats.words import is_condition
 from fedexec.validation import Model
@@ -83,7 +83,4 @@ def methods(names: Any) -> list[str]:
 
 
 def _conditions(where: Expression) -> set[str]:
-    """Those that a row must all meet."""
-    if isinstance(where, list) and where[0] == "and":
-        return set().union(*map(_conditions, where[1:]))
-    return set() if where is None else {json.dumps(where)}
+    return set(map(json.dumps, conditions_in(where)))
