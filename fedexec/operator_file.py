@@ -48,12 +48,10 @@ class OperatorFile(Generic[T]):
             raise PolicyError(self._closed, _detail=detail) from None
 
 
-def parse_versioned(
-    model: type[M], content: bytes, version: int, upgrade: Callable[[dict], dict] | None = None
-) -> M:
+def parse_versioned(model: type[M], content: bytes, version: int) -> M:
     """Reads a JSON object, whose "version" is not among the model's keys.
 
-    Raises `ValueError`, with what to fix. `upgrade` rewrites an object of the version before.
+    Raises `ValueError`, with what to fix.
     """
     try:
         given = json.loads(content, object_pairs_hook=once_each)
@@ -63,10 +61,7 @@ def parse_versioned(
         raise ValueError(f"it is not JSON: {error}") from None
     if not isinstance(given, dict) or "version" not in given:
         raise ValueError(f'it must be an object that begins {{"version": {version}, ...')
-    found = given.pop("version")
-    if type(found) is int and upgrade and found == version - 1:
-        given = upgrade(given)
-    elif type(found) is not int or found != version:
+    if type(found := given.pop("version")) is not int or found != version:
         raise ValueError(f"its version is {found!r}, and this fedexec reads {version}")
     try:
         return model.model_validate(given)

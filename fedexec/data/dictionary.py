@@ -17,12 +17,12 @@ from pydantic import (
 from fedexec.data.batches import name_key
 from fedexec.data.convert.dates import is_whole_date
 from fedexec.data.convert.levels import level_key
-from fedexec.data.data_options import CLIENT, ROW, person_column
+from fedexec.data.data_options import person_column
 from fedexec.errors import PolicyError
 from fedexec.operator_file import OperatorFile, once_each, parse_versioned
 from fedexec.validation import Items, Model, Number, must_be
 
-VERSION = 2
+VERSION = 1
 # What each type takes beside the keys that all do.
 _KEYS = {
     "number": ("scale", "offset"),
@@ -117,7 +117,7 @@ class Dictionary(Model):
     @classmethod
     def parse(cls, content: bytes) -> Dictionary:
         """Raises `ValueError`, with what to fix."""
-        return parse_versioned(cls, content, VERSION, _from_version_1)
+        return parse_versioned(cls, content, VERSION)
 
     @field_validator("columns")
     @classmethod
@@ -134,13 +134,6 @@ class Dictionary(Model):
             _check_is_no_id(name, source, person)
             columns[name_key(name)] = column.model_copy(update={"name": name, "source": source})
         return columns
-
-
-def _from_version_1(given: dict[str, Any]) -> dict[str, Any]:
-    """There, `person` was always a column."""
-    if given.get("person") in (ROW, CLIENT):
-        return {**given, "person": given["person"].title()}
-    return given
 
 
 def _check_is_no_id(name: str, source: str, person: str | None) -> None:
@@ -172,7 +165,8 @@ class DictionaryFile(OperatorFile[Dictionary]):
         if own is None and given is not None:
             for column in dictionary.columns.values():
                 _check_is_no_id(column.name, column.source, given)
-            return dictionary.model_copy(update={"person": given})
+            # Not among the fields that are set, which tells the flag from the file's own word.
+            return Dictionary.model_construct(set(), **{**vars(dictionary), "person": given})
         if given not in (None, own) and not is_person_column(person_column(own), given):
             raise ValueError(f"its person is {own!r}, and --person is {given!r}: give only one")
         if own is None and self._named_one:

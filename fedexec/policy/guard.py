@@ -286,7 +286,7 @@ class CallGuard:
             return
         if mechanism.holds_out_by_position(asked):
             reason = (
-                "the site's dictionary names no person, so a holdout goes by each row's position, "
+                "each row is a person at this site, so a holdout goes by each row's position, "
                 "and one row would move the others. Pass holdout_by, or read a split that the site "
                 "has stored"
             )

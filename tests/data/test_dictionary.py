@@ -197,7 +197,7 @@ def test_a_change_applies_at_once_and_a_mistake_closes_the_site(site, tmp_path):
 @pytest.mark.parametrize(
     ("old", "new", "phrase"),
     [
-        ('"version": 1', '"version": 3', "version is 3"),
+        ('"version": 1', '"version": 2', "version is 2"),
         ('"version": 1,', "", "must be an object"),
         ('"person"', '"persons"', "write person"),
         ('"Patienten-Nr"', "null", "person must be text"),

@@ -1,13 +1,11 @@
 """`--person`, and a dictionary's `person`, which says the same."""
 
 import json
-from pathlib import Path
 
 import pytest
 import tensorflow as tf
 
 import fedexec
-from fedexec.data.dictionary import Dictionary
 from fedexec.data.request import METADATA_SERVICE, Field, Request
 from tests.consent.sites import command
 from tests.data.reading import SECRET, open_site, read, refused, write
@@ -25,9 +23,14 @@ def data(tmp_path):
     return tmp_path / "data"
 
 
-def dictionary(data, version=2, column="age", **person):
-    content = {"version": version, "columns": {column: {"type": "number"}}, **person}
+def dictionary(data, column="age", **person):
+    content = {"version": 1, "columns": {column: {"type": "number"}}, **person}
     return write(data.with_name("dictionary"), json.dumps(content))
+
+
+def without_their_columns(data):
+    for file in data.glob("*.csv"):
+        write(file, file.read_text().replace("row,client", "a,b"))
 
 
 def count(site):
@@ -38,6 +41,8 @@ def count(site):
     ("person", "people"), [("row", 5), ("client", 2), ("ID", 3), ("Row", 3), ("Client", 3)]
 )
 def test_the_flag_and_the_dictionary_say_the_same(data, person, people):
+    if person.islower():
+        without_their_columns(data)
     found = set()
     for flag, own in [(person, None), (person, {}), (None, {"person": person})]:
         file = None if own is None else dictionary(data, **own)
@@ -49,17 +54,11 @@ def test_the_flag_and_the_dictionary_say_the_same(data, person, people):
     assert count(open_site(data, person=person, dictionary=file)) == people
 
 
-@pytest.mark.parametrize("person", ["row", "client"])
-def test_in_a_dictionary_of_version_1_it_is_a_column(data, person):
-    assert count(open_site(data, dictionary=dictionary(data, 1, person=person))) == 3
-    write(data / "east.csv", "age\n50\n")
-    with refused('"version" must be 2'):
-        count(open_site(data, dictionary=dictionary(data, 1, person=person)))
-
-
-def test_the_kept_dictionary_of_version_2_opens():
-    kept = Path(__file__).with_name("kept") / "dictionary-v2.json"
-    assert Dictionary.parse(kept.read_bytes()).person == "client"
+@pytest.mark.parametrize(("person", "people"), [("row", 5), ("client", 2)])
+def test_in_a_dictionary_a_column_of_that_name_comes_first(data, person, people):
+    assert count(open_site(data, dictionary=dictionary(data, person=person))) == 3
+    assert count(open_site(data, person=person, dictionary=dictionary(data))) == people
+    assert count(open_site(data, person=person)) == people
 
 
 def test_holdouts_stay_where_they_were(tmp_path):
@@ -110,6 +109,7 @@ def test_what_would_show_the_ids_is_refused(data):
 
 
 def test_a_dictionary_that_loses_its_person_does_not_fall_back_to_rows(data):
+    without_their_columns(data)
     site = open_site(data, dictionary=dictionary(data, person="id"))
     assert count(site) == 3
     dictionary(data)

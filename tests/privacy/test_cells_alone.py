@@ -118,7 +118,7 @@ def test_adding_a_row_changes_no_other(tmp_path, extension, save, options):
     if kind := options.get("dictionary"):
         columns = {"n": {"type": "number"}, **{name: {"type": kind} for name in drawn}}
         options["dictionary"] = write(
-            tmp_path / "d", json.dumps({"version": 2, "columns": columns})
+            tmp_path / "d", json.dumps({"version": 1, "columns": columns})
         )
     rows = [
         {"n": n, "who": 1.0 + n, "ward": 1.0}

@@ -89,7 +89,7 @@ class Site(Worker):
         self.policy.write_text(json.dumps({"version": 1, **rules}))
 
     def declare(self, columns=COLUMNS, person="id"):
-        self.dictionary.write_text(json.dumps({"version": 2, "person": person, "columns": columns}))
+        self.dictionary.write_text(json.dumps({"version": 1, "person": person, "columns": columns}))
 
     def audited(self):
         return [json.loads(line) for line in self.log.read_text().splitlines()]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -81,7 +82,8 @@ def _read(
     fields: Sequence[Field] | None,
     apply: Callable[..., Iterable[Batch]] = lambda batch, step: [step(batch)],
 ) -> Iterator[Batch]:
-    columns, person = _select(dictionary, fields), person_column(dictionary.person)
+    columns, named = _select(dictionary, fields), _person_in(stored, dictionary)
+    person = person_column(named)
     sources = [column.source for column in columns] + ([person] if person else [])
 
     def described(batch: Batch) -> Batch:
@@ -89,7 +91,7 @@ def _read(
         for column in columns:
             with batch.about(column.source):
                 translated[column.name] = _translate(batch, column)
-        people = holdout.people_named(batch, dictionary.person, client_id)
+        people = holdout.people_named(batch, named, client_id)
         return Batch(
             pa.table(translated), batch.rows, part=batch.part, notes=batch.notes, people=people
         )
@@ -100,6 +102,15 @@ def _read(
     except Fault as fault:
         _rename(fault, columns, person)
         raise
+
+
+def _person_in(stored: Table, dictionary: Dictionary) -> str | None:
+    """A dictionary's "row" or "client" names a column if there is one, as any other word does."""
+    if dictionary.person in (ROW, CLIENT) and "person" in dictionary.model_fields_set:
+        with contextlib.suppress(NoSuchColumn):
+            next(iter(stored.read([Field.any(dictionary.person)])), None)
+            return dictionary.person.title()
+    return dictionary.person
 
 
 def _select(dictionary: Dictionary, fields: Sequence[Field] | None) -> list[Column]:
@@ -134,8 +145,6 @@ def _rename(fault: Fault, columns: Sequence[Column], person: str | None) -> None
             f"`{'person' if is_person else 'from'}`. Correct that; `fedexec data check` at the "
             "site lists the file's columns."
         )
-        if is_person and name_key(source) in (ROW, CLIENT):
-            fault.reason += ' For a person in each "row" or "client", its "version" must be 2.'
 
 
 def _translate(batch: Batch, column: Column) -> pa.Array:
