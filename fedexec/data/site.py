@@ -17,13 +17,14 @@ from fedexec.cache import Cache
 from fedexec.data.consistent_read import read_steadily, while_unchanged
 from fedexec.data.convert.examples import DatasetMaker, Values, to_examples, with_people
 from fedexec.data.convert.frames import KINDS, Columns, read_columns
-from fedexec.data.data_options import ROW, DataOptions
+from fedexec.data.data_options import ROW, DataOptions, person_column
 from fedexec.data.faults import Fault, located
 from fedexec.data.readable_rows import PeopleRows, readable_columns, readable_examples
 from fedexec.data.request import DATASET_SERVICE, METADATA_SERVICE, Request
 from fedexec.data.schema import SiteSchema
 from fedexec.data.sources.choose import choose_source, data_path, with_cells_alone
 from fedexec.data.sources.described import DescribedSource
+from fedexec.data.sources.people import PeopleSource, column_lacking
 from fedexec.data.sources.source import Catalogue, Source, Table
 from fedexec.errors import ArgumentError
 from fedexec.graphs.failures import carried
@@ -139,6 +140,13 @@ class Site:
 
         text, split = (asked.to_json(), asked.stored_split) if asked else ("", "train")
         return self._read_once(self._source, f"people {text}", client_id, split, read)
+
+    def person_lacking(self) -> str | None:
+        """Says so if a first look at the data does not find the column that `--person` names."""
+        source, column = self._source, person_column(self._person)
+        if column is None or not isinstance(source, (DescribedSource, PeopleSource)):
+            return None
+        return column_lacking(source.stored, column)
 
     def names_people(self) -> bool:
         """Whether a person is more than a row's position."""

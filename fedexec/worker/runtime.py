@@ -32,6 +32,7 @@ from fedexec.policy.consent.approvals import Approvals
 from fedexec.policy.counting import Counter, ReadTracker
 from fedexec.policy.disclosure.release import Disclosure
 from fedexec.policy.guard import CallGuard, Guard
+from fedexec.policy.rules import WHO_IS_A_PERSON
 from fedexec.privacy.mechanism import Mechanism
 from fedexec.site_stats import service as summaries
 from fedexec.transport import wire_errors
@@ -74,6 +75,8 @@ class Runtime:
         services: dict[str, Any] = {}
         if options.has_data:
             self.site = Site(options, name=options.name, cache_bytes=self.limits.data_cache_bytes)
+            if lacking := self.site.person_lacking():
+                raise ArgumentError(f"--person names a column, but {lacking} {WHO_IS_A_PERSON}.")
             services.update({**self.site.services, **summaries.services(self.site)})
         if options.state_dir is not None:
             services.update(state_services(options.state_dir, options.keep_rounds))

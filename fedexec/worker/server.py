@@ -22,6 +22,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 
 from fedexec.compat import for_workers
 from fedexec.concurrency.threads import start_thread
+from fedexec.data.data_options import person_column
 from fedexec.display import printable
 from fedexec.errors import ArgumentError
 from fedexec.pki.folders import MemberFolder
@@ -62,7 +63,8 @@ def serve(options: WorkerOptions, *, cluster_name: str | None = None) -> NoRetur
 
 class _Worker:
     def __init__(self, options: WorkerOptions, cluster_name: str | None) -> None:
-        knows_people = _knows_people(options, in_cluster=cluster_name is not None)
+        person = _person(options)
+        knows_people = _knows_people(options, person, in_cluster=cluster_name is not None)
         options = state_folders.with_state(options)
         self._guard, metrics = Guard(_setup(options, knows_people)), Metrics()
         policy = PolicyFile(options.policy, knows_callers=True, closed=options.closed).current()
@@ -113,7 +115,7 @@ class _Worker:
         self._stopping = threading.Event()
         self._serve_metrics(metrics, options)
         self._warn_of_expiry()
-        for line in _terms(options, policy):
+        for line in _terms(options, policy, person):
             logging.info("%s", printable(line, keep=""))
         process.on_crash(self._last_words)
         self._server.start()
@@ -196,13 +198,17 @@ class _Worker:
                 logging.warning("%s", warning)
 
 
-def _knows_people(options: WorkerOptions, *, in_cluster: bool) -> bool:
-    """A closed worker has to. In a cluster each row is a person, unless it is told otherwise."""
+def _person(options: WorkerOptions) -> str | None:
     from fedexec.data.sources.choose import data_path, dictionary_file  # They load Arrow.
 
     data_path(options)  # So that a mistyped path gets no state folder.
     file = dictionary_file(options)
-    if (file.current() if file else options).person or in_cluster or not options.has_data:
+    return (file.current() if file else options).person
+
+
+def _knows_people(options: WorkerOptions, person: str | None, *, in_cluster: bool) -> bool:
+    """A closed worker has to. In a cluster each row is a person, unless it is told otherwise."""
+    if person or in_cluster or not options.has_data:
         return True
     if options.closed:
         raise ArgumentError(
@@ -223,12 +229,19 @@ def _warn_of_other_data(options: WorkerOptions) -> None:
         )
 
 
-def _terms(options: WorkerOptions, policy: Policy) -> Iterator[str]:
+def _terms(options: WorkerOptions, policy: Policy, person: str | None) -> Iterator[str]:
     """What the operator is told at the start."""
     if options.has_data or options.allow_read or options.has_rules:
         rules = policy.model_dump(mode="json", exclude_defaults=True)
         kind = "closed" if options.closed else "unrestricted"
         yield f"This worker is {kind}. Its rules: {json.dumps(rules) if rules else 'none'}"
+    if column := person_column(person):
+        yield f"Each ID in the column {column!r} is one person"
+    elif person:
+        # In a dictionary, these words name a column if there is one.
+        yield f"Each {person} is one person" + ", unless a column has that name" * (
+            options.person is None
+        )
     if options.audit_log is not None:
         yield f"Its audit log is {options.audit_log}"
     if options.state_dir is not None:

@@ -101,6 +101,7 @@ def test_no_file_is_read_until_the_site_approves_and_all_is_audited(start, home,
     ]
     assert stat.S_IMODE(worker.state.stat().st_mode) == 0o700
     assert '{"aggregates_only": true, "approved": [], "min_people": 5}' in worker.output
+    assert "Each row is one person\n" in worker.output
     assert command("review", "list").err == ""
 
 
@@ -179,6 +180,28 @@ def test_a_worker_does_not_start_on_a_guess(start, home, words, message):
     assert not (home / "xdg").exists()
 
 
+@pytest.mark.parametrize("words", ["", "--dictionary columns"])
+def test_a_worker_does_not_start_without_its_person_column(start, home, words):
+    (home / "columns").write_text('{"version": 1, "columns": {"value": {"type": "number"}}}')
+    worker = start(f"--data clinic --person rows {words}")
+    assert worker.exit_code() == 1
+    told = "'east' has no column 'rows'.*'value'.*--person row if .*--person client if .*COLUMN"
+    assert re.search(told, worker.output)
+
+
+@pytest.mark.parametrize(("name", "text"), [("a.parquet", "?"), ("a.csv", ""), ("a.json", "[]")])
+def test_no_other_fault_of_the_data_keeps_it_from_starting(start, home, name, text):
+    (home / "clinic" / name).write_text(text)
+    worker = start("--data clinic --person id")
+    assert "Each ID in the column 'id' is one person" in worker.output
+    with connect(worker) as federation:
+        approve(federation, total)
+        with pytest.raises(fedexec.DataError, match="names as --person"):
+            total(["east"])
+    wait_for(lambda: "The file has no column 'id'" in worker.output, "the detail in the log")
+    assert "The file's column is" not in worker.output
+
+
 @pytest.mark.parametrize("person", ["client", "id"])
 def test_one_patients_visits_are_one_person(start, home, person):
     (home / "patients").mkdir()
@@ -242,6 +265,7 @@ def test_a_path_means_one_place_and_other_data_in_a_folder_is_noticed(start, hom
         approve(federation, total, "--state-dir=~/state")
         assert total(list(WARDS)) == 66
     assert (worker.state, audited(home / "log")) == (home / "state", [("ok", None)])
+    assert Review(str(worker.state), None, None).rules() == DEFAULTS
     assert "last served" not in worker.output
     assert "last served" in start(f"--data elsewhere {flags}").output
 

@@ -17,8 +17,9 @@ from fedexec.data.convert import cells, dates, levels
 from fedexec.data.convert.spelling import GARBLED, garbled, to_text
 from fedexec.data.data_options import CLIENT, ROW, person_column
 from fedexec.data.dictionary import Column, Dictionary, DictionaryFile
-from fedexec.data.faults import Fault, Unread, quote
+from fedexec.data.faults import Fault, Unread
 from fedexec.data.request import Field
+from fedexec.data.sources.people import hide_column
 from fedexec.data.sources.source import Catalogue, Source, Table, has_changed
 
 # With a dictionary, that is where these are mended.
@@ -42,17 +43,17 @@ class DescribedSource:
     """Its tables and metadata raise `PolicyError` while the dictionary is wrong."""
 
     def __init__(self, stored: Source, file: DictionaryFile) -> None:
-        self._stored, self.file = stored, file
+        self.stored, self.file = stored, file
 
     def catalogue(self) -> Catalogue:
-        return self._stored.catalogue()
+        return self.stored.catalogue()
 
     def splits(self, client_id: str) -> Sequence[str]:
-        return self._stored.splits(client_id)
+        return self.stored.splits(client_id)
 
     def table(self, client_id: str, split: str) -> Table:
         dictionary = self.file.current()
-        stored = self._stored.table(client_id, split)
+        stored = self.stored.table(client_id, split)
 
         def is_current() -> bool:
             return self.file.still_is(dictionary) and not has_changed(stored)
@@ -67,7 +68,7 @@ class DescribedSource:
 
     def metadata(self, client_id: str) -> Table | None:
         self.file.current()
-        if self._stored.metadata(client_id) is None:
+        if self.stored.metadata(client_id) is None:
             return None
         raise Unread(
             "the site has a dictionary, so only the columns in it can be read, and no metadata. "
@@ -136,7 +137,7 @@ def _rename(fault: Fault, columns: Sequence[Column], person: str | None) -> None
     """The site's own names for its columns stay at the site."""
     if (source := fault.column) is None:
         return
-    fault.detail = f"The file's column is {quote(source)}. {fault.detail}".strip()
+    hide_column(fault)
     fault.column = next((c.name for c in columns if name_key(c.source) == name_key(source)), None)
     is_person = person is not None and name_key(person) == name_key(source)
     if isinstance(fault, NoSuchColumn):

@@ -15,25 +15,43 @@ from fedexec.data.request import Field
 from fedexec.data.sources.source import Catalogue, Source, Table
 
 
+def hide_column(fault: Fault) -> None:
+    """Moves its name to the detail, which stays at the site."""
+    words = "The file has no column" if isinstance(fault, NoSuchColumn) else "The file's column is"
+    fault.detail, fault.column = f"{words} {quote(fault.column)}. {fault.detail}".strip(), None
+
+
+def column_lacking(stored: Source, column: str) -> str | None:
+    """Says so if the first rows of the first client lack a column."""
+    try:
+        client_id = stored.catalogue().ids[0]
+        next(iter(stored.table(client_id, "train").read([Field.any(column)])), None)
+    except NoSuchColumn as fault:
+        return f"the client {client_id!r} has no column {column!r}. {fault.detail}"
+    except Exception:  # Any other fault can be mended while the worker runs, and a call names it.
+        pass
+    return None
+
+
 class PeopleSource:
     """Hides the column of people's IDs, as a dictionary would, and no other."""
 
     def __init__(self, stored: Source, person: str) -> None:
-        self._stored, self._person, self._column = stored, person, person_column(person)
+        self.stored, self._person, self._column = stored, person, person_column(person)
 
     def catalogue(self) -> Catalogue:
-        return self._stored.catalogue()
+        return self.stored.catalogue()
 
     def splits(self, client_id: str) -> Sequence[str]:
-        return self._stored.splits(client_id)
+        return self.stored.splits(client_id)
 
     def table(self, client_id: str, split: str) -> Table:
-        stored = self._stored.table(client_id, split)
+        stored = self.stored.table(client_id, split)
         read = functools.partial(self._read, stored, client_id)
         return dataclasses.replace(stored, read=read, read_with=read)
 
     def metadata(self, client_id: str) -> Table | None:
-        if (stored := self._stored.metadata(client_id)) is None:
+        if (stored := self.stored.metadata(client_id)) is None:
             return None
 
         def read(fields: Sequence[Field] | None) -> Iterator[Batch]:
@@ -62,8 +80,7 @@ class PeopleSource:
                 yield from apply(batch, with_people)
         except Fault as fault:
             if self._is_hidden(fault.column):
-                fault.detail = f"The file's column is {quote(fault.column)}. {fault.detail}".strip()
-                fault.column = None
+                hide_column(fault)
                 if isinstance(fault, NoSuchColumn):
                     fault.reason = (
                         "it lacks the column that the site names as --person. Correct that; "
