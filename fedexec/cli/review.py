@@ -195,6 +195,8 @@ def _print_usage(summary: AuditSummary, studies: dict[str, Study]) -> None:
         counts = *ended, sum(usage.outcomes.values()) - sum(ended), f"{usage.bytes_sent:,}"
         days = usage.first[:10], usage.last[:10]
         title = short_title(studies[what], 30) if what in studies else ""
+        if what in STATISTICS:
+            what, title = "(none)", f"(the method {what}, without a study)"
         rows.append((what, one_line(who, NO_NAME), *counts, *days, title))
     counted = "RAN", "REFUSED", "CANCELLED", "FAILED", "BYTES SENT"
     header = ("STUDY", "FROM", *counted, "FIRST", "LAST", "TITLE")

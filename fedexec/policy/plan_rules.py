@@ -88,8 +88,14 @@ def objections(policy: Policy, part: Part) -> list[tuple[str, str]]:
 
 def objections_to(policy: Policy, study: Study) -> list[str]:
     """The same for all the parts of a study, in sentences."""
-    found = dict.fromkeys(each for part in study.parts for each in objections(policy, part))
-    return [f"The rule {rule} will refuse it, approved or not: {reason}." for rule, reason in found]
+    found = (
+        "Under the rule budget, only the cohort's private histograms will run."
+        if rule == "budget" and part.cohort and "histogram" in part.cohort.statistics
+        else f"The rule {rule} will refuse it, approved or not: {reason}."
+        for part in study.parts
+        for rule, reason in objections(policy, part)
+    )
+    return list(dict.fromkeys(found))
 
 
 def statistics_of(policy: Policy, part: Part) -> list[str]:
@@ -129,7 +135,7 @@ def check(plan: Analysis, policy: Policy, approvals: Approvals, entry: Entry) ->
         return True
     if deciding is None and rule is None:
         return part.fingerprint in (policy.approved or ())
-    reason = "the site has not approved it"
+    reason = deciding.verdict if deciding else "the site has not approved it"
     if rule == "statistics":
         (statistic,) = statistics_of(policy, part)
         reason = f"{statistic} is not among the statistics that it allows, and {reason}"

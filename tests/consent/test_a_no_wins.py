@@ -134,7 +134,7 @@ def test_a_worker_with_no_rules_and_no_log(start_worker, tmp_path, cleanup):
     proposal = federation.propose(total, title="Totals")
     assert total(["ada"]) == 3
     north.review("reject", proposal.id)
-    assert "The site rejected it" in refusal(total, ["ada"])
+    assert "refuses this: the site rejected it." in refusal(total, ["ada"])
     assert totals(["ada"]) == [3]
     assert listed(north) == {proposal.id: "rejected"}
 

@@ -37,7 +37,9 @@ def test_each_site_decides_for_itself_and_the_researcher_sees_why(sites, connect
     assert proposal.wait(PATIENCE) == {"north": "approved", "south": "rejected"}
     assert proposal.notes() == {"north": "Until 2999-01-31. Ref. 7", "south": "Too few patients."}
     assert total(["ada", "bo"]) == 33
-    assert "The site rejected it. Too few patients." in refusal(total, ["di"])
+    message = refusal(total, ["di"])
+    assert "refuses this: the site rejected it." in message
+    assert f"the study {proposal.id}. The operator's note: Too few patients." in message
     assert "rule approved" in refusal(totals, ["ada"])
 
     (line,) = north.audited("approve")
@@ -85,7 +87,10 @@ def test_an_approval_ends_after_its_last_day(north, connect, monkeypatch):
         north.review("approve", proposal.id, "--until", "2020-01-31")
         assert listed(north) == {proposal.id: "approved"}
     assert listed(north) == {proposal.id: "expired"}
-    assert "approval ended on 2020-01-31" in refusal(total, ["ada"])
+    message = refusal(total, ["ada"])
+    assert "refuses this: the site's approval ended on 2020-01-31." in message
+    assert not any(words in message for words in ("has not approved", "note"))
+    assert proposal.notes() == {"north": "The site's approval ended on 2020-01-31."}
     assert proposal.status() == {"north": "pending"}
     north.review("approve", proposal.id)
     assert total(["ada"]) == 3

@@ -128,7 +128,7 @@ def test_review_says_what_is_true_under_the_rules(clinic, federation, cohort):
         "Only the rows where age >= 40",
         "glm: linear, logistic",
         "fewer than 5 people are withheld",
-        "cox never sends sums for single times",
+        "For cox, only totals over the whole period leave",
         "Any subgroup",
         "Any formula",
     ):
@@ -183,7 +183,27 @@ def test_a_private_histogram_is_covered_and_still_under_the_rules(clinic, federa
     assert clinic.audited("question")[-1]["question"] == (
         "histogram of age, with the bins [0, 60, 200], where age >= 40, as a private sum"
     )
-    assert "has not approved" in refusal(private, Cohort(["ward"], COLUMNS))
+    message = refusal(private, Cohort(["ward"], COLUMNS))
+    assert "has not approved" in message
+    assert "federation.propose([cohort], " in message
+
+
+def test_under_a_budget_a_cohort_is_said_to_run_its_private_histograms(clinic, federation, cohort):
+    clinic.rule(budget={"epsilon": 8, "delta": 1e-6})
+    clinic.review("budget", "--start")
+    proposal = federation.propose(cohort, title="A study")
+    page = shown(clinic, proposal.id)
+    for text in (page, clinic.review("approve", proposal.id).err, proposal.notes()["north"]):
+        assert "only the cohort's private histograms will run" in text
+        assert "will refuse it" not in text
+    assert "histogram: the count in each bin leaves. Noise is added first." in page
+    assert "Refused for as long as this site has a budget: describe, glm" in page
+    assert not any(words in page for words in ("glm:", "describe:", "coefficients"))
+    assert len(cohort.histogram("age", EDGES, privacy=fedexec.Privacy(1, 5))) == 2
+    assert "rule budget" in refusal(cohort.describe)
+
+    models = federation.propose(cohort, title="Models", statistics=["glm"])
+    assert "The rule budget will refuse it" in shown(clinic, models.id)
 
 
 def test_the_log_has_each_question_once(clinic, federation, cohort):
@@ -212,6 +232,8 @@ def test_the_log_has_each_question_once(clinic, federation, cohort):
     text = clinic.review("audit", proposal.id).out
     assert [line["question"] in text for line in questions] == [False] + [True] * 5
     assert text.count('from "lab": ok') == 5
+    _, refused, ran, *_ = clinic.review("audit").out.splitlines()
+    assert (refused.split()[2:6], ran.split()[2:6]) == (list("0100"), list("5000"))
     assert "grouped" in calls[-1]["withheld"]
     assert text.count("Withheld: single values and times, which were grouped") == 1
     assert "There is no study" in clinic.try_review("audit", "0" * 12).err

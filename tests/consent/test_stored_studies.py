@@ -13,10 +13,7 @@ from pathlib import Path
 import pytest
 
 from fedexec.cli.main import main
-from fedexec.policy.consent.approvals import Approvals
-from fedexec.policy.consent.review import Review
 from fedexec.policy.consent.study import Decision, Store
-from fedexec.policy.rules import Policy
 from tests.consent.sites import command, listed, refusal, shown
 
 KEPT = Path(__file__).with_name("kept") / "state-v1"
@@ -38,12 +35,6 @@ def review(state, *words, log="audit.jsonl"):
 
 def statuses(state):
     return {study.id: study.status for study in Store(state).studies()}
-
-
-def test_review_finds_a_policy_that_the_worker_was_given_with_a_tilde(state, monkeypatch):
-    monkeypatch.setenv("HOME", str(state.parent))
-    Approvals(str(state), None, None, policy="~/policy.json", audit_log=None)
-    assert Review(str(state), None, None).rules() == Policy(approved=frozenset())
 
 
 def test_version_1_opens_whole(state):

@@ -44,6 +44,9 @@ def test_what_is_built_before_the_approval_runs_after_it(clinic, federation, coh
     assert "federation.propose([cohort, process]" in refusal(one_round, process)
     assert "has not approved" in refusal(features.transform, PATIENTS)
     assert not listed(clinic)
+    (row,) = [row for row in clinic.review("audit").out.splitlines() if "features" in row]
+    assert row.startswith("(none)")
+    assert row.endswith("(the method features, without a study)")
 
     proposal = federation.propose([cohort, process, sums], title="Risk")
     assert listed(clinic) == {proposal.id: "pending"}

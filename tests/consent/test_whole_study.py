@@ -87,7 +87,8 @@ def test_one_proposal_one_approval_at_each_site_a_sweep_and_a_revocation(
         assert calls == [("ok", proposal.id)] * 2 * len(RATES)
 
     assert not west.review("revoke", proposal.id, "--note", "The study has ended.").err
-    with pytest.raises(fedexec.PolicyError, match=r"revoked its approval\. The study has") as error:
+    told = r"refuses this: the site revoked its approval\..* The operator's note: The study has"
+    with pytest.raises(fedexec.PolicyError, match=told) as error:
         process.next(history.state, clients)
     assert error.value.worker == "west"
     assert proposal.status() == {"north": "approved", "south": "approved", "west": "rejected"}

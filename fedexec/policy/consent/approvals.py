@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import json
-import os
 import shlex
 import threading
 from collections.abc import Callable, Sequence
@@ -33,16 +32,11 @@ class Approvals:
         state_dir: str | None,
         limits: Limits,
         count_clients: Callable[[], int],
-        *,
-        policy: str | None,
-        audit_log: str | None,
-        **more: Any,
+        **paths: Any,
     ) -> None:
         self._store = None if state_dir is None else Store(state_dir)
         self._limits, self._count_clients = limits, count_clients
-        paths = {"policy": policy and os.path.expanduser(policy), "audit_log": audit_log}
-        self._paths = {flag: path and os.path.abspath(path) for flag, path in paths.items()}
-        self._paths.update(more)
+        self._paths = paths
         self._lock = threading.Lock()
         # What a study asks for never changes, so a call opens only the files that bear on it.
         self._known: dict[str, Study] = {}
@@ -98,9 +92,9 @@ class Approvals:
             return f"{_to_propose(part)} The site's operator finds it with `fedexec review list`."
         entry.study = study.id
         if study.status != states.PENDING:
-            verdict = " The site rejected it." * (study.status == states.REJECTED)
-            note = note_for_researcher(study)[:1000]
-            return f"It belongs to the study {study.id}.{verdict} {note}".rstrip()
+            note = study.latest.note[:1000] if study.latest else ""
+            told = f" The operator's note: {note}" if note else ""
+            return f"It belongs to the study {study.id}.{told}"
         waits = (
             f"waits for the site's review as {study.id}, which its operator begins with "
             f"`fedexec review show {study.id}`."
@@ -172,18 +166,16 @@ def _kept_of(plan: Analysis, part: Part) -> tuple[Part, dict[str, Any]]:
 
 
 def _to_propose(part: Part) -> str:
-    programs = {None: "process", "features": "cohort, process"}.get(part.statistic, "cohort")
+    statistic = part.statistic or part.private_statistic
+    programs = {None: "process", "features": "cohort, process"}.get(statistic, "cohort")
     return f'Ask for the whole study with `federation.propose([{programs}], title="...").wait()`.'
 
 
 def note_for_researcher(study: Study) -> str:
     """The operator's note, after what the researcher could not tell from the status."""
-    if (latest := study.latest) is None:
-        damaged = study.status == states.DAMAGED
-        return "The record of the site's decision is damaged, so it must decide again." * damaged
-    start = {
-        states.REVOKED: "The site revoked its approval.",
-        states.EXPIRED: f"The site's approval ended on {latest.until}.",
-        states.APPROVED: latest.until and f"Until {latest.until}.",
-    }.get(study.status)
-    return " ".join(filter(None, (start, latest.note)))
+    latest, start = study.latest, ""
+    if study.status in (states.REVOKED, states.EXPIRED, states.DAMAGED):
+        start = f"{study.verdict.capitalize()}."
+    elif latest and latest.until:
+        start = f"Until {latest.until}."
+    return f"{start} {latest.note if latest else ''}".strip()

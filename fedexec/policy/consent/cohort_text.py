@@ -28,16 +28,14 @@ _METHODS = {
 
 def render(description: dict[str, Any], policy: Policy) -> str:
     """Takes what `describe_cohort` gave, and the rules that are in force."""
-    methods, question = description["statistics"], description["question"]
+    asked, question = description["statistics"], description["question"]
+    methods = [name for name in asked if policy.budget is None or name == "histogram"]
     least = policy.min_people or 1
     sections: dict[str, Iterable[str]] = {
         "The question": [question] if question else [],
         "Warnings": _cautions(methods, least, policy),
         "What it reads": _reads(description),
-        "The methods, and what each lets leave": [
-            f"{name}: {_METHODS.get(name, 'sums of what the question names leave.')}"
-            for name in methods
-        ],
+        "The methods, and what each lets leave": _methods(asked, methods, policy),
         "How this site's rules protect people": _safeguards(methods, least, policy),
         "What the researcher can still choose after approval": _choices(methods, question),
     }
@@ -56,6 +54,14 @@ def _reads(description: dict[str, Any]) -> Iterator[str]:
         else:
             yield f"\t{words.column(name)}: {_KINDS[kind]}"
     yield f"Only the rows where {description['where']}" if description["where"] else "All rows."
+
+
+def _methods(asked: list[str], running: list[str], policy: Policy) -> Iterator[str]:
+    for name in running:
+        leaves = _METHODS.get(name, "sums of what the question names leave.")
+        yield f"{name}: {leaves}" + " Noise is added first." * (policy.budget is not None)
+    if refused := [name for name in asked if name not in running]:
+        yield f"Refused for as long as this site has a budget: {', '.join(refused)}."
 
 
 def _cautions(methods: list[str], least: int, policy: Policy) -> Iterator[str]:
@@ -81,7 +87,7 @@ def _safeguards(methods: list[str], least: int, policy: Policy) -> Iterator[str]
     if {"kaplan_meier", "log_rank"} & set(methods):
         yield f"Survival times leave only for groups of at least {least} people."
     if "cox" in methods:
-        yield "cox never sends sums for single times."
+        yield "For cox, only totals over the whole period leave, and not when anyone had the event."
     yield (
         f"The site remembers its answers to this researcher, so that no two differ by fewer than "
         f"{least} people."

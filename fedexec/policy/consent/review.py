@@ -194,7 +194,10 @@ def warnings_if_closed(review: Review, study: Study) -> Iterator[str]:
 
 @dataclasses.dataclass
 class Usage:
-    """`outcomes` counts calls. One that began and has no end in the log is "unfinished"."""
+    """`outcomes` counts calls, and a question once, by its last step.
+
+    What began and has no end in the log is "unfinished".
+    """
 
     first: str
     last: str
@@ -235,6 +238,7 @@ class AuditSummary:
         # A call that a bare fingerprint let in, or another rule refused, names no study.
         self._owners = {(s.coordinator, each): s.id for s in studies for each in s.fingerprints}
         self._begun: dict[str, Usage] = {}
+        self._last_steps: dict[str, tuple[Usage, str]] = {}
         try:
             with open(path, "rb") as log:
                 for text in log:
@@ -244,6 +248,8 @@ class AuditSummary:
                         self._add(line)
         except OSError as error:
             raise ArgumentError(f"Cannot read the audit log {path}: {error.strerror}.") from None
+        for usage, outcome in self._last_steps.values():
+            usage.outcomes[outcome] += 1
         for usage in self._begun.values():
             usage.outcomes["unfinished"] += 1
 
@@ -258,7 +264,10 @@ class AuditSummary:
         elif line["event"] == "call":
             self._begun.pop(line["request"], None)
             usage = self._usage_of(line)
-            usage.outcomes[line["outcome"]] += 1
+            if line["asked"]:
+                self._last_steps[line["asked"]] = usage, line["outcome"]
+            else:
+                usage.outcomes[line["outcome"]] += 1
             usage.bytes_sent += line["bytes_sent"]
             if asked := self.questions.get(line["asked"]):
                 asked.outcome = line["outcome"]

@@ -163,6 +163,16 @@ class Study:
         return EXPIRED if latest.has_expired else latest.status
 
     @property
+    def verdict(self) -> str:
+        """Why one that is not approved does not run."""
+        return {
+            REJECTED: "the site rejected it",
+            REVOKED: "the site revoked its approval",
+            EXPIRED: f"the site's approval ended on {self.latest and self.latest.until}",
+            DAMAGED: "the record of the site's decision is damaged, so it must decide again",
+        }.get(self.status, "the site has not approved it")
+
+    @property
     def refused_statistic(self) -> str | None:
         """The built-in statistic that it asks for, if it is a refused call."""
         first = self.parts[0]
