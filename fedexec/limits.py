@@ -41,7 +41,7 @@ class Limits(Model):
     json_depth: Count = 100
     proposal_bytes: Count = 256 * 2**20
     pending_studies: Count = 32
-    remembered_groups: Count = 200_000
+    remembered_groups: Count = 500_000
     # Zero stands for the protocol's own default.
     idle_seconds: Count = 0
     call_seconds: Count = 24 * 60 * 60

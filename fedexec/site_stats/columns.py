@@ -17,10 +17,8 @@ PARTS = 256
 def _present_values(rows: Rows, request: Request) -> Iterator[np.ndarray]:
     """For each group and value, those that are not missing."""
     products = request.values
-    for number in range(request.groups if request.group else 1):
-        for values in map(
-            (rows.keep(rows.group == number) if request.group else rows).product, products
-        ):
+    for number in range(request.groups):
+        for values in map(rows.keep(rows.group == number).product, products):
             yield values[~np.isnan(values)]
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, Strict, model_validator
@@ -23,17 +22,17 @@ MAX_LEVELS = 1000
 
 # The steps that each of `Cohort`'s methods may ask for.
 STEPS = {
-    "describe": ("sums", "ranks"),
+    "describe": ("rules", "sums", "ranks"),
     "histogram": ("bins",),
     "glm": ("distinct", "sums", "glm"),
     "cox": ("distinct", "sums", "event_times", "risk_sets", "own_cox"),
-    "kaplan_meier": ("event_times", "at_times"),
-    "log_rank": ("event_times", "at_times", "own_log_rank"),
+    "kaplan_meier": ("rules", "event_times", "at_times"),
+    "log_rank": ("rules", "event_times", "at_times", "own_log_rank"),
     "features": ("sums",),
 }
 MODELS, OVER_TIME = ("glm", "cox"), ("cox", "kaplan_meier", "log_rank")
 # The fields that may change from one step of a question to the next.
-_OF_THE_STEP = ("step", "design", "length")
+_OF_THE_STEP = ("step", "design", "length", "clients")
 _Levels = Annotated[list[str], Field(min_length=1, max_length=MAX_LEVELS)]
 _Kind = Annotated[Literal["number", "date", "boolean"] | _Levels, must_be("a type or its levels")]
 # Factors, by their positions. With a level, a factor stands for whether it has that level.
@@ -58,6 +57,7 @@ class Request(Model):
         factors: What is summed up, or what a model's terms are made of.
         terms: A model's, each as the positions of the factors that it multiplies.
         group: A category or a boolean, by whose levels the rows are divided.
+        each_client: Whether they are divided by client instead.
         strata: Another, within whose levels times are compared.
         by_client: Whether times are compared only within each client.
         outcome: A model's response, or a duration.
@@ -65,6 +65,7 @@ class Request(Model):
         held_out: Which side of `holdout` is read, if there is one.
         design: What each of a model's coefficients multiplies.
         length: How many bins, times or slots there are.
+        clients: With `each_client`, how many. If several, parameters begin with one's place.
     """
 
     statistic: str
@@ -75,6 +76,7 @@ class Request(Model):
     factors: list[Factor] = []
     terms: list[list[int]] = []
     group: str | None = None
+    each_client: bool = False
     strata: str | None = None
     by_client: bool = False
     outcome: Expression = None
@@ -86,6 +88,7 @@ class Request(Model):
     held_out: bool = False
     design: list[Product] = []
     length: Count = 1
+    clients: Count = 1
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -101,12 +104,12 @@ class Request(Model):
             self.step in STEPS.get(statistic, ())
             and used <= self.columns.keys()
             and all(name in self.needs and self.levels(["column", name]) for name in dividers)
-            and (self.group is None or statistic in ("describe", "kaplan_meier", "log_rank"))
+            and (self.group is not None) + self.each_client <= ("rules" in STEPS[statistic])
+            and (self.clients == 1 or self.each_client)
             and (not (self.strata or self.by_client) or statistic in ("cox", "log_rank"))
             and (self.event is not None) == (statistic in OVER_TIME)
             and (self.outcome is not None or statistic not in (*MODELS, *OVER_TIME))
             and (not self.by_client or self.step not in ("event_times", "at_times", "risk_sets"))
-            and (self.step != "own_log_rank" or (self.by_client and self.strata is None))
             and (statistic != "histogram" or len(self.factors) == 1)
             and (statistic in ("describe", "features") or {*columns_in(computed)} <= {*self.needs})
             and (self._is_sound_model() if is_model else not self.terms and not self.design)
@@ -143,9 +146,12 @@ class Request(Model):
 
     @property
     def groups(self) -> int:
-        """Each level of `group` is divided again by `strata`."""
-        dividers = [name for name in (self.group, self.strata) if name is not None]
-        return math.prod(self.levels(["column", name]) for name in dividers)
+        return self.clients if self.group is None else self.levels(["column", self.group])
+
+    @property
+    def layers(self) -> int:
+        """How many strata there are."""
+        return 1 if self.strata is None else self.levels(["column", self.strata])
 
     @property
     def values(self) -> list[Product]:

@@ -25,6 +25,7 @@ class Rows:
 
     Attributes:
         group: Its position among the request's `groups`.
+        layer: Likewise, among its strata.
         client: A number that differs between clients, where several are joined.
     """
 
@@ -35,20 +36,21 @@ class Rows:
     event: np.ndarray
     offset: np.ndarray
     group: np.ndarray
+    layer: np.ndarray
     client: np.ndarray
 
     @classmethod
-    def of(cls, columns: dict[str, np.ndarray], people: np.ndarray, request: Request) -> Rows:
+    def of(
+        cls, columns: dict[str, np.ndarray], people: np.ndarray, request: Request, place: int
+    ) -> Rows:
         def value(expression: Expression) -> np.ndarray:
             return value_of(0 if expression is None else expression, columns, len(people))
 
-        group = value(0)
-        for name in (request.group, request.strata):
-            if name is not None:
-                group = group * request.levels(["column", name]) + columns[name]
+        group = value(place if request.group is None else ["column", request.group]).astype(int)
+        layer = value(request.strata and ["column", request.strata]).astype(int)
         factors = [value(factor.value) for factor in request.factors]
         outcome, event, offset = map(value, (request.outcome, request.event, request.offset))
-        return cls(columns, factors, people, outcome, event, offset, group.astype(int), value(0))
+        return cls(columns, factors, people, outcome, event, offset, group, layer, value(0))
 
     @classmethod
     def join(cls, parts: Sequence[Rows]) -> Rows:
@@ -118,7 +120,8 @@ class Selection:
     used: np.ndarray
 
 
-def select(table: pd.DataFrame, request: Request) -> Selection:
+def select(table: pd.DataFrame, request: Request, place: int = 0) -> Selection:
+    """`place` is the client's among the request's `clients`."""
     columns = {name: _floats(table[name], kind) for name, kind in request.columns.items()}
     everyone = table.index.to_numpy(np.uint64)
     in_cohort = meeting(request.where, columns, len(table))
@@ -128,7 +131,9 @@ def select(table: pd.DataFrame, request: Request) -> Selection:
     for name in request.needs:
         used &= ~np.isnan(columns[name])
     chosen = slice(None) if used.all() else used
-    rows = Rows.of({name: v[chosen] for name, v in columns.items()}, everyone[chosen], request)
+    rows = Rows.of(
+        {name: v[chosen] for name, v in columns.items()}, everyone[chosen], request, place
+    )
     if request.event is not None:
         if not np.all((rows.event == 0) | (rows.event == 1)):
             raise DataError(

@@ -19,7 +19,7 @@ from fedexec.site_stats.request import FEATURES_SERVICE, STATISTIC_SERVICE, Requ
 from fedexec.site_stats.rows import Rows, Selection, select
 
 MAX_RESULT = 2**25
-REASONS = ("small_group", "stands_out", "near_answer", "many_terms")
+REASONS = ("small_group", "few_outcomes", "stands_out", "near_answer", "many_terms")
 
 
 class Header(NamedTuple):
@@ -33,7 +33,7 @@ class Header(NamedTuple):
         least: Its `min_people`.
         left_out: The site withheld fewer people than this, for the `REASONS` that follow.
         uncounted: Whether `rows` is withheld, and only repeats `used`.
-        grouped: The square of `least`, if times or quartiles come from groups of people.
+        grouped: Whether times or quartiles come from groups of people.
         concentrated: Whether this Newton step is withheld, since a few people carry its weight.
     """
 
@@ -44,6 +44,7 @@ class Header(NamedTuple):
     least: int = 0
     left_out: int = 0
     small_group: int = 0
+    few_outcomes: int = 0
     stands_out: int = 0
     near_answer: int = 0
     many_terms: int = 0
@@ -52,49 +53,70 @@ class Header(NamedTuple):
     concentrated: int = 0
 
 
-class Step(NamedTuple):
-    """An answer has a `Header`, a result of this `shape`, and two rows of that many `marks`.
+class Marks(NamedTuple):
+    """How an answer ends. Each has a number for each group, and each of its values or bins.
 
-    For each value or bin, these say whether a site withheld it, and bound the people it left out.
+    Attributes:
+        hidden: Whether a site withheld that figure.
+        alone: A bound on the people who were withheld from that value alone.
+        left_out: The same for those who were withheld from all of them.
+        run: Over how many people's values a site's grouping may have moved one, or 0.
     """
+
+    hidden: np.ndarray
+    alone: np.ndarray
+    left_out: np.ndarray
+    run: np.ndarray
+
+    @classmethod
+    def blank(cls, shape: tuple[int, ...]) -> Marks:
+        return cls(*np.zeros((len(cls._fields), *shape)))
+
+
+class Step(NamedTuple):
+    """An answer has a `Header`, a result of this `shape`, and `Marks` of the shape `marks`."""
 
     function: Callable[[Rows, Request, np.ndarray], np.ndarray]
     parameters: int
     shape: tuple[int, ...]
-    marks: int = 0
+    marks: tuple[int, int] = (0, 0)
 
     @property
     def size(self) -> int:
-        return len(Header._fields) + math.prod(self.shape) + 2 * self.marks
+        marks = len(Marks._fields) * math.prod(self.marks)
+        return len(Header._fields) + math.prod(self.shape) + marks
 
     def run(self, rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
         with np.errstate(all="ignore"):  # A Newton step may overshoot, and is then taken back.
             return self.function(rows, request, parameters).reshape(self.shape)
 
-    def pack(self, header: Header, result: np.ndarray, marks: np.ndarray | None) -> np.ndarray:
-        marks = np.zeros((2, self.marks)) if marks is None else marks
-        return np.concatenate([header, result.ravel(), marks.ravel()], dtype=float)
+    def pack(self, header: Header, result: np.ndarray, marks: Marks | None = None) -> np.ndarray:
+        ending = np.ravel(marks or Marks.blank(self.marks))
+        return np.concatenate([header, result.ravel(), ending], dtype=float)
 
-    def unpack(self, total: np.ndarray) -> tuple[Header, np.ndarray, np.ndarray]:
-        header, result, marks = np.split(total, [len(Header._fields), self.size - 2 * self.marks])
-        return Header(*map(int, header)), result.reshape(self.shape), marks.reshape(2, self.marks)
+    def unpack(self, total: np.ndarray) -> tuple[Header, np.ndarray, Marks]:
+        ends = np.cumsum([len(Header._fields), math.prod(self.shape)])
+        header, result, marks = np.split(total, ends)
+        marks = marks.reshape(len(Marks._fields), *self.marks)
+        return Header(*map(int, header)), result.reshape(self.shape), Marks(*marks)
 
 
 def step_of(request: Request) -> Step:
     """Raises `ArgumentError` if its result would be too large."""
-    groups, terms, length = request.groups, len(request.values), request.length
-    shown = groups if request.group else 1  # A model is centred over all its strata.
+    groups, layers, length = request.groups, request.layers, request.length
+    terms = len(request.values)
     moments = 2 + terms + terms * (terms + 1) // 2
     targets, table = (groups, terms, columns.TARGETS), (distinct.HASHES, length, distinct.FIELDS)
     step = {
-        "sums": Step(columns.sums, shown * terms, (shown, terms, 3), terms),
+        "rules": Step(lambda *_: np.empty(0), 0, (0,)),
+        "sums": Step(columns.sums, groups * terms, (groups, terms, 3), (groups, terms)),
         "ranks": Step(columns.ranks, 2 * math.prod(targets), (*targets, columns.PARTS + 1)),
-        "bins": Step(columns.bins, length + 1, (length,), length),
+        "bins": Step(columns.bins, length + 1, (length,), (1, length)),
         "distinct": Step(distinct.levels, 0, (sum(f.category for f in request.factors), *table)),
         "event_times": Step(distinct.event_times, 0, (1, *table)),
         "glm": Step(glm.newton_sums, 1 + 2 * terms, (1 + terms + terms**2,)),
-        "at_times": Step(survival.counts, length, (groups, length, 2)),
-        "risk_sets": Step(survival.risk_sets, 2 * terms + length, (groups, length, 2, moments)),
+        "at_times": Step(survival.counts, length, (layers, groups, length, 2), (groups, 1)),
+        "risk_sets": Step(survival.risk_sets, 2 * terms + length, (layers, length, 2, moments)),
         "own_cox": Step(survival.own_cox, 2 * terms, (1 + terms + 2 * terms**2,)),
         "own_log_rank": Step(survival.own_log_rank, 0, (1 + groups, groups)),
     }[request.step]
@@ -114,7 +136,7 @@ def _summary(selection: Selection, request: Request, parameters: np.ndarray) -> 
     if reads.current_observer().answers is not None:
         return np.zeros(step.size)  # The guard answers for all the clients, from whom it lets in.
     header = Header(selection.in_cohort.sum(), len(rows), len(pd.unique(rows.people)) < len(rows))
-    return step.pack(header, step.run(rows, request, parameters), None)
+    return step.pack(header, step.run(rows, request, parameters))
 
 
 class Answer(list):
@@ -142,7 +164,8 @@ def services(site: Site) -> SiteServices:
         request, client_id = Request.from_json(text), name.decode(errors="replace")
         wanted = {c: "category" if isinstance(k, list) else k for c, k in request.columns.items()}
         try:
-            selection = select(site.table(client_id, wanted), request)
+            place, parameters = _place_in(parameters, request)
+            selection = select(site.table(client_id, wanted), request, place)
             if service == FEATURES_SERVICE:
                 arrays = _examples(selection, request, parameters)
             else:
@@ -156,6 +179,15 @@ def services(site: Site) -> SiteServices:
         STATISTIC_SERVICE: lambda *arguments: serve(STATISTIC_SERVICE, *arguments),
         FEATURES_SERVICE: lambda *arguments: serve(FEATURES_SERVICE, *arguments),
     }
+
+
+def _place_in(parameters: np.ndarray, request: Request) -> tuple[int, np.ndarray]:
+    """The client's place among the request's, and the step's own parameters."""
+    if request.clients == 1:
+        return 0, parameters
+    if not len(parameters) or not 0 <= parameters[0] < request.clients:
+        raise ArgumentError("A client's parameters must begin with its place among the clients.")
+    return int(parameters[0]), parameters[1:]
 
 
 def standardised(values: np.ndarray, centres: np.ndarray, scales: np.ndarray) -> np.ndarray:

@@ -6,6 +6,7 @@ in the event.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -26,23 +27,27 @@ def _cell_numbers(rows: Rows, groups: np.ndarray | int, times: np.ndarray) -> np
 
 
 def counts(rows: Rows, request: Request, times: np.ndarray) -> np.ndarray:
-    cells = _cell_numbers(rows, rows.group, times)
-    found = np.bincount(cells + 1, minlength=1 + request.groups * len(times) * 2)[1:]
-    return found.reshape(request.groups, len(times), 2)
+    """By stratum, group, time and (censored, event)."""
+    shape = request.layers, request.groups, len(times), 2
+    cells = _cell_numbers(rows, rows.layer * request.groups + rows.group, times)
+    return np.bincount(cells + 1, minlength=1 + math.prod(shape))[1:].reshape(shape)
 
 
-def log_rank_sums(cells: np.ndarray) -> np.ndarray:
-    """From one stratum's `counts`: each group's surplus of events, and then their covariance."""
-    exposed, events = at_risk(cells.transpose(1, 2, 0)).T, cells[..., 1]
-    everyone, all_events = exposed.sum(0), events.sum(0)
-    shares = exposed / np.maximum(everyone, 1)
-    weighted = shares * all_events * (everyone - all_events) / np.maximum(everyone - 1, 1)
-    covariance = np.diag(weighted.sum(1)) - weighted @ shares.T
-    return np.vstack([(events - shares * all_events).sum(1), covariance])
+def log_rank_sums(counted: np.ndarray) -> np.ndarray:
+    """From `counts`: each group's surplus of events, and then their covariance."""
+    total = np.zeros((1 + counted.shape[1], counted.shape[1]))
+    for cells in counted:
+        exposed, events = at_risk(cells.transpose(1, 2, 0)).T, cells[..., 1]
+        everyone, all_events = exposed.sum(0), events.sum(0)
+        shares = exposed / np.maximum(everyone, 1)
+        weighted = shares * all_events * (everyone - all_events) / np.maximum(everyone - 1, 1)
+        total[0] += (events - shares * all_events).sum(1)
+        total[1:] += np.diag(weighted.sum(1)) - weighted @ shares.T
+    return total
 
 
 def own_log_rank(rows: Rows, request: Request, _: np.ndarray) -> np.ndarray:
-    """With each client as a stratum."""
+    """From strata that are all here."""
     total = np.zeros((1 + request.groups, request.groups))
     for stratum, times in _strata(rows, rows.client):
         total += log_rank_sums(counts(stratum, request, times))
@@ -60,7 +65,7 @@ def risk_sets(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarra
     """For each cell: its count, and sums of risk, risk * x and the upper half of risk * x x'."""
     terms = len(request.design)
     centres, coefficients, times = np.split(parameters, [terms, 2 * terms])
-    cells, size = _cell_numbers(rows, rows.group, times) + 1, 1 + request.groups * len(times) * 2
+    cells, size = _cell_numbers(rows, rows.layer, times) + 1, 1 + request.layers * len(times) * 2
     x = rows.matrix(request.design) - centres[:, None]
     risks = np.exp(coefficients @ x)
     weighted = x * risks
@@ -103,7 +108,7 @@ def own_cox(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
     """The likelihood, its gradient and the information's halves, from strata that are all here."""
     centres, coefficients = np.split(parameters, 2)
     total = np.zeros(1 + len(centres) + 2 * len(centres) ** 2)
-    for stratum, times in _strata(rows, rows.client * request.groups + rows.group):
+    for stratum, times in _strata(rows, rows.client * request.layers + rows.layer):
         cells = _cell_numbers(stratum, 0, times)
         x = stratum.keep(cells >= 0).matrix(request.design) - centres[:, None]
         total += _cox_sums(x, cells[cells >= 0], len(times), coefficients)

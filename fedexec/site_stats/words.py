@@ -80,6 +80,8 @@ def _clauses(request: Request, edges: Sequence[float] | None) -> Iterator[str]:
         yield f"the event {expression(request.event, kinds)}"
     if request.group is not None:
         yield f"by {column(request.group)}"
+    if request.each_client:
+        yield "by client"
     if request.strata is not None:
         yield f"within each level of {column(request.strata)}"
     if request.by_client:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from fedexec.privacy.settings import Privacy
 from fedexec.site_stats.columns import TARGETS, cuts
 from fedexec.site_stats.expressions import Expression
 from fedexec.site_stats.request import Factor
+from fedexec.site_stats.service import Marks
 from fedexec.stats.columns import Kind
 from fedexec.stats.notes import cells_withheld, noted, people_withheld, why_withheld
 from fedexec.stats.query import Query
@@ -21,21 +23,18 @@ from fedexec.stats.query import Query
 _FIELDS = ["count", "missing", "mean", "std", "25%", "50%", "75%", "withheld"]
 _QUARTILES = np.array([0.25, 0.5, 0.75])
 _ROUNDS = 5
-# With fewer runs of people than this, the quartiles would be little but the runs' means.
-_RUNS_FOR_QUARTILES = 4
+# With fewer runs than this for each site, the quartiles would be little but the runs' means.
+_RUNS_FOR_QUARTILES = 3
 
 
 def describe(query: Query, by: str | None) -> pd.DataFrame:
     group = None if by == "client" else by
-    labels = [None] if group is None else query.levels(group, "by")
     kinds = {name: kind for name, kind in query.kinds.items() if name != group}
     factors = [
         Factor(value=["column", name], category=kind not in ("number", "date"))
         for name, kind in kinds.items()
     ]
-    parts = [query := query.needing(group=group, factors=factors)]
-    if by == "client":
-        labels, parts = list(query.clients), query.for_each_client()
+    labels, parts = query.divided(by, factors=factors)
     groups = [each for part in parts for each in _groups(part, kinds)]
     header, tables = query.together(parts), [each.table for each in groups]
     hidden = [
@@ -88,8 +87,8 @@ def _groups(query: Query, kinds: Mapping[str, Kind]) -> Iterator[_Group]:
     count, mean, squares = query.moments(means)
     everyone, ones = count[:, :1], np.rint(means * count)[:, places]
     count, mean, squares = count[:, places], mean[:, places], squares[:, places]
-    header, (is_hidden, left_out) = query.header, query.marks[:, places]
-    is_hidden = (is_hidden > 0) & ~category
+    marks = Marks(*(each[:, places] for each in query.marks))
+    is_hidden = (marks.hidden > 0) & ~category
     std = np.sqrt(squares / np.where(count > 1, count - 1, np.nan))
     # A quartile lies between the two values of these ranks, which count from 0.
     place = (count[..., None] - 1) * _QUARTILES
@@ -98,17 +97,17 @@ def _groups(query: Query, kinds: Mapping[str, Kind]) -> Iterator[_Group]:
     ends[:, boolean] = (ranks >= (count - ones)[..., None])[:, boolean]
     if count[:, number].any():
         ends[:, number] = _ranked(query, ranks[:, number], mean[:, number], std[:, number])
-    fewest = _RUNS_FOR_QUARTILES * header.least / header.guarded if header.grouped else 1
+    fewest = np.maximum(_RUNS_FOR_QUARTILES * marks.run, 1)
     ends[(count < np.where(number, fewest, 1)) | is_hidden] = np.nan
     quartiles = ends[..., :3] + (ends[..., 3:] - ends[..., :3]) * (place % 1)
-    mean[:, category | is_hidden] = std[:, category | level | is_hidden] = np.nan
-    withheld = np.broadcast_to(header.left_out + left_out.astype(int), count.shape)
+    mean[category | is_hidden] = std[category | level | is_hidden] = np.nan
+    withheld = (marks.left_out + marks.alone).astype(int)
     shown, missing = np.where(level, ones, count), everyone - count
     shown = _counts(shown, (level & is_hidden) | ((shown == 0) & (withheld > 0)))
-    missing = _counts(missing, (left_out > 0) | ((everyone == 0) & (withheld > 0)))
+    missing = _counts(missing, (marks.alone > 0) | ((everyone == 0) & (withheld > 0)))
     fields = [shown, missing, mean, std, *quartiles.transpose(2, 0, 1), withheld]
-    for own, *columns in zip(ones, *fields):
-        hidden = {name: told for name, told, hides in zip(names, own, is_hidden) if hides}
+    for own, hides, *columns in zip(ones, is_hidden, *fields):
+        hidden = dict(itertools.compress(zip(names, own), hides))
         yield _Group(pd.DataFrame(dict(zip(_FIELDS, columns)), index=names), hidden)
 
 
@@ -146,7 +145,7 @@ def histogram(
         counts = query.ask_privately(privacy, "bins", edges, length=length)
         return pd.Series(counts, index, name="count")
     counts = query.ask("bins", edges, length=length)
-    hidden = query.marks[0] > 0
+    hidden = query.marks.hidden[0] > 0
     notes = cells_withheld(zip(index[hidden], counts[hidden])) + people_withheld(query.header)
     unknown = hidden | ((counts == 0) & (query.header.left_out > 0))
     return noted(pd.Series(_counts(counts, unknown), index, name="count"), notes)

@@ -50,7 +50,7 @@ class Fit:
         )
         self.llf, self.nobs = float(likelihood), header.used
         self._title, self._ratio = title, ratio
-        self._left_out = f"{'at least ' * bool(header.uncounted)}{header.rows - header.used}"
+        self._left_out = "an unknown number" if header.uncounted else header.rows - header.used
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """The lower ends in column 0, and the upper ones in column 1."""

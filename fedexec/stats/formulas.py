@@ -40,6 +40,7 @@ class Formula:
         offset: The sum of its offsets.
         factors: What its right side is made of.
         terms: Each as the positions of its factors.
+        notes: Once there is a design: what a reader must know of its levels.
     """
 
     def __init__(self, text: Any, kinds: Mapping[str, Kind]) -> None:
@@ -68,6 +69,7 @@ class Formula:
             Factor(value=factor.tree, category=factor.is_categorical)
             for factor in self._factors.values()
         ]
+        self.notes: list[str] = []
         self._places = {code: place for place, code in enumerate(self._factors)}
         self.terms = [[self._places[code] for code in term] for term in self._terms]
 
@@ -112,6 +114,11 @@ class Formula:
             if len(values) > MAX_LEVELS:
                 raise DataError(f"{code} has over {MAX_LEVELS} levels. Use it as a number.")
             levels[code] = {_level(factor.kind, value): value for value in values.tolist()}
+        if levels and query.header.small_group:
+            left = "; ".join(
+                f"{code} has {', '.join(map(str, own))}" for code, own in levels.items()
+            )
+            self.notes = [f"A level may have gone with them, even the reference. Here {left}."]
         return levels
 
     def _made_up(self, code: str, levels: dict[Any, float] | None) -> Any:

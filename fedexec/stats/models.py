@@ -11,9 +11,11 @@ from fedexec.errors import ArgumentError, ComputationError, DataError
 from fedexec.policy.rules import refusal
 from fedexec.site_stats.expressions import Expression
 from fedexec.site_stats.request import FAMILIES
+from fedexec.site_stats.service import Header
 from fedexec.site_stats.survival import at_risk, efron
 from fedexec.stats.fit import Fit
 from fedexec.stats.formulas import INTERCEPT, Formula
+from fedexec.stats.notes import people_withheld
 from fedexec.stats.query import Query
 
 _RATIOS = {"binomial": "odds ratio", "poisson": "rate ratio"}
@@ -21,8 +23,7 @@ NO_EVENTS = "The cohort has no events."
 MAX_STEPS = 60
 _MOST_WITHHELD = 15
 _BY_SITE = (
-    "A site with min_people shares no times, so it has a baseline hazard of its own. So has each "
-    "client of any other site."
+    "Each site has a baseline hazard of its own, since one for all would need people's times."
 )
 # The square of the step that is left, in standard errors.
 _SETTLED = 1e-14
@@ -56,7 +57,7 @@ def fit_glm(query: Query, text: Any, family: Any) -> Fit:
     rows = query.header.used
     if rows <= size:
         raise DataError(f"{size} terms need more than the cohort's {rows} complete rows.")
-    refuse_collinear(guess.information, np.diag(guess.information), names)
+    refuse_collinear(guess.information, np.diag(guess.information), names, query.header)
     start = guess.step()
     point, scale = at(start), 1.0
     if family == "gaussian":  # The start is the answer, and one step takes out its rounding.
@@ -65,14 +66,21 @@ def fit_glm(query: Query, text: Any, family: Any) -> Fit:
         likelihood = -rows / 2 * (np.log(2 * np.pi * squares / rows) + 1)
         scale = squares / (rows - size)
     else:
-        found, point = _maximise(at, start, point, guess.information, names)
+        found, point = _maximise(at, start, point, guess.information, names, query.header)
         likelihood = point.likelihood
     uncentre = np.eye(size)
     uncentre[0] -= centres
     covariance = scale * uncentre @ _inverse(point.information) @ uncentre.T
     title = f"{family.capitalize()} model {text}"
     return Fit(
-        title, names, uncentre @ found, covariance, likelihood, query.header, _RATIOS.get(family)
+        title,
+        names,
+        uncentre @ found,
+        covariance,
+        likelihood,
+        query.header,
+        _RATIOS.get(family),
+        formula.notes,
     )
 
 
@@ -123,11 +131,11 @@ def fit_cox(
     if not second.any():
         raise DataError(NO_EVENTS)
     first = _Point(likelihood, gradient, second - outer)
-    refuse_collinear(first.information, np.diag(second), names)
-    found, point = _maximise(at, np.zeros(size), first, first.information, names)
-    layers, notes = [strata] if strata else [], []
+    refuse_collinear(first.information, np.diag(second), names, query.header)
+    found, point = _maximise(at, np.zeros(size), first, first.information, names, query.header)
+    layers, notes = [strata] if strata else [], formula.notes
     if within_sites and not by_client:
-        layers, notes = [*layers, "site"], [_BY_SITE]
+        layers, notes = [*layers, "site"], [*notes, _BY_SITE]
     title = f"Cox model {text}" + (f", stratified by {' and '.join(layers)}" if layers else "")
     covariance = _inverse(point.information)
     return Fit(
@@ -161,7 +169,9 @@ def _inverse(matrix: np.ndarray) -> np.ndarray:
     return np.linalg.pinv(matrix / scales, 1e-15, hermitian=True) / scales
 
 
-def refuse_collinear(information: np.ndarray, sizes: np.ndarray, names: Sequence[str]) -> None:
+def refuse_collinear(
+    information: np.ndarray, sizes: np.ndarray, names: Sequence[str], header: Header
+) -> None:
     """`sizes` is each term's own second moment, against which rounding is judged."""
     if not np.isfinite(information).all():
         raise ComputationError("The model's terms are too large to square. Rescale them.")
@@ -175,7 +185,7 @@ def refuse_collinear(information: np.ndarray, sizes: np.ndarray, names: Sequence
             cause = f"follows from {', '.join(others)}" if others else "does not vary"
             raise ComputationError(
                 f"The terms are collinear: in the cohort's complete rows, {name} {cause}. Leave "
-                "it out."
+                f"it out.{_perhaps_withheld(header)}"
             )
         left -= np.outer(left[index], left[index]) / left[index, index]
 
@@ -186,6 +196,7 @@ def _maximise(
     point: _Point,
     usual: np.ndarray,
     names: Sequence[str],
+    header: Header,
 ) -> tuple[np.ndarray, _Point]:
     """`point` is `at(start)`, and `usual` the information where no row is certain."""
     best, step = start, point.step() if _is_usable(point) else None
@@ -200,7 +211,7 @@ def _maximise(
             raise ComputationError(
                 "The model has no finite answer, because of separation: some outcomes are "
                 f"predicted perfectly, and {', '.join(moving)} would grow without end. Leave the "
-                "term out, or merge its levels."
+                f"term out, or merge its levels.{_perhaps_withheld(header)}"
             )
         if point.step() @ point.gradient <= _SETTLED:
             return best + step, point
@@ -216,12 +227,17 @@ def _maximise(
         raise refusal(
             "min_people",
             "the model's weight comes to rest on a few people, as when a term has outliers or "
-            "predicts the outcome almost perfectly. Leave that term out, or take its logarithm",
+            "predicts the outcome almost perfectly. Leave that term out, take its logarithm, "
+            "or leave out a very small site",
         )
     raise ComputationError(
         f"The model did not converge in {MAX_STEPS} steps. Look for outliers and nearly collinear "
         "terms, or use fewer terms."
     )
+
+
+def _perhaps_withheld(header: Header) -> str:
+    return "".join(f" {note} That may be the cause." for note in people_withheld(header))
 
 
 def _is_usable(point: _Point) -> bool:

@@ -6,6 +6,7 @@ import html
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import pandas as pd
 
 from fedexec.display import printable
@@ -13,6 +14,7 @@ from fedexec.site_stats.service import REASONS, Header
 
 _WHY = {
     "small_group": "a group had too few people",
+    "few_outcomes": "only a few in a group had the outcome or lacked it, which biases the result",
     "stands_out": "a few people stood out from the rest",
     "near_answer": "two figures would otherwise differ by only a few people",
     "many_terms": "the model has too many terms for a site's people",
@@ -61,6 +63,17 @@ def noted(table: T, notes: Sequence[str]) -> T:
     return table
 
 
+class _Plot(pd.plotting.PlotAccessor):
+    """pandas draws a withheld count as it draws 0."""
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        from fedexec.stats.plots import write_notes  # matplotlib is in an extra.
+
+        drawn = super().__call__(*arguments, **options)
+        write_notes(np.ravel(drawn)[-1], self._parent)
+        return drawn
+
+
 class NotedFrame(pd.DataFrame):
     """Shows `attrs["notes"]` below itself, as does what is rounded, sliced or turned from it."""
 
@@ -71,6 +84,10 @@ class NotedFrame(pd.DataFrame):
     @property
     def _constructor_sliced(self) -> Any:
         return NotedSeries if self.attrs.get("notes") else pd.Series
+
+    @property
+    def plot(self) -> Any:
+        return _Plot(self)
 
     def __repr__(self) -> str:
         return super().__repr__() + as_text(self.attrs.get("notes", ()))
@@ -89,6 +106,10 @@ class NotedSeries(pd.Series):
     @property
     def _constructor_expanddim(self) -> Any:
         return NotedFrame
+
+    @property
+    def plot(self) -> Any:
+        return _Plot(self)
 
     def __repr__(self) -> str:
         return super().__repr__() + as_text(self.attrs.get("notes", ()))

@@ -70,10 +70,14 @@ def plot_intervals(
 
 def _finished(axes: Axes, drawn: pd.DataFrame | pd.Series) -> Axes:
     axes.spines[["top", "right"]].set_visible(False)
+    write_notes(axes, drawn)
+    return axes
+
+
+def write_notes(axes: Axes, drawn: pd.DataFrame | pd.Series) -> None:
     if notes := drawn.attrs.get("notes"):
         text = textwrap.fill(_as_text(" ".join(notes)), 75)
         axes.annotate(text, (0.5, 0), (0, -6), xycoords=axes.xaxis.label, **_BELOW)
-    return axes
 
 
 def _as_text(name: object) -> str:

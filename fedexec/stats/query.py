@@ -18,7 +18,7 @@ from fedexec.privacy.person_graph import for_each_person
 from fedexec.site_stats import distinct
 from fedexec.site_stats.expressions import Expression, columns_in
 from fedexec.site_stats.request import STATISTIC_SERVICE, Request
-from fedexec.site_stats.service import Header, step_of
+from fedexec.site_stats.service import Header, Marks, step_of
 from fedexec.stats.columns import Kind, kind_of, warn
 from fedexec.stats.notes import why_withheld
 
@@ -33,7 +33,7 @@ class Query:
         needs: The columns without whose value a row is left out.
         fixed: The fields that all of its requests have.
         header: Of the latest step, once one has run.
-        marks: Likewise. For each value or bin: whether a site withheld it, and how many people.
+        marks: Likewise.
     """
 
     statistic: str
@@ -44,7 +44,7 @@ class Query:
     fixed: dict[str, Any] = dataclasses.field(default_factory=dict)
     may_be_empty: bool = False
     header: Header = Header()
-    marks: np.ndarray = dataclasses.field(default_factory=lambda: np.empty((2, 0)))
+    marks: Marks = Marks.blank((0, 0))
     _has_run: bool = False
 
     def needing(self, *expressions: Expression, **fixed: Any) -> Query:
@@ -74,11 +74,7 @@ class Query:
 
     def ask(self, step: str, parameters: Any = (), **fields: Any) -> np.ndarray:
         """One round trip. Returns the sum over the clients."""
-        request = self.request(step, **fields)
-        asked = step_of(request)
-        computation = _computation(request.to_json(), asked.size)
-        total = computation(list(self.clients), np.ravel(np.asarray(parameters, float)))
-        header, result, self.marks = asked.unpack(total)
+        header, result, self.marks = self._send(self.request(step, **fields), parameters)
         if header.repeats and not self._has_run and self.statistic != "features":
             warn(
                 f"Some people have several rows in this cohort, and {self.statistic} takes each "
@@ -93,6 +89,12 @@ class Query:
         if not self.may_be_empty:
             self.require_rows(header)
         return result
+
+    def _send(self, request: Request, parameters: Any) -> tuple[Header, np.ndarray, Marks]:
+        step, numbers = step_of(request), np.ravel(np.asarray(parameters, float))
+        computation = _computation(request.to_json(), step.size, each=request.clients > 1)
+        own = [np.append(place, numbers) for place in range(request.clients)]
+        return step.unpack(computation(list(self.clients), own if request.clients > 1 else numbers))
 
     def ask_privately(
         self, privacy: settings.Privacy, step: str, parameters: np.ndarray, **fields: Any
@@ -143,11 +145,22 @@ class Query:
             entries = int(tables[:, 0, :, 0].sum(1).max())
             slots = max(2 * slots, 2 ** (entries // 2).bit_length())
 
-    def for_each_client(self) -> list[Query]:
-        return [
-            dataclasses.replace(self, clients=[client], may_be_empty=True, _has_run=False)
-            for client in self.clients
-        ]
+    def divided(
+        self, by: str | None, *needed: Expression, **fixed: Any
+    ) -> tuple[list, list[Query]]:
+        """The groups of `by`, and the queries whose answers have them in that order."""
+        if by != "client":
+            labels: list = [None] if by is None else self.levels(by, "by")
+            parts = [self.needing(*needed, group=by, **fixed)]
+        else:
+            labels, query = list(self.clients), self.needing(*needed, each_client=True, **fixed)
+            # One answer for all grows with their square, but a site that withholds has to see
+            # them side by side, or their total would give away what it hides.
+            if query._send(query.request("rules"), ())[0].guarded:
+                parts = [dataclasses.replace(query, fixed={**query.fixed, "clients": len(labels)})]
+            else:
+                parts = [dataclasses.replace(query, clients=[client]) for client in labels]
+        return labels, [dataclasses.replace(part, may_be_empty=True) for part in parts]
 
     def together(self, parts: Sequence[Query]) -> Header:
         """The header of all the parts, of which one at least must have rows."""
@@ -158,9 +171,9 @@ class Query:
 
 @functools.lru_cache(maxsize=64)
 def _computation(
-    request: str, size: int, privacy: settings.Privacy | None = None
+    request: str, size: int, privacy: settings.Privacy | None = None, *, each: bool = False
 ) -> tff.Computation:
-    """The request is a constant, so that a site can read it, and a fingerprint covers it."""
+    """The request is a constant, so that a site can read it. `each` client may have own numbers."""
     vector = tff.TensorType(np.float64, [None])
 
     @tff.tensorflow.computation(np.str_, vector)
@@ -169,10 +182,11 @@ def _computation(
         return tf.ensure_shape(summary, [size])
 
     @tff.federated_computation(
-        tff.FederatedType(np.str_, tff.CLIENTS), tff.FederatedType(vector, tff.SERVER)
+        tff.FederatedType(np.str_, tff.CLIENTS),
+        tff.FederatedType(vector, tff.CLIENTS if each else tff.SERVER),
     )
     def statistic(client_ids: Any, parameters: Any) -> Any:
-        shared = tff.federated_broadcast(parameters)
+        shared = parameters if each else tff.federated_broadcast(parameters)
         if privacy is None:
             return tff.federated_sum(tff.federated_map(summarise, (client_ids, shared)))
         marked = tff.tensorflow.computation(

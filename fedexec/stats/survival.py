@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,7 +15,6 @@ from fedexec.site_stats.expressions import Expression
 from fedexec.site_stats.service import Header
 from fedexec.site_stats.survival import at_risk, log_rank_sums
 from fedexec.stats.description import rising
-from fedexec.stats.models import NO_EVENTS
 from fedexec.stats.notes import NotedFrame, as_text, people_withheld
 from fedexec.stats.query import Query
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 
 _GROUPED = "The sites grouped people's times, so that none shows, and {}."
+_WITHIN_SITES = "People are compared only within each site, since one has a group with few events."
 
 
 class _Test(NamedTuple):
@@ -57,13 +58,17 @@ def kaplan_meier(
 ) -> SurvivalCurves:
     example = "times, as in [30, 90, 365]"
     asked = np.empty(0) if times is None else rising(times, "times", example, least=1)
-    labels, parts = _divided(query, duration, event, by)
+    labels, parts = query.divided(by, duration, event, outcome=duration, event=event)
     tables = []
     for part in parts:
         # With 0, everybody is at risk at some time.
         grid = np.union1d(part.distinct("event_times")[0], [0, *asked])
-        counts = part.ask("at_times", grid, length=len(grid))
-        tables += [_curve(grid, cells, part.header.grouped) for cells in counts]
+        (counts,) = part.ask("at_times", grid, length=len(grid))
+        # A site may put half a run of events on the wrong side of a time. Several sites' errors
+        # partly cancel.
+        runs, usual = part.marks.run[:, 0], part.header.least / max(part.header.guarded, 1)
+        misplaced = (runs + usual * (runs > 0)) / 4
+        tables += [_curve(grid, *each) for each in zip(counts, misplaced)]
     header = parts[0].together(parts)
     curves = {
         label: curve[curve["events"] > 0] if times is None else _read(curve, asked, times)
@@ -72,12 +77,15 @@ def kaplan_meier(
     }
     found = SurvivalCurves(curves[None] if by is None else pd.concat(curves, names=[by]))
     what = "the curves and their counts are approximate. The intervals allow for that"
-    if notes := _notes(header, what):
+    lost = ", ".join(str(label) for label in labels if label not in curves)
+    if notes := _notes(header, what) + [f"Nobody is left for {lost}."] * bool(
+        lost and header.left_out
+    ):
         found.attrs["notes"] = notes
     return found
 
 
-def _curve(times: np.ndarray, cells: np.ndarray, grouping: int) -> pd.DataFrame:
+def _curve(times: np.ndarray, cells: np.ndarray, misplaced: float) -> pd.DataFrame:
     """The interval is Greenwood's, on the scale of log(-log), so it stays within 0 and 1."""
     exposed, events = at_risk(cells), cells[:, 1]
     with np.errstate(all="ignore"):
@@ -89,8 +97,7 @@ def _curve(times: np.ndarray, cells: np.ndarray, grouping: int) -> pd.DataFrame:
         lower, upper = (
             np.where(survival % 1 > 0, survival**p, survival) for p in (power, 1 / power)
         )
-    # Each site may have put half a run of events on the wrong side of a time.
-    leeway = np.exp(np.sqrt(grouping) / 2 / np.maximum(exposed, 1))
+    leeway = np.exp(misplaced / np.maximum(exposed, 1))
     table = {"at_risk": exposed.astype(int), "events": events.astype(int), "survival": survival}
     table |= {"lower": lower / leeway, "upper": np.minimum(upper * leeway, 1)}
     return pd.DataFrame(table, pd.Index(times, name="time"))
@@ -108,39 +115,33 @@ def log_rank(
 ) -> LogRank:
     if by is None or by == strata:
         raise ArgumentError('by must be a category, a boolean or "client", and not the strata.')
+    fixed = {"outcome": duration, "event": event, "by_client": strata == "client"}
+    if strata not in (None, "client"):
+        query.levels(fixed.setdefault("strata", strata), "strata")
+    _, parts = query.divided(by, duration, event, **fixed)
+    first, notes = parts[0], []
     if strata == "client":
-        _, parts = _divided(query, duration, event, by, by_client=True)
-        sums = parts[0].ask("own_log_rank")
+        sums = first.ask("own_log_rank")
     else:
-        layers = 1 if strata is None else len(query.levels(strata, "strata"))
-        labels, parts = _divided(query, duration, event, by, strata=strata)
-        times = np.unique(np.concatenate([part.distinct("event_times")[0] for part in parts]))
-        if not len(times):
-            parts[0].together(parts)
-            raise DataError(NO_EVENTS)
-        cells = np.concatenate([part.ask("at_times", times, length=len(times)) for part in parts])
-        by_stratum = cells.reshape(len(labels), layers, len(times), 2).swapaxes(0, 1)
-        sums = np.sum(list(map(log_rank_sums, by_stratum)), axis=0)
-    header, surplus, covariance = parts[0].together(parts), sums[0], sums[1:]
+        times = np.unique(np.concatenate([[0], *(p.distinct("event_times")[0] for p in parts)]))
+        counts = [part.ask("at_times", times, length=len(times)) for part in parts]
+        sums = log_rank_sums(np.concatenate(counts, axis=1))
+        # Groups that are withheld for their outcomes would make a difference where there is none.
+        if first.header.few_outcomes and by != "client":
+            within = dataclasses.replace(first, _has_run=False)
+            if (own := within.ask("own_log_rank"))[1:].any():
+                parts, sums, notes = [within], own, [_WITHIN_SITES]
+    header, surplus, covariance = first.together(parts), sums[0], sums[1:]
     # Strata can leave sets of groups that never meet, each of which takes a degree away.
     inverse, degrees = linalg.pinvh(covariance, atol=1e-12, rtol=1e-10, return_rank=True)
     if not degrees:
-        said = f"log_rank needs two levels of {by} with people at risk of an event."
+        said = f"log_rank needs events, and two levels of {by} with people at risk of them."
         raise DataError(" ".join([said, *people_withheld(header)]))
     statistic = float(surplus @ inverse @ surplus)
     result = LogRank(statistic, float(stats.chi2.sf(statistic, degrees)))
-    result.notes = _notes(header, 'the test is approximate. With strata="client" it is exact')
+    what = 'the test is approximate. With strata="client" it is exact'
+    result.notes = notes + _notes(header, what)
     return result
-
-
-def _divided(
-    query: Query, duration: Expression, event: Expression, by: str | None, **fixed: Any
-) -> tuple[list, list[Query]]:
-    """The groups, and the queries that give them in that order."""
-    group = None if by == "client" else by
-    labels = [None] if group is None else query.levels(group, "by")
-    query = query.needing(duration, event, group=group, outcome=duration, event=event, **fixed)
-    return (list(query.clients), query.for_each_client()) if by == "client" else (labels, [query])
 
 
 def _notes(header: Header, effect: str) -> list[str]:

@@ -281,7 +281,7 @@ def test_a_statistic():
     where = f"stage == 'II' and not seen < '{datetime.date(2020, 2, 29)}'"
     seen = histogram(where, [0, 50, 100])
     assert columns(seen) == ["age", "seen", "stage"]
-    assert sent(seen) == sums("float64", [len(Header._fields) + 3 * 2])  # Each bin has two marks.
+    assert sent(seen) == sums("float64", [len(Header._fields) + 10])  # The bins, and their marks.
     assert "where stage == 'II' and not (seen < '2020-02-29'), for the built-in" in text(seen)
     assert histogram(where, [0, 70, 71]) == seen
     assert "can still choose" in text(seen).partition("The bins, times")[0]

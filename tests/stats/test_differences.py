@@ -18,7 +18,7 @@ from fedexec.site_stats.request import Factor, Request
 from fedexec.site_stats.rows import select
 from fedexec.site_stats.service import Answer, step_of
 from fedexec.stats import Cohort
-from tests.stats.study import declared
+from tests.stats.study import CLIENTS, TRIAL, declared
 
 KEPT = Path(__file__).with_name("kept") / "answers-v1.sqlite"
 
@@ -140,15 +140,38 @@ def test_a_planted_persons_value_is_in_no_answer_and_no_difference(federation, s
     assert 0 in incomes_found(sites[0], rows, seed)
 
 
-def test_the_tables_of_the_clients_do_not_add_up_to_all_but_a_few(federation, sites):
-    rows = people()
-    wards = {"tiny": rows[:2], "one": rows[2:80], "other": rows[80:]}
-    for client, part in wards.items():
-        sites[0].hold(client, part)
-    sites[0].declare({"income": {"type": "number"}})
-    cohort = Cohort(list(wards), {"income": float})
-    assert cohort.describe().loc["income", "count"] == 150
-    assert cohort.describe(by="client").loc["income"].xs("count", level=1).sum() <= 143
+@pytest.mark.parametrize("pooled_first", [True, False])
+def test_the_clients_tables_do_not_add_up_to_all_but_a_few(federation, sites, pooled_first):
+    rows = people(300).assign(place=np.arange(300) % 100, client=np.arange(300) // 100)
+    rows["lab"] = rows.income.where(rows.place < rows.client.map({0: 70, 1: 60, 2: 1}))
+    rows["rare"] = rows.place < rows.client.map({0: 20, 1: 15, 2: 1})
+    for number, part in rows.groupby("client"):
+        sites[0].hold(f"third-{number}", part)
+    columns = {"lab": float, "rare": bool}
+    sites[0].declare({name: declared(kind) for name, kind in columns.items()})
+    cohort = Cohort([f"third-{number}" for number in range(3)], columns)
+    tables = {by: cohort.describe(by) for by in [None, "client"][:: 1 if pooled_first else -1]}
+    each = tables["client"].loc["lab"].xs("count", level=1)
+    assert abs(tables[None].loc["lab", "count"] - each.sum()) >= 4
+    assert tables["client"].loc["rare"].xs("mean", level=1).isna().all()
+
+
+def test_a_client_at_a_site_that_withholds_nothing_is_exact(federation, sites):
+    sites[1].rule(min_people=5)
+    cohort = Cohort(CLIENTS, {"stage": ["I", "II", "III", "IV"], "days": float, "died": bool})
+    table, curves = cohort.describe(by="client"), cohort.kaplan_meier("days", "died", by="client")
+    for client, rows in TRIAL.groupby("client"):
+        assert table[client].loc["days", "mean"] == pytest.approx(rows.days.mean())
+        assert curves.loc[client].events.sum() == rows.died.sum()
+    assert table["di"].loc["days", "50%"] == pytest.approx(rows.days.median())
+    np.testing.assert_allclose(curves.loc["di"].index, np.sort(rows.days[rows.died]))
+
+
+def test_a_subgroup_is_compared_with_any_sum_of_a_tables_groups(ward):
+    rows = people(300).assign(stage=np.resize(list("abcde"), 300))
+    cohort = ward(rows)
+    cohort.describe(by="stage")
+    assert total(cohort.subset("stage in ['a', 'b'] and age <= 70"))[0] < 115
 
 
 def count(site, first, researcher="lab"):

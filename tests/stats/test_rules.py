@@ -18,7 +18,7 @@ from fedexec.framework import RemoteExecutor
 from fedexec.graphs.site_calls import site_call
 from fedexec.policy.rules import STATISTICS
 from fedexec.site_stats.request import STATISTIC_SERVICE, STEPS, Request
-from fedexec.site_stats.service import step_of
+from fedexec.site_stats.service import Header, step_of
 from fedexec.stats import Cohort
 from fedexec.transport.channels.addresses import open_channel
 from tests.stats.study import CLIENTS
@@ -107,7 +107,7 @@ def test_a_statistic_opens_no_door_for_other_work(federation, sites):
         tff.federated_computation(beside_rows, IDS),
     ]
     rule(sites, statistics=["histogram"], approved=[])
-    assert program(one_bin)(["ada", "bo"])[-3] == 300
+    assert program(one_bin)(["ada", "bo"])[len(Header._fields)] == 300
     for other in others:
         with pytest.raises(PolicyError, match="rule approved"):
             other(["ada", "bo"])

@@ -112,7 +112,7 @@ def test_a_model_is_exact_without_the_count_of_a_few_missing_values(ward):
     rows.loc[:1, "dose"] = np.nan
     fit = ward(rows).glm("age ~ dose")
     np.testing.assert_allclose(fit.params, smf.ols("age ~ dose", rows).fit().params)
-    assert "198 rows used, at least 0 left out" in shown(fit)
+    assert "198 rows used, an unknown number left out" in shown(fit)
 
 
 def test_a_studys_criteria_may_exclude_a_few(ward):
@@ -157,7 +157,80 @@ def test_a_few_events_take_their_group_with_them(ward):
     rows["ill"] |= (rows.arm == "b") & (rows.age > 55)
     curves = ward(rows).kaplan_meier("days", "ill", by="arm", times=[500])
     assert curves.index.tolist() == [("b", 500)]
-    assert "fewer than 110 in all" in shown(curves)
+    for words in ("fewer than 110 in all", "biases the result", "Nobody is left for a."):
+        assert words in shown(curves)
+
+
+def test_an_error_that_withholding_may_have_caused_says_so(ward):
+    rows = patients(stage=["I", "II"] * 100)
+    rows.loc[(rows.stage == "II") & (rows.index > 6), "arm"] = "a"
+    rows.loc[:40:2, "arm"] = "b"
+    with pytest.raises(fedexec.ComputationError, match="withheld some people.*may be the cause"):
+        ward(rows).glm("dose ~ arm * stage")
+
+
+def test_a_lost_reference_level_is_told(ward):
+    fit = ward(patients(stage=["I"] * 2 + ["II", "III"] * 99)).glm("dose ~ stage")
+    assert "even the reference. Here stage has II, III." in shown(fit)
+
+
+def test_a_slope_is_not_fitted_to_one_case(ward):
+    """With Table 1's mean and deviation, the slope in that arm would give the case's age."""
+    rows = patients()
+    rows["ill"] = (rows.index == 1) | ((rows.arm == "a") & rows.ill)
+    with pytest.raises(fedexec.DataError, match="only one level.*biases the result"):
+        ward(rows).glm("ill ~ arm * age")
+
+
+def test_a_few_whom_the_terms_single_out_together_are_withheld(ward):
+    rows = patients()
+    rows.loc[:2, "age"] = 89, 90, 92
+    cohort = ward(rows.assign(other=rows.age.clip(upper=88)))
+    with pytest.raises(fedexec.ComputationError, match="other follows from.*stood out"):
+        cohort.glm("dose ~ age + other")
+
+
+def test_two_nearly_equal_columns_are_both_exact(ward):
+    rows = patients(diabetes=np.arange(200) < 7, insulin=np.arange(200) < 6)
+    cohort = ward(rows)
+    assert cohort.describe().loc[["diabetes", "insulin"], "mean"].tolist() == [0.035, 0.03]
+    assert cohort.subset("insulin").histogram("age", [0, 99]).sum() == 6
+
+
+def test_a_small_count_near_an_earlier_one_is_hidden_and_not_lowered(ward):
+    rows = patients(stage=["III"] * 12 + ["I", "II"] * 94, place=np.arange(200))
+    cohort = ward(rows)
+    assert cohort.describe().loc["stage=III", "count"] == 12
+    table = cohort.subset("2 <= place < 150").describe()
+    assert table["count"][["stage", "stage=II"]].tolist() == [148, 69]
+    assert np.isnan(table.loc["stage=III", "count"])
+
+
+def test_a_plotted_histogram_shows_its_note(ward):
+    counts = ward(patients(20)).histogram("dose", [0, 35, 99])
+    assert "withheld" in counts.plot.bar(ax=Figure().add_subplot()).texts[0].get_text()
+
+
+def followed(size, scale, end):
+    days = np.random.default_rng(0).exponential(scale, size)
+    return pd.DataFrame({"days": days.clip(max=end), "died": 1.0 * (days < end)})
+
+
+@pytest.mark.parametrize(("size", "scale", "end"), [(600, 1000, 365), (120, 365, 1000)])
+def test_a_curve_starts_at_1_and_ends_with_those_who_survive(spread, size, scale, end):
+    rows = followed(size, scale, end)
+    curve = spread(rows).kaplan_meier("days", "died")
+    assert 0 < curve.index.min() < curve.index.max() <= end
+    assert curve.survival.iloc[-1] == pytest.approx(1 - rows.died.mean(), abs=0.06)
+
+
+def test_a_log_rank_test_does_not_rest_on_groups_that_were_withheld_for_their_events(ward):
+    rows = patients()
+    rows["ill"] = rows.ill & ((rows.arm == "a") | (rows.index < 12))
+    assert 0 < rows.ill[rows.arm == "b"].sum() < 5
+    test = ward(rows).log_rank("days", "ill", by="arm")
+    assert test == pytest.approx(survdiff(rows.days, rows.ill, rows.arm.to_numpy(str)))
+    assert "only within each site" in repr(test)
 
 
 def test_a_model_needs_three_people_for_each_term(spread):
@@ -174,6 +247,7 @@ def test_a_model_needs_three_people_for_each_term(spread):
         "dose ~ I(exp(-9000 * (age - 71) ** 2) + age)",
         "I(outlier / 1e9 + age) ~ 1",
         "dose ~ age + nearly_age",
+        "I((age * 1e6 * (1 + 1e9 * (age - 71) ** 2) + dose) / (1 + 1e9 * (age - 71) ** 2)) ~ 1",
         "I((age > 50) * 1e6 + (age <= 71) * dose - (age <= 70.5) * dose) ~ 1",
     ],
 )
@@ -265,7 +339,7 @@ def test_times_that_enough_people_share_are_exact(ward):
 def test_without_strata_log_rank_is_from_groups_and_cox_is_by_site(cohort):
     test = cohort.log_rank("days", "died", by="sex")
     expected, _ = survdiff(TRIAL.days, TRIAL.died, TRIAL.sex.to_numpy(str))
-    assert test.statistic == pytest.approx(expected, rel=0.25)
+    assert test.statistic**0.5 == pytest.approx(expected**0.5, abs=1)
     assert "approximate" in repr(test)
     fit = cohort.cox("age", duration="days", event="died")
     by_site = pd.factorize(TRIAL.client.replace("bo", "ada"))[0]

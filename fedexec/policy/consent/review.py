@@ -37,6 +37,7 @@ _TEXTS = ("coordinator", "fingerprint", "study", "statistic", "request", "questi
 _WITHHELD = {
     "small_cell": "the counts of small cells",
     "small_group": "the people of a small group",
+    "few_outcomes": "a group in which only a few had, or lacked, the outcome",
     "stands_out": "people who stood out",
     "near_answer": "people by whom two figures would have differed",
     "many_terms": "everyone, since the model had too many terms",

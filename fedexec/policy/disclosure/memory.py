@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import hashlib
+import itertools
 import json
 import secrets
 import sqlite3
@@ -38,18 +39,26 @@ T = TypeVar("T", bound=_Sized)
 VERSION = 1
 BUCKETS = 256
 _WAIT_SECONDS = 120
+_SKETCH_BYTES = 800
 _TABLES = (
     "CREATE TABLE secret (key BLOB NOT NULL)",
     "CREATE TABLE sketches (researcher TEXT, kind INTEGER, rows INTEGER, buckets BLOB,"
     " most INTEGER)",
     "CREATE TABLE questions (researcher TEXT, digest BLOB, horizon INTEGER,"
     " PRIMARY KEY (researcher, digest))",
+    "CREATE INDEX by_researcher ON sketches (researcher)",
 )
 
 
-@dataclasses.dataclass(frozen=True, order=True)
+@dataclasses.dataclass(frozen=True)
 class Sketch:
-    """Only those of one `kind` are compared. Nobody has more than `most` of its `rows`."""
+    """Of some `rows`, of which nobody has more than `most`.
+
+    Attributes:
+        kind: 0 for rows whose values are summed. Below 0 for rows that are only counted, with one
+            number for each column: these are compared with each other, and with those of kind 0.
+            Any other kind is compared only with itself.
+    """
 
     kind: int
     rows: int
@@ -58,38 +67,47 @@ class Sketch:
 
 
 class Sketches:
-    """Some sketches, in the order in which they came."""
+    """Some sketches in the order of their coming, after the first `horizon` of `earlier` ones."""
 
-    def __init__(self, sketches: Iterable[Sketch] = ()) -> None:
-        self.all: list[Sketch] = []
-        self._set: set[Sketch] = set()
-        self._sizes = np.empty((0, 3), np.int64)
-        self.add(sketches)
+    def __init__(self, earlier: Sketches | None = None, horizon: int = 0) -> None:
+        self._earlier, self._horizon = earlier, horizon
+        self.own: list[Sketch] = []
+        self._places: dict[Sketch, int] = {}
+        # For each: its rows, by which these are sorted, its kind, its most and its place.
+        self._sorted = np.empty((4, 0), np.int64)
+        self._most = 1
 
     def __contains__(self, sketch: Sketch) -> bool:
-        return sketch in self._set
+        earlier = self._earlier._places if self._earlier else {}
+        return sketch in self._places or earlier.get(sketch, self._horizon) < self._horizon
 
     def add(self, sketches: Iterable[Sketch]) -> None:
-        new = [sketch for sketch in dict.fromkeys(sketches) if sketch not in self._set]
-        self.all += new
-        self._set.update(new)
-        sizes = np.array([(s.kind, s.rows, s.most) for s in new], np.int64).reshape(-1, 3)
-        self._sizes = np.concatenate([self._sizes, sizes])
+        new = [sketch for sketch in dict.fromkeys(sketches) if sketch not in self]
+        self._places.update(zip(new, itertools.count(len(self.own))))
+        self.own += new
+        rows = [(s.rows, s.kind, s.most, self._places[s]) for s in new]
+        joined = np.hstack([self._sorted, np.array(rows, np.int64).reshape(-1, 4).T])
+        self._sorted = np.ascontiguousarray(joined[:, np.argsort(joined[0], kind="stable")])
+        self._most = int(joined[2].max(initial=1))
 
     def near(self, sketch: Sketch, least: int) -> list[Sketch]:
         """The others that may be fewer than `least` people away."""
-        kinds, rows, most = self._sizes.T
-        reach = (least - 1) * np.maximum(most, sketch.most)
-        alike = (kinds == sketch.kind) & (np.abs(rows - sketch.rows) <= reach)
-        others = [self.all[place] for place in np.flatnonzero(alike)]
+        others = self._alike(sketch, least, len(self.own))
+        others += self._earlier._alike(sketch, least, self._horizon) if self._earlier else []
         buckets = np.frombuffer(b"".join(other.buckets for other in others), "<u2")
         differing = (buckets.reshape(-1, BUCKETS) != np.frombuffer(sketch.buckets, "<u2")).sum(1)
-        close = differing < min(least, BUCKETS // 2)
-        return [other for other, is_close in zip(others, close) if is_close and other != sketch]
+        close = (differing > 0) & (differing < min(least, BUCKETS // 2))
+        is_counted = not differing.all()  # Its count is out already, so only its sums are new.
+        return [o for o in itertools.compress(others, close) if o.kind >= 0 or not is_counted]
 
-    def latest(self, kind: int) -> Sketch | None:
-        places = np.flatnonzero(self._sizes[:, 0] == kind)
-        return self.all[places[-1]] if len(places) else None
+    def _alike(self, sketch: Sketch, least: int, horizon: int) -> list[Sketch]:
+        """Those that its kind and its size do not tell from it."""
+        reach = (least - 1) * max(self._most, sketch.most)
+        ends = self._sorted[0].searchsorted([sketch.rows - reach, sketch.rows + reach + 1])
+        rows, kinds, most, places = self._sorted[:, slice(*ends)]
+        alike = (kinds == sketch.kind) | (np.maximum(kinds, sketch.kind) == 0)
+        alike &= np.abs(rows - sketch.rows) <= (least - 1) * np.maximum(most, sketch.most)
+        return [self.own[place] for place in places[alike & (places < horizon)]]
 
 
 class Secret:
@@ -117,6 +135,7 @@ class Memory(Generic[T]):
         self._path = None if state_dir is None else Path(state_dir).absolute() / "answers.sqlite"
         self._limits, self._lock = limits, threading.Lock()
         self._decided: Cache[T] = Cache(limits.data_cache_bytes // 4)
+        self._sketches: Cache[Sketches] = Cache(_SKETCH_BYTES * limits.remembered_groups)
         self._unsaved = sqlite3.connect(":memory:", check_same_thread=False)
         weakref.finalize(self, self._unsaved.close)
 
@@ -140,22 +159,32 @@ class Memory(Generic[T]):
             if horizon is not None and (decided := self._decided.get((key, horizon))):
                 return decided
 
-            query = "SELECT * FROM sketches WHERE researcher = ? ORDER BY rowid"
-            stored = [Sketch(*row) for _, *row in store.execute(query, [who])]
+            stored = self._stored(store, secret, who)
             if horizon is not None:
-                decided = decide(secret, known := Sketches(stored[:horizon]))
-                if set(stored).issuperset(known.all):  # Another version may decide otherwise.
+                decided = decide(secret, known := Sketches(stored, horizon))
+                if all(sketch in stored for sketch in known.own):  # Or another version decided.
                     return self._decided.put((key, horizon), decided, decided.nbytes)
 
-            decided = decide(secret, known := Sketches(stored))
+            decided = decide(secret, known := Sketches(stored, horizon := len(stored.own)))
             query = "SELECT count(*) + 1 FROM questions WHERE researcher = ?"
-            count = len(known.all) + store.execute(query, [who]).fetchone()[0]
+            count = horizon + len(known.own) + store.execute(query, [who]).fetchone()[0]
             what = "The number of groups that the site would have to remember for this researcher"
             self._limits.check("remembered_groups", count, what)
-            new = [(who, *vars(sketch).values()) for sketch in known.all[len(stored) :]]
+            new = [(who, *vars(sketch).values()) for sketch in known.own]
             store.executemany("INSERT INTO sketches VALUES (?, ?, ?, ?, ?)", new)
-            store.execute("REPLACE INTO questions VALUES (?, ?, ?)", [who, digest, len(stored)])
-        return self._decided.put((key, len(stored)), decided, decided.nbytes)
+            store.execute("REPLACE INTO questions VALUES (?, ?, ?)", [who, digest, horizon])
+            stored.add(known.own)
+            self._sketches.put(secret.number(who), stored, _SKETCH_BYTES * len(stored.own))
+        return self._decided.put((key, horizon), decided, decided.nbytes)
+
+    def _stored(self, store: sqlite3.Connection, secret: Secret, who: str) -> Sketches:
+        """They are read again only if another process has added some, or the file was restored."""
+        query = "SELECT count(*) FROM sketches WHERE researcher = ?"
+        stored = self._sketches.get(secret.number(who))
+        if stored is None or len(stored.own) != store.execute(query, [who]).fetchone()[0]:
+            query = "SELECT * FROM sketches WHERE researcher = ? ORDER BY rowid"
+            (stored := Sketches()).add(Sketch(*row) for _, *row in store.execute(query, [who]))
+        return stored
 
     @contextlib.contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -46,21 +47,38 @@ def by_value(values: np.ndarray, groups: np.ndarray, people: np.ndarray, few: Fe
     return np.isin(people, np.array(found, np.uint64))
 
 
-def by_terms(rows: Rows, design: list[Product]) -> tuple[np.ndarray, int]:
-    """A mask of the rows that some combination of the terms tells from all others, and its rank."""
+def by_terms(rows: Rows, design: list[Product], few: Few) -> tuple[np.ndarray, int]:
+    """A mask of a few people whom some mix of the terms tells from all others, and the rank."""
     size = len(design)
     centres = sum(chunk.matrix(design).sum(1) for chunk in rows.chunks(size)) / len(rows)
 
-    def centred() -> Iterable[np.ndarray]:
-        return (chunk.matrix(design) - np.reshape(centres, (-1, 1)) for chunk in rows.chunks(size))
+    def centred(some: Rows) -> np.ndarray:
+        return some.matrix(design) - np.reshape(centres, (-1, 1))
 
-    products = np.sum([x @ x.T for x in centred()], axis=0) if size else np.empty((0, 0))
+    products = sum((x @ x.T for x in map(centred, rows.chunks(size))), np.zeros((size, size)))
     scales = np.sqrt(np.maximum(np.diag(products), 1e-300))
     strengths, directions = np.linalg.eigh(products / np.outer(scales, scales))
     kept = strengths > 1e-11
     whitening = (directions[:, kept] / np.sqrt(strengths[kept])).T / scales
-    leverage = np.concatenate([((whitening @ x) ** 2).sum(0) for x in centred()]) + 1 / len(rows)
-    return leverage > _MOST_LEVERAGE, 1 + int(kept.sum())
+
+    def scores(some: Rows) -> np.ndarray:
+        """Over all the rows, each of these has the length 1, at right angles to the others."""
+        return np.vstack([whitening @ centred(some), np.full(len(some), len(rows) ** -0.5)])
+
+    leverage = np.concatenate([(scores(chunk) ** 2).sum(0) for chunk in rows.chunks(size)])
+    found = []
+    if leverage.max() * few.most_rows * few.least > 1:
+        own = pd.Series(leverage).groupby(rows.people).sum().nlargest(8 * few.least)
+        shares = [(x := scores(rows[rows.people == person])) @ x.T for person in own.index]
+        # Of a few who have a direction to themselves, one has a good part of it.
+        for share in itertools.compress(shares, own * few.least > 1):
+            alike = np.argsort([-np.vdot(share, other) for other in shares])[: few.least - 1]
+            parts, axes = np.linalg.eigh(sum(shares[place] for place in alike))
+            if parts[-1] > _MOST_LEVERAGE:
+                found += [
+                    own.index[p] for p in alike if axes[:, -1] @ shares[p] @ axes[:, -1] > 1e-3
+                ]
+    return np.isin(rows.people, np.array(found, np.uint64)), 1 + int(kept.sum())
 
 
 def weight_on_few(

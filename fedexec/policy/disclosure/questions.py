@@ -24,6 +24,7 @@ from fedexec.site_stats.service import Header
 
 PEOPLE_PER_TERM = 3
 MOST_PARTS = 1000
+_FEW_RUNS = 3
 
 
 @dataclasses.dataclass
@@ -35,6 +36,8 @@ class Verdict:
         ranked: The factors for quartiles, from groups of people.
         hidden: For a factor, the levels or bins whose figures do not leave.
         left_out: For a factor, a bound on the people who are withheld from it alone.
+        run: As in `Marks`.
+        groups: Those that had any rows.
     """
 
     rows: Rows
@@ -43,10 +46,12 @@ class Verdict:
     ranked: list[np.ndarray]
     hidden: dict[int, np.ndarray]
     left_out: dict[int, int]
+    run: int
+    groups: np.ndarray
 
     @property
     def nbytes(self) -> int:
-        return 4096 + 8 * len(self.rows) * (6 + len(self.rows.factors) + len(self.ranked))
+        return 4096 + 8 * len(self.rows) * (7 + len(self.rows.factors) + len(self.ranked))
 
 
 class _Number(NamedTuple):
@@ -72,17 +77,15 @@ class Question:
         self._clients, self._least = clients, withholding.least
         self._few = outliers.Few(withholding.least, withholding.most_rows)
         self._everyone = np.zeros(len(rows), int)
+        self._curve = rows.layer * request.groups + rows.group
         self._hidden: dict[int, np.ndarray] = {}
         self._left_out: dict[int, int] = {}
-        self._is_grouped = False
+        self._run = 0
 
     def decide(self, cohort_rows: int, parameters: np.ndarray) -> Verdict:
         """Raises `PolicyError` for an expression that is built to single people out."""
-        request, withholding, everyone = (
-            self._request,
-            self._withholding,
-            np.arange(len(self._rows)),
-        )
+        request, withholding = self._request, self._withholding
+        everyone = np.arange(len(self._rows))
         ranked: list[np.ndarray] = []
         if request.statistic in ("describe", "features"):
             index = self._settle(
@@ -92,15 +95,13 @@ class Question:
             rows = dataclasses.replace(self._rows, factors=factors)[index]
             if request.statistic == "describe":
                 pairs = zip(request.factors, rows.factors)
-                ranked = [v if f.category else self._in_runs(v, rows, rows.group) for f, v in pairs]
+                ranked = [v if f.category else self._in_runs(v, rows) for f, v in pairs]
         elif request.statistic == "histogram":
             rows = self._rows[index := self._bins(everyone, parameters)]
-        elif request.statistic in MODELS or request.by_client:
+        elif request.statistic in MODELS or request.step == "own_log_rank":
             rows = self._rows[index := self._model(everyone)]
         else:
-            rows = self._rows[index := self._curves(everyone)]
-            times = self._in_runs(rows.outcome, rows, 2 * rows.group + rows.event)
-            rows = dataclasses.replace(rows, outcome=np.maximum(times, 0))
+            rows = self._with_grouped_times(index := self._curves(everyone))
 
         cohort = np.arange(cohort_rows)
         is_counted = len(index) == cohort_rows or (
@@ -115,11 +116,12 @@ class Question:
             least=self._least,
             left_out=self._bound(everyone, index),
             uncounted=not is_counted,
-            grouped=self._is_grouped * self._least**2,
+            grouped=self._run > 0,
             **dict.fromkeys(withholding.reasons, 1),
         )
         rows = dataclasses.replace(rows, columns={})
-        return Verdict(rows, header, self._few, ranked, self._hidden, self._left_out)
+        run, groups = self._run, pd.unique(self._rows.group)
+        return Verdict(rows, header, self._few, ranked, self._hidden, self._left_out, run, groups)
 
     def _column(self, number: int, index: np.ndarray) -> np.ndarray:
         """One factor of a table, from which the site withholds without touching the others."""
@@ -150,27 +152,36 @@ class Question:
     def _hiding(self, number: int, index: np.ndarray, levels: np.ndarray, count: int) -> np.ndarray:
         """Settles a table of counts, whose hidden levels are one cell."""
         groups, is_histogram = self._rows.group, self._request.statistic == "histogram"
+        value, near = self._request.factors[number].value, np.zeros(count, bool)
+        is_column = isinstance(value, list) and value[0] == "column"
+        kind = -self._withholding.secret.number(value) if is_column else 0
 
         def tables(some: np.ndarray) -> list[Cells]:
-            hidden = self._hidden_levels(some, groups[some], levels[some], count)
+            hidden = self._hidden_levels(some, groups[some], levels[some], near)
+            sizes = np.bincount(levels[some], minlength=count) * ~hidden
+
+            def hide(among: np.ndarray) -> None:
+                shown = among[among < count] if (among < count).any() else np.flatnonzero(sizes)
+                near[shown[sizes[shown].argmin()]] = True
+
             merged = np.where(hidden[levels[some]], count, levels[some])
-            return [Cells(groups[some], merged, ordered=is_histogram)]
+            return [Cells(groups[some], merged, ordered=is_histogram, kind=kind, hide=hide)]
 
         kept = (self._settle if is_histogram else self._withholding.settle)(index, tables)
-        self._hidden[number] = self._hidden_levels(kept, groups[kept], levels[kept], count)
+        self._hidden[number] = self._hidden_levels(kept, groups[kept], levels[kept], near)
         return kept
 
     def _hidden_levels(
-        self, index: np.ndarray, groups: np.ndarray, levels: np.ndarray, count: int
+        self, index: np.ndarray, groups: np.ndarray, levels: np.ndarray, near: np.ndarray
     ) -> np.ndarray:
-        """Those with a small cell, and enough others that it cannot be worked out from totals.
+        """Those that are `near` or have a small cell, and enough others to keep that from totals.
 
         They are hidden in every group, or the level's own total would give the cell away. Empty
         levels go with them, or it would show in which levels the few people are.
         """
-        people_in, size = self._withholding.people_in, self._request.groups
+        people_in, size, count = self._withholding.people_in, self._request.groups, len(near)
         people = people_in(index, groups * count + levels, size * count).reshape(size, count)
-        hidden = ((people > 0) & (people < self._least)).any(0)
+        hidden = near | ((people > 0) & (people < self._least)).any(0)
         if hidden.any():
             hidden |= ~people.any(0)
             behind = people_in(index[hidden[levels]], groups[hidden[levels]], size)
@@ -180,15 +191,53 @@ class Question:
         return hidden
 
     def _curves(self, index: np.ndarray) -> np.ndarray:
-        rows, request = self._rows, self._request
         parts = self._parts_of_time(index)
 
         def tables(some: np.ndarray) -> Iterator[Cells]:
-            yield Cells(rows.group[some], rows.event[some].astype(int), outcomes=[1])
+            events, _ = self._followed(some)
+            yield Cells(self._curve[some], events, outcomes=[1])
             yield from self._tables(parts, some)
 
-        duration = _Number(request.outcome, rows.group)
+        duration = _Number(self._request.outcome, self._curve)
         return self._settle(index, tables, [self._standing_out([duration, *parts])])
+
+    def _followed(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The events, and a mask of the curves that end early because too few would be censored.
+
+        Such a curve censors its last people, which biases nothing. To withhold the few would take
+        away just those who survived.
+        """
+        rows, withholding = self._rows, self._withholding
+        events, ends_early = rows.event[index].astype(int), np.zeros(len(index), bool)
+        for own in positions_by(self._curve[index]):
+            if withholding.count(index[own[events[own] == 0]]) < self._least:
+                times = rows.outcome[index[own]]
+                lasts = pd.Series(times).groupby(rows.people[index[own]]).max()
+                more = withholding.secret.number(sorted(lasts.nlargest(self._least).index))
+                cut = lasts.nlargest(self._least + more % self._least).min()
+                events[own[times >= cut]], ends_early[own] = 0, True
+        return events, ends_early
+
+    def _with_grouped_times(self, index: np.ndarray) -> Rows:
+        rows, (events, ends_early) = self._rows[index], self._followed(index)
+        times, secret = np.zeros(len(index)), self._withholding.secret
+        for own in positions_by(self._curve[index]):
+            lost, ended, top = own[events[own] == 0], own[events[own] == 1], np.inf
+            if not ends_early[own[0]]:
+                times[lost] = grouped(rows.outcome[lost], rows.people[lost], self._least, secret, 0)
+                top = times[lost].max()  # Or the curve would fall to 0 after the end of a study.
+            if len(ended):
+                stand_ins = grouped(
+                    rows.outcome[ended], rows.people[ended], self._least, secret, 0, top
+                )
+                times[ended] = stand_ins
+                times[lost] = stand_ins.max() if ends_early[own[0]] else times[lost]
+        if ends_early.any() or not np.array_equal(times, rows.outcome):
+            # A run or two say little of when their events were, and every site errs alike.
+            sizes = np.bincount(self._curve[index], events)
+            is_coarse = ((sizes > 0) & (sizes < _FEW_RUNS * self._least)).any()
+            self._run = self._least * (_FEW_RUNS if is_coarse else 1)
+        return dataclasses.replace(rows, outcome=times, event=events)
 
     def _model(self, index: np.ndarray) -> np.ndarray:
         """Also a log-rank test by client, which like Cox's model sends nothing about any time."""
@@ -199,8 +248,10 @@ class Question:
             for term, groups in zip(request.terms, divided)
             if (values := [f.value for i in term if not (f := request.factors[i]).category])
         ]
+        # Where a number has a slope in each cell, its sum over that cell's cases leaves.
+        sloped = [self._everyone, *(number.groups for number in numbers if number.groups.any())]
         if request.statistic == "glm":
-            numbers += [_Number(request.outcome, self._everyone, True)]
+            numbers += [_Number(request.outcome, groups, True) for groups in sloped]
             numbers += [_Number(request.offset, self._everyone)]
         numbers = self._with_parts(numbers, index)
         if request.event is not None:
@@ -209,11 +260,12 @@ class Question:
 
         def tables(some: np.ndarray) -> Iterator[Cells]:
             nobody = self._everyone[some]
-            yield Cells(nobody, rows.group[some] if request.group else nobody)
+            yield Cells(nobody, rows.group[some])
             yield from (Cells(nobody, groups[some]) for groups in divided if groups.any())
             yield from self._tables(numbers, some)
-            if request.event is not None:  # No total of theirs leaves, to set beside other sets'.
-                yield Cells(nobody, rows.event[some].astype(int) - 1, outcomes=[0], kind=events)
+            # No total of the events leaves, to set beside other sets'.
+            for groups in sloped if request.event is not None else ():
+                yield Cells(groups[some], rows.event[some].astype(int) - 1, [0], kind=events)
 
         def terms(some: np.ndarray) -> tuple[str, np.ndarray]:
             design = [
@@ -222,7 +274,7 @@ class Question:
                 for row in some[np.unique(groups[some], return_index=True)[1]]
             ]
             if len(design) <= 2 * MAX_TERMS:
-                alone, rank = outliers.by_terms(rows[some], design)
+                alone, rank = outliers.by_terms(rows[some], design, self._few)
                 if self._withholding.count(some) >= PEOPLE_PER_TERM * rank:
                     return "stands_out", alone
             return "many_terms", np.ones(len(some), bool)
@@ -235,20 +287,17 @@ class Question:
         tables_of: TablesOf,
         checks: Sequence[Check] = (),
     ) -> np.ndarray:
-        """For the rows of the whole question, which are also compared in two further ways."""
+        """For the rows of the whole question, which are also compared by their values."""
         withholding, question = self._withholding, self._request.question
         contents = withholding.secret.entries(*[_content_ids(self._rows)] * 2)
         again = withholding.secret.number([question, self._clients])
-        in_turn = withholding.secret.number(question)
-        others = withholding.known.latest(in_turn)
 
         def tables(some: np.ndarray) -> Iterator[Cells]:
             yield from tables_of(some)
             whole = Cells(self._everyone[some], self._everyone[some])
-            # By their values, since a change to a file may correct a row, or move all the others.
+            yield whole
+            # A change to a file may correct a row, or move all the others.
             yield whole._replace(kind=again, entries=contents[:, some])
-            if len(self._clients) == 1:  # As with by="client", whose answers add up.
-                yield from (whole._replace(kind=kind, beside=others) for kind in (0, in_turn))
 
         return withholding.settle(index, tables, checks)
 
@@ -301,14 +350,15 @@ class Question:
     def _values(self, expression: Expression, index: np.ndarray) -> np.ndarray:
         return value_of(expression, self._rows.columns, len(self._rows))[index]
 
-    def _in_runs(self, values: np.ndarray, rows: Rows, cells: np.ndarray) -> np.ndarray:
+    def _in_runs(self, values: np.ndarray, rows: Rows) -> np.ndarray:
         found = np.array(values)
-        for own in positions_by(cells):
+        for own in positions_by(rows.group):
             if len(own := own[~np.isnan(values[own])]):
                 found[own] = grouped(
                     values[own], rows.people[own], self._least, self._withholding.secret
                 )
-        self._is_grouped |= not np.array_equal(found, values, equal_nan=True)
+        if not np.array_equal(found, values, equal_nan=True):
+            self._run = self._least
         return found
 
     def _bound(self, before: np.ndarray, after: np.ndarray) -> int:
@@ -324,6 +374,8 @@ def parts_of(expression: Expression) -> Iterator[Expression]:
             if columns_in([part]):
                 yield part
                 yield from parts_of(part)
+        if expression[0] in ("/", "//") and columns_in([expression[2]]):
+            yield ["/", 1, expression[2]]  # What the other part is multiplied by.
 
 
 def term_cells(rows: Rows, request: Request, term: Sequence[int]) -> np.ndarray:

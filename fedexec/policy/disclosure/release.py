@@ -18,7 +18,7 @@ from fedexec.policy.rules import refusal
 from fedexec.site_stats.expressions import Expression, columns_in
 from fedexec.site_stats.request import Request
 from fedexec.site_stats.rows import Rows, Selection, value_of
-from fedexec.site_stats.service import REASONS, Answer, step_of
+from fedexec.site_stats.service import REASONS, Answer, Header, Marks, step_of
 
 
 class Disclosure:
@@ -38,27 +38,24 @@ class Disclosure:
             raise refusal("min_people", "a statistic must ask each client once, and all the same")
         if request.statistic == "cox" and request.step in ("event_times", "risk_sets"):
             raise refusal("min_people", "cox may not have sums for each time of an event")
+        step = step_of(request)
+        if request.step == "rules":
+            return step.pack(Header(guarded=1), np.empty(0)), []
         if request.statistic == "features":
             self.check_features(answers, least)
         verdict = self._verdict(sorted(answers, key=lambda a: a.client_id), researcher, least)
-        step, rows, header = step_of(request), verdict.rows, verdict.header
+        rows, header = verdict.rows, verdict.header
         if request.step == "ranks":
             rows = dataclasses.replace(rows, factors=verdict.ranked)
         elif request.step in ("glm", "own_cox"):
-            cells = [term_cells(rows, request, term) for term in request.terms]
-            if outliers.weight_on_few(
-                rows, request, parameters, filter(np.any, cells), verdict.few
-            ):
+            cells = filter(np.any, (term_cells(rows, request, term) for term in request.terms))
+            if outliers.weight_on_few(rows, request, parameters, cells, verdict.few):
                 rows, header = rows[:0], header._replace(concentrated=1)
-        result, marks = step.run(rows, request, parameters), np.zeros((2, step.marks))
+        result, marks = step.run(rows, request, parameters), _marks(verdict, request, step.marks)
         if request.step == "bins":
-            marks[0], result = verdict.hidden[0], np.where(verdict.hidden[0], 0, result)
-        elif request.step == "sums" and verdict.left_out:
-            for place, product in enumerate(request.values):
-                for factor, level in product:
-                    hidden = factor in verdict.hidden and verdict.hidden[factor][int(level or 0)]
-                    marks[:, place] = hidden, verdict.left_out[factor]
-            result[:, marks[0] > 0, 1:] = 0
+            result[marks.hidden[0] > 0] = 0
+        elif request.step == "sums":
+            result[marks.hidden > 0, 1:] = 0
         told = [name for name in (*REASONS, "grouped", "concentrated") if getattr(header, name)]
         hides = any(map(np.any, verdict.hidden.values()))
         return step.pack(header, result, marks), ["small_cell"] * hides + told
@@ -83,7 +80,16 @@ class Disclosure:
         request, clients = answers[0].request, [answer.client_id for answer in answers]
         edges = answers[0].parameters if request.step == "bins" else np.empty(0)
         selections = [answer.selection for answer in answers]
-        digest = hashlib.sha256(repr([request.question, edges.tolist(), least, clients]).encode())
+        places = [each.rows.group[:1].tolist() for each in selections if request.each_client]
+        asked = [
+            request.question,
+            request.step == "own_log_rank",
+            edges.tolist(),
+            least,
+            clients,
+            *places,
+        ]
+        digest = hashlib.sha256(repr(asked).encode())
         for each in selections:
             for array in (each.everyone, each.in_cohort, each.used, *each.rows.columns.values()):
                 digest.update(np.ascontiguousarray(array).data)
@@ -99,6 +105,22 @@ class Disclosure:
             return Question(request, rows, withholding, clients).decide(len(people), edges)
 
         return self._memory.answer(researcher, digest.digest(), decide)
+
+
+def _marks(verdict: Verdict, request: Request, shape: tuple[int, int]) -> Marks:
+    marks = Marks.blank(shape)
+    marks.left_out[:], marks.run[:] = verdict.header.left_out, verdict.run
+    if request.step == "bins":
+        marks.hidden[:] = verdict.hidden[0]
+    elif request.step == "sums" and verdict.left_out:
+        for place, product in enumerate(request.values):
+            for factor, level in product:
+                hidden = factor in verdict.hidden and verdict.hidden[factor][int(level or 0)]
+                marks.hidden[:, place], marks.alone[:, place] = hidden, verdict.left_out[factor]
+    if request.each_client:  # The others are other sites'.
+        for each in marks:
+            each[~np.isin(np.arange(len(each)), verdict.groups)] = 0
+    return marks
 
 
 def _of_cohort(selections: Sequence[Selection], arrays: Sequence[np.ndarray]) -> np.ndarray:

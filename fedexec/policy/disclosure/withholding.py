@@ -5,7 +5,6 @@ Rows are named by their positions, in an array called `index`.
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -18,8 +17,10 @@ from fedexec.policy.disclosure.memory import BUCKETS, Secret, Sketch, Sketches
 from fedexec.policy.rules import refusal
 
 MOST_CELLS = 1024
-# Up to this many cells, every union of them is remembered.
-_FEW_CELLS = 4
+# Every union is remembered of this many cells in a row, or of half as many each way in a table.
+_FEW_CELLS = 8
+# From this many times `least` rows, a cell can spare some people, and need not be hidden.
+_LARGE_CELL = 10
 # Withholding some people can expose others. After this many turns, everybody is withheld.
 _MOST_TURNS = 100
 
@@ -35,7 +36,7 @@ class Cells(NamedTuple):
         ordered: Whether the levels are bins, whose running totals are figures too.
         kind: As in `Sketch`.
         entries: As from `Secret.entries`, if rows are to be known by something else than usual.
-        beside: The rows of other answers, which count as part of each cell.
+        hide: For a table of counts. It is given some levels, and hides one more from then on.
     """
 
     groups: np.ndarray
@@ -44,14 +45,24 @@ class Cells(NamedTuple):
     ordered: bool = False
     kind: int = 0
     entries: np.ndarray | None = None
-    beside: Sketch | None = None
+    hide: Callable[[np.ndarray], None] | None = None
 
 
-class _Rows(NamedTuple):
-    """Masks of those in a union of cells, and of those from whom it withholds."""
+class _Union(NamedTuple):
+    """The cells of some groups and some levels, since a researcher can add their figures up."""
 
-    members: np.ndarray
-    pool: np.ndarray
+    cells: Cells
+    groups: np.ndarray
+    levels: np.ndarray
+    has_all_levels: bool
+
+    def members(self) -> np.ndarray:
+        return np.isin(self.cells.groups, self.groups) & np.isin(self.cells.levels, self.levels)
+
+    def pool(self) -> np.ndarray:
+        """From whom to withhold. To take only those of one level would bias that level's share."""
+        is_share = self.cells.outcomes or self.cells.hide
+        return np.isin(self.cells.groups, self.groups) if is_share else self.members()
 
 
 TablesOf = Callable[[np.ndarray], Iterable[Cells]]
@@ -90,27 +101,26 @@ class Withholding:
             cancellation.current().check()
             if not len(index):
                 break
-            small = (self._in_small_cells(index, cells) for cells in tables_of(index))
             found = itertools.chain(
-                [("small_group", functools.reduce(np.logical_or, small))],
-                (check(index) for check in checks),
+                self._small(index, tables_of(index)), (c(index) for c in checks)
             )
             reason, withheld = next((each for each in found if each[1].any()), ("", None))
             if withheld is None:
                 sets = self._sets(index, tables_of(index))
                 reason, withheld = "near_answer", self._too_near(index, sets)
-                if not withheld.any():
+                if withheld is None:
                     self.known.add(sets)
                     return index
-            self.reasons.add(reason)
+            if withheld.any():
+                self.reasons.add(reason)
             index = index[~withheld]
         return index[:0]
 
     def admits(self, index: np.ndarray, cells: Cells) -> bool:
         """Whether a table may leave as it is."""
-        if self._in_small_cells(index, cells).any():
+        if any(found.any() for _, found in self._small(index, [cells])):
             return False
-        if self._too_near(index, sets := self._sets(index, [cells])).any():
+        if self._too_near(index, sets := self._sets(index, [cells])) is not None:
             return False
         self.known.add(sets)
         return True
@@ -124,91 +134,94 @@ class Withholding:
     def count(self, index: np.ndarray) -> int:
         return int(self.people_in(index, np.zeros_like(index), 1)[0])
 
-    def _in_small_cells(self, index: np.ndarray, cells: Cells) -> np.ndarray:
-        numbers = pd.factorize(cells.groups * (cells.levels.max() + 2) + cells.levels + 1)[0]
-        small = (self.people_in(index, numbers) < self.least)[numbers] & (cells.levels >= 0)
-        spoilt = cells.groups[small & np.isin(cells.levels, cells.outcomes)]
-        return small | np.isin(cells.groups, spoilt)
+    def _small(self, index: np.ndarray, tables: Iterable[Cells]) -> list[tuple[str, np.ndarray]]:
+        """The rows in small cells, and those in groups in which an outcome's cell is small."""
+        in_small, spoilt = np.zeros((2, len(index)), bool)
+        for cells in tables:
+            numbers = pd.factorize(cells.groups * (cells.levels.max() + 2) + cells.levels + 1)[0]
+            small = (self.people_in(index, numbers) < self.least)[numbers] & (cells.levels >= 0)
+            is_outcome = np.isin(cells.levels, cells.outcomes)
+            in_small |= small & ~is_outcome
+            in_small |= (self.people_in(index, cells.groups) < self.least)[cells.groups]
+            spoilt |= np.isin(cells.groups, cells.groups[small & is_outcome])
+        return [("small_group", in_small), ("few_outcomes", spoilt)]
 
-    def _too_near(self, index: np.ndarray, sets: dict[Sketch, Callable[[], _Rows]]) -> np.ndarray:
-        withheld, own = np.zeros(len(index), bool), Sketches(sets)
+    def _too_near(self, index: np.ndarray, sets: dict[Sketch, _Union]) -> np.ndarray | None:
+        """A mask of the rows to withhold, which is empty if levels were hidden instead, or None."""
+        withheld, own = np.zeros(len(index), bool), Sketches()
+        own.add(sets)
         new = sorted((s for s in sets if s not in self.known), key=lambda s: s.rows)
         for sketch in new:
             for other in own.near(sketch, self.least):
-                withheld |= sets[sketch]().members ^ sets[other]().members
+                withheld |= sets[sketch].members() ^ sets[other].members()
         if withheld.any():
             return withheld
-        near = [sketch for sketch in new if self.known.near(sketch, self.least)]
+        if not (near := [sketch for sketch in new if self.known.near(sketch, self.least)]):
+            return None
         # To draw only from the cells that differ would show in which cells those few people are.
-        near = [sketch for sketch in near if sketch.rows >= len(index)][-1:] or near
+        near = [sketch for sketch in near if sketch.rows == len(index)][-1:] or near
+        small = [sets[sketch] for sketch in near if sketch.rows < _LARGE_CELL * self.least]
+        if hiding := [
+            (u.cells.hide, u.levels) for u in small if u.cells.hide and not u.has_all_levels
+        ]:
+            for hide, levels in hiding:
+                if len(levels) == len(hiding[0][1]):  # Larger unions are near because these are.
+                    hide(levels)
+            return withheld
         for sketch in near:
-            rows = sets[sketch]()
-            if self.count(index[rows.members & withheld]) < self.least:
-                withheld |= self._drawn(index, sketch, rows)
+            union = sets[sketch]
+            if self.count(index[(members := union.members()) & withheld]) < self.least:
+                withheld |= union.pool() & self._drawn(index, sketch, members)
         return withheld
 
-    def _drawn(self, index: np.ndarray, sketch: Sketch, rows: _Rows) -> np.ndarray:
-        """The first of the pool in a secret order, until enough of the members are among them.
+    def _drawn(self, index: np.ndarray, sketch: Sketch, members: np.ndarray) -> np.ndarray:
+        """The first people in a secret order, until enough of the members are among them.
 
         The order is new for each set, so that no two answers lack the same people by design.
         """
         order = self.secret.hashes(sketch.buckets, self._people[index])
-        members = pd.unique(order[rows.members])
-        last = min(self.least + self.secret.number(sketch.buckets) % self.least, len(members)) - 1
-        return rows.pool & (order <= np.partition(members, last)[last])
+        own = pd.unique(order[members])
+        last = min(self.least + self.secret.number(sketch.buckets) % self.least, len(own)) - 1
+        return order <= np.partition(own, last)[last]
 
-    def _sets(
-        self, index: np.ndarray, tables: Iterable[Cells]
-    ) -> dict[Sketch, Callable[[], _Rows]]:
-        sets: dict[Sketch, Callable[[], _Rows]] = {}
+    def _sets(self, index: np.ndarray, tables: Iterable[Cells]) -> dict[Sketch, _Union]:
+        sets: dict[Sketch, _Union] = {}
         for cells in tables:
-            for sketch, rows in self._unions(index, cells):
-                sets.setdefault(sketch, rows)
+            for sketch, union in self._unions(index, cells):
+                sets.setdefault(sketch, union)
         return sets
 
-    def _unions(
-        self, index: np.ndarray, cells: Cells
-    ) -> Iterator[tuple[Sketch, Callable[[], _Rows]]]:
-        """Of the cells, since a researcher can add their figures up."""
+    def _unions(self, index: np.ndarray, cells: Cells) -> Iterator[tuple[Sketch, _Union]]:
         inside = cells.levels >= 0
-        groups, names = pd.factorize(cells.groups)
-        levels = np.zeros_like(groups)
-        levels[inside], level_names = pd.factorize(cells.levels[inside], sort=True)
-        shape = len(names), len(level_names)
+        groups, group_names = pd.factorize(cells.groups[inside])
+        levels, level_names = pd.factorize(cells.levels[inside], sort=True)
+        shape = len(group_names), len(level_names)
         if (size := shape[0] * shape[1]) > MOST_CELLS:
             reason = f"a table may have {MOST_CELLS:,} cells. Use fewer levels, groups or bins"
             raise refusal("min_people", reason)
-        numbers = (groups * shape[1] + levels)[inside]
-        entries = self._entries[:, index] if cells.entries is None else cells.entries
-        sums = np.bincount(
-            numbers * BUCKETS + entries[0][inside], entries[1][inside], size * BUCKETS
-        )
-        sums = np.column_stack(
-            [np.bincount(numbers, minlength=size), sums.reshape(size, BUCKETS)]
-        ).reshape(*shape, 1 + BUCKETS)
-        of_groups, of_levels = _subsets(shape[0], False), _subsets(shape[1], cells.ordered)
-
-        most = self.most_rows + (cells.beside.most if cells.beside else 0)
-
-        def rows(some_groups: np.ndarray, some_levels: np.ndarray) -> _Rows:
-            members = some_groups[groups] & some_levels[levels] & inside
-            return _Rows(members, some_groups[groups] if cells.outcomes else members)
-
-        for some_groups in of_groups:
-            totals = (of_levels @ sums[some_groups].sum(0)).astype(np.int64)
-            for some_levels, total in zip(of_levels, totals):
-                if total[0] and cells.beside:
-                    total += [cells.beside.rows, *np.frombuffer(cells.beside.buckets, "<u2")]
-                if total[0]:
+        numbers = groups * shape[1] + levels
+        buckets, hashes = self._entries[:, index] if cells.entries is None else cells.entries
+        sums = np.bincount(numbers * BUCKETS + buckets[inside], hashes[inside], size * BUCKETS)
+        sums = np.column_stack([np.bincount(numbers, minlength=size), sums.reshape(size, BUCKETS)])
+        few = _FEW_CELLS if min(shape) == 1 else _FEW_CELLS // 2
+        of_levels = _subsets(shape[1], few, cells.ordered)
+        for some_groups in _subsets(shape[0], few, False):
+            # Several groups are crossed only with single levels, and with all of them.
+            is_plain = some_groups.sum() in (1, shape[0])
+            some = of_levels[is_plain | np.isin(of_levels.sum(1), (1, shape[1]))]
+            totals = some @ sums.reshape(*shape, -1)[some_groups].sum(0)
+            for some_levels, total in zip(some, totals.astype(np.int64)):
+                if rows := int(total[0]):
                     sketch = Sketch(
-                        cells.kind, int(total[0]), total[1:].astype("<u2").tobytes(), most
+                        cells.kind, rows, total[1:].astype("<u2").tobytes(), self.most_rows
                     )
-                    yield sketch, functools.partial(rows, some_groups, some_levels)
+                    names = group_names[some_groups], level_names[some_levels]
+                    yield sketch, _Union(cells, *names, some_levels.all())
 
 
-def _subsets(count: int, ordered: bool) -> np.ndarray:
+def _subsets(count: int, few: int, ordered: bool) -> np.ndarray:
     """A mask of the cells for each."""
-    if count <= _FEW_CELLS:
+    if count <= few:
         return (np.arange(1, 2**count)[:, None] >> np.arange(count) & 1).astype(bool)
     some = np.vstack([np.eye(count), np.tri(count) if ordered else np.ones(count)]).astype(bool)
     return np.vstack([some, ~some])
