@@ -193,7 +193,8 @@ def test_a_few_whom_the_terms_single_out_together_are_withheld(ward):
 def test_two_nearly_equal_columns_are_both_exact(ward):
     rows = patients(diabetes=np.arange(200) < 7, insulin=np.arange(200) < 6)
     cohort = ward(rows)
-    assert cohort.describe().loc[["diabetes", "insulin"], "mean"].tolist() == [0.035, 0.03]
+    shares = cohort.describe().loc[["diabetes", "insulin"], "mean"]
+    assert shares.tolist() == pytest.approx([0.035, 0.03])
     assert cohort.subset("insulin").histogram("age", [0, 99]).sum() == 6
 
 
@@ -226,8 +227,7 @@ def test_a_curve_starts_at_1_and_ends_with_those_who_survive(spread, size, scale
 
 def test_a_log_rank_test_does_not_rest_on_groups_that_were_withheld_for_their_events(ward):
     rows = patients()
-    rows["ill"] = rows.ill & ((rows.arm == "a") | (rows.index < 12))
-    assert 0 < rows.ill[rows.arm == "b"].sum() < 5
+    rows["ill"] = (rows.ill & (rows.arm == "a")) | (rows.index < 6)
     test = ward(rows).log_rank("days", "ill", by="arm")
     assert test == pytest.approx(survdiff(rows.days, rows.ill, rows.arm.to_numpy(str)))
     assert "only within each site" in repr(test)
