@@ -2,11 +2,69 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 
 import numpy as np
+import pandas as pd
 
 from fedexec.policy.disclosure.memory import Secret
+from fedexec.site_stats.request import Request
+from fedexec.site_stats.rows import Rows, positions_by
+
+_FEW_RUNS = 3
+
+
+def for_quartiles(
+    rows: Rows, request: Request, least: int, secret: Secret
+) -> tuple[list[np.ndarray], int]:
+    """The factors with stand-ins for their numbers, and the `run` of `Marks`."""
+    found, run = list(map(np.array, rows.factors)), 0
+    for values in (v for v, factor in zip(found, request.factors) if not factor.category):
+        for own in positions_by(rows.group):
+            if len(own := own[~np.isnan(values[own])]):
+                stand_ins = grouped(values[own], rows.people[own], least, secret)
+                run = run if np.array_equal(stand_ins, values[own]) else least
+                values[own] = stand_ins
+    return found, run
+
+
+def followed(
+    rows: Rows, curves: np.ndarray, least: int, secret: Secret
+) -> tuple[np.ndarray, np.ndarray]:
+    """The events, and a mask of the curves that end early because too few would be censored.
+
+    Such a curve censors its last people, which biases nothing. To withhold the few would take away
+    just those who survived.
+    """
+    events, ends_early = rows.event.astype(int), np.zeros(len(rows), bool)
+    for own in positions_by(curves):
+        if len(pd.unique(rows.people[own[events[own] == 0]])) < least:
+            lasts = pd.Series(rows.outcome[own]).groupby(rows.people[own]).max()
+            more = secret.number(sorted(lasts.nlargest(least).index.tolist())) % least
+            events[own[rows.outcome[own] >= lasts.nlargest(least + more).min()]] = 0
+            ends_early[own] = True
+    return events, ends_early
+
+
+def with_times(rows: Rows, curves: np.ndarray, least: int, secret: Secret) -> tuple[Rows, int]:
+    """The rows with stand-ins for their durations, and the `run` of `Marks`."""
+    (events, ends_early), times = followed(rows, curves, least, secret), np.zeros(len(rows))
+    for own in positions_by(curves):
+        lost, ended, top = own[events[own] == 0], own[events[own] == 1], np.inf
+        if not ends_early[own[0]]:
+            times[lost] = grouped(rows.outcome[lost], rows.people[lost], least, secret, 0)
+            top = times[lost].max()  # Or the curve would fall to 0 after the end of a study.
+        if len(ended):
+            times[ended] = grouped(rows.outcome[ended], rows.people[ended], least, secret, 0, top)
+            times[lost] = times[ended].max() if ends_early[own[0]] else times[lost]
+    if not ends_early.any() and np.array_equal(times, rows.outcome):
+        return rows, 0
+    # A run or two say little of when their events were, and every site errs alike.
+    sizes = np.bincount(curves, events)
+    is_coarse = ((sizes > 0) & (sizes < _FEW_RUNS * least)).any()
+    run = least * _FEW_RUNS if is_coarse else least
+    return dataclasses.replace(rows, outcome=times, event=events), run
 
 
 def grouped(

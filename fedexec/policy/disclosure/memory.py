@@ -22,11 +22,13 @@ from pathlib import Path
 from typing import Generic, Protocol, TypeVar
 
 import numpy as np
+import pandas as pd
 
 from fedexec.cache import Cache
 from fedexec.errors import PolicyError, facts
 from fedexec.limits import Limits
 from fedexec.site_stats.distinct import mixed
+from fedexec.site_stats.rows import Rows
 
 
 class _Sized(Protocol):
@@ -126,6 +128,19 @@ class Secret:
         """Two rows: the bucket of each person, and what the row of each ID adds to it."""
         hashes = self.hashes("row", ids).astype(np.uint16) | 1  # Odd, so that no row adds nothing.
         return np.array([self.hashes("bucket", people) % np.uint64(BUCKETS), hashes], np.uint16)
+
+
+def numbered(names: np.ndarray) -> np.ndarray:
+    """A number for each row, from its name and from how many rows before it have that name."""
+    return mixed(names) + pd.Series(names).groupby(names, sort=False).cumcount().to_numpy(np.uint64)
+
+
+def content_ids(rows: Rows) -> np.ndarray:
+    """A number for each row, from its values alone."""
+    hashes = np.zeros(len(rows), np.uint64)
+    for name in sorted(rows.columns):
+        hashes = mixed(hashes ^ np.nan_to_num(rows.columns[name], nan=np.inf).view(np.uint64))
+    return numbered(hashes)
 
 
 class Memory(Generic[T]):

@@ -11,20 +11,18 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from fedexec.policy.disclosure import outliers
-from fedexec.policy.disclosure.grouping import grouped
+from fedexec.policy.disclosure import grouping, outliers
+from fedexec.policy.disclosure.memory import content_ids
 from fedexec.policy.disclosure.withholding import Cells, Check, TablesOf, Withholding
 from fedexec.policy.rules import refusal
 from fedexec.site_stats.columns import bin_numbers
-from fedexec.site_stats.distinct import mixed
 from fedexec.site_stats.expressions import CONDITIONS, Expression, columns_in
 from fedexec.site_stats.request import MAX_TERMS, MODELS, Product, Request
-from fedexec.site_stats.rows import Rows, positions_by, value_of
+from fedexec.site_stats.rows import Rows, value_of
 from fedexec.site_stats.service import Header
 
 PEOPLE_PER_TERM = 3
 MOST_PARTS = 1000
-_FEW_RUNS = 3
 
 
 @dataclasses.dataclass
@@ -80,13 +78,13 @@ class Question:
         self._curve = rows.layer * request.groups + rows.group
         self._hidden: dict[int, np.ndarray] = {}
         self._left_out: dict[int, int] = {}
-        self._run = 0
 
     def decide(self, cohort_rows: int, parameters: np.ndarray) -> Verdict:
         """Raises `PolicyError` for an expression that is built to single people out."""
         request, withholding = self._request, self._withholding
-        everyone = np.arange(len(self._rows))
+        everyone, rule = np.arange(len(self._rows)), (self._least, withholding.secret)
         ranked: list[np.ndarray] = []
+        run = 0
         if request.statistic in ("describe", "features"):
             index = self._settle(
                 everyone, lambda i: [Cells(self._rows.group[i], self._everyone[i])]
@@ -94,14 +92,14 @@ class Question:
             factors = [self._column(number, index) for number in range(len(request.factors))]
             rows = dataclasses.replace(self._rows, factors=factors)[index]
             if request.statistic == "describe":
-                pairs = zip(request.factors, rows.factors)
-                ranked = [v if f.category else self._in_runs(v, rows) for f, v in pairs]
+                ranked, run = grouping.for_quartiles(rows, request, *rule)
         elif request.statistic == "histogram":
             rows = self._rows[index := self._bins(everyone, parameters)]
         elif request.statistic in MODELS or request.step == "own_log_rank":
             rows = self._rows[index := self._model(everyone)]
         else:
-            rows = self._with_grouped_times(index := self._curves(everyone))
+            index = self._curves(everyone)
+            rows, run = grouping.with_times(self._rows[index], self._curve[index], *rule)
 
         cohort = np.arange(cohort_rows)
         is_counted = len(index) == cohort_rows or (
@@ -116,11 +114,11 @@ class Question:
             least=self._least,
             left_out=self._bound(everyone, index),
             uncounted=not is_counted,
-            grouped=self._run > 0,
+            grouped=run > 0,
             **dict.fromkeys(withholding.reasons, 1),
         )
         rows = dataclasses.replace(rows, columns={})
-        run, groups = self._run, pd.unique(self._rows.group)
+        groups = pd.unique(self._rows.group)
         return Verdict(rows, header, self._few, ranked, self._hidden, self._left_out, run, groups)
 
     def _column(self, number: int, index: np.ndarray) -> np.ndarray:
@@ -191,53 +189,15 @@ class Question:
         return hidden
 
     def _curves(self, index: np.ndarray) -> np.ndarray:
-        parts = self._parts_of_time(index)
+        parts, rule = self._parts_of_time(index), (self._least, self._withholding.secret)
 
         def tables(some: np.ndarray) -> Iterator[Cells]:
-            events, _ = self._followed(some)
+            events, _ = grouping.followed(self._rows[some], self._curve[some], *rule)
             yield Cells(self._curve[some], events, outcomes=[1])
             yield from self._tables(parts, some)
 
         duration = _Number(self._request.outcome, self._curve)
         return self._settle(index, tables, [self._standing_out([duration, *parts])])
-
-    def _followed(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The events, and a mask of the curves that end early because too few would be censored.
-
-        Such a curve censors its last people, which biases nothing. To withhold the few would take
-        away just those who survived.
-        """
-        rows, withholding = self._rows, self._withholding
-        events, ends_early = rows.event[index].astype(int), np.zeros(len(index), bool)
-        for own in positions_by(self._curve[index]):
-            if withholding.count(index[own[events[own] == 0]]) < self._least:
-                times = rows.outcome[index[own]]
-                lasts = pd.Series(times).groupby(rows.people[index[own]]).max()
-                more = withholding.secret.number(sorted(lasts.nlargest(self._least).index))
-                cut = lasts.nlargest(self._least + more % self._least).min()
-                events[own[times >= cut]], ends_early[own] = 0, True
-        return events, ends_early
-
-    def _with_grouped_times(self, index: np.ndarray) -> Rows:
-        rows, (events, ends_early) = self._rows[index], self._followed(index)
-        times, secret = np.zeros(len(index)), self._withholding.secret
-        for own in positions_by(self._curve[index]):
-            lost, ended, top = own[events[own] == 0], own[events[own] == 1], np.inf
-            if not ends_early[own[0]]:
-                times[lost] = grouped(rows.outcome[lost], rows.people[lost], self._least, secret, 0)
-                top = times[lost].max()  # Or the curve would fall to 0 after the end of a study.
-            if len(ended):
-                stand_ins = grouped(
-                    rows.outcome[ended], rows.people[ended], self._least, secret, 0, top
-                )
-                times[ended] = stand_ins
-                times[lost] = stand_ins.max() if ends_early[own[0]] else times[lost]
-        if ends_early.any() or not np.array_equal(times, rows.outcome):
-            # A run or two say little of when their events were, and every site errs alike.
-            sizes = np.bincount(self._curve[index], events)
-            is_coarse = ((sizes > 0) & (sizes < _FEW_RUNS * self._least)).any()
-            self._run = self._least * (_FEW_RUNS if is_coarse else 1)
-        return dataclasses.replace(rows, outcome=times, event=events)
 
     def _model(self, index: np.ndarray) -> np.ndarray:
         """Also a log-rank test by client, which like Cox's model sends nothing about any time."""
@@ -289,7 +249,7 @@ class Question:
     ) -> np.ndarray:
         """For the rows of the whole question, which are also compared by their values."""
         withholding, question = self._withholding, self._request.question
-        contents = withholding.secret.entries(*[_content_ids(self._rows)] * 2)
+        contents = withholding.secret.entries(*[content_ids(self._rows)] * 2)
         again = withholding.secret.number([question, self._clients])
 
         def tables(some: np.ndarray) -> Iterator[Cells]:
@@ -350,17 +310,6 @@ class Question:
     def _values(self, expression: Expression, index: np.ndarray) -> np.ndarray:
         return value_of(expression, self._rows.columns, len(self._rows))[index]
 
-    def _in_runs(self, values: np.ndarray, rows: Rows) -> np.ndarray:
-        found = np.array(values)
-        for own in positions_by(rows.group):
-            if len(own := own[~np.isnan(values[own])]):
-                found[own] = grouped(
-                    values[own], rows.people[own], self._least, self._withholding.secret
-                )
-        if not np.array_equal(found, values, equal_nan=True):
-            self._run = self._least
-        return found
-
     def _bound(self, before: np.ndarray, after: np.ndarray) -> int:
         """More than the people who were withheld. Their very number would undo that."""
         count = self._withholding.count(np.setdiff1d(before, after, assume_unique=True))
@@ -390,15 +339,3 @@ def term_cells(rows: Rows, request: Request, term: Sequence[int]) -> np.ndarray:
 
 def _product_at(rows: Rows, request: Request, term: Sequence[int], row: int) -> Product:
     return [(i, rows.factors[i][row] if request.factors[i].category else None) for i in term]
-
-
-def numbered(names: np.ndarray) -> np.ndarray:
-    """A number for each row, from its name and from how many rows before it have that name."""
-    return mixed(names) + pd.Series(names).groupby(names, sort=False).cumcount().to_numpy(np.uint64)
-
-
-def _content_ids(rows: Rows) -> np.ndarray:
-    hashes = np.zeros(len(rows), np.uint64)
-    for name in sorted(rows.columns):
-        hashes = mixed(hashes ^ np.nan_to_num(rows.columns[name], nan=np.inf).view(np.uint64))
-    return numbered(hashes)

@@ -11,8 +11,8 @@ import numpy as np
 from fedexec.limits import Limits
 from fedexec.policy.counting import people_in_cells
 from fedexec.policy.disclosure import outliers
-from fedexec.policy.disclosure.memory import Memory, Secret, Sketches
-from fedexec.policy.disclosure.questions import Question, Verdict, numbered, parts_of, term_cells
+from fedexec.policy.disclosure.memory import Memory, Secret, Sketches, numbered
+from fedexec.policy.disclosure.questions import Question, Verdict, parts_of, term_cells
 from fedexec.policy.disclosure.withholding import Withholding
 from fedexec.policy.rules import refusal
 from fedexec.site_stats.expressions import Expression, columns_in
