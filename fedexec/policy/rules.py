@@ -53,9 +53,9 @@ class Policy(Model):
     coordinators: _Names = None
     aggregates_only: bool = False
     min_clients: _Least = None
-    approved: Annotated[_Names, _or_off("all")] = None
+    approved: Annotated[_Names, _or_off("all"), must_be('a list of strings, or "all"')] = None
     min_secure_workers: _Least = None
-    min_people: Annotated[_Least, _or_off(False)] = None
+    min_people: Annotated[_Least, _or_off(False), must_be("a whole number from 1, or false")] = None
     statistics: _Names = None
     budget: Annotated[Budget | None, _given(_BUDGET)] = None
     comment: Annotated[None, BeforeValidator(lambda _: None)] = None

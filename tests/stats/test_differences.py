@@ -95,6 +95,15 @@ def test_a_change_to_one_row_does_not_show_where_rows_are_people(ward, sites, ch
     assert total(cohort)[0] <= before - 4
 
 
+def test_nor_does_it_show_in_a_small_group(ward, sites):
+    rows = people(900)[["id", "income"]].assign(rare=np.arange(900) % 50 == 0)
+    cohort = ward(rows)
+    sites[0].declare({"income": declared(float), "rare": declared(bool)}, person="row")
+    assert cohort.describe(by="rare")[True].loc["income", "count"] == 18
+    sites[0].hold(cohort._clients[0], rows[1:])
+    assert not cohort.describe(by="rare")[True].loc["income", "count"] > 13
+
+
 def sums_in(answer):
     """Of income: each that an answer gives, and their total."""
     if isinstance(answer, fedexec.stats.Fit):

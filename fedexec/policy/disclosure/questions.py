@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import json
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -253,11 +254,11 @@ class Question:
         again = withholding.secret.number([question, self._clients])
 
         def tables(some: np.ndarray) -> Iterator[Cells]:
-            yield from tables_of(some)
-            whole = Cells(self._everyone[some], self._everyone[some])
-            yield whole
-            # A change to a file may correct a row, or move all the others.
-            yield whole._replace(kind=again, entries=contents[:, some])
+            whole, entries = Cells(self._everyone[some], self._everyone[some]), contents[:, some]
+            for cells in itertools.chain(tables_of(some), [whole]):
+                yield cells
+                if cells.kind <= 0:  # A change to a file may correct a row, or move all the others.
+                    yield cells._replace(kind=again, entries=entries)
 
         return withholding.settle(index, tables, checks)
 
