@@ -68,7 +68,10 @@ def _cautions(methods: list[str], least: int, policy: Policy) -> Iterator[str]:
     if policy.budget is not None:
         yield "Under this site's budget, only a histogram with noise runs, and each is charged."
     elif least > 1:
-        yield "Many answers together tell more than each one. `fedexec review audit` lists them."
+        yield (
+            "Many questions together, or a formula built for it, can still tell of one person. "
+            "`fedexec review audit` lists them."
+        )
     else:
         yield (
             "Without the rule min_people, nothing is withheld. One person's values can leave, in a "
