@@ -115,8 +115,13 @@ def _draws(key: np.uint64, numbers: np.ndarray) -> np.ndarray:
 
 
 def _mixed(key: np.uint64, numbers: np.ndarray) -> np.ndarray:
-    """SplitMix64, which no NumPy release can change."""
-    bits = key + numbers * _STEP
+    """The hashes at these places of the key's sequence."""
+    return mixed(key + (numbers - np.uint64(1)) * _STEP)
+
+
+def mixed(bits: np.ndarray) -> np.ndarray:
+    """SplitMix64, which no NumPy release can change. Stored sketches rest on it too."""
+    bits = bits + _STEP
     bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
     return bits ^ (bits >> 31)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from fedexec.data.holdout import mixed
 from fedexec.site_stats.request import Request
 from fedexec.site_stats.rows import Rows
 
@@ -60,11 +61,3 @@ def _table(values: np.ndarray, counts: np.ndarray, slots: int) -> np.ndarray:
         chosen = (hashed % np.uint64(slots)).astype(int)
         row.T[:] = [np.bincount(chosen, field, slots) for field in fields]
     return table
-
-
-def mixed(bits: np.ndarray) -> np.ndarray:
-    """SplitMix64."""
-    bits = bits + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-    return bits

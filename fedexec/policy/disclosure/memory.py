@@ -25,9 +25,9 @@ import numpy as np
 import pandas as pd
 
 from fedexec.cache import Cache
+from fedexec.data.holdout import mixed
 from fedexec.errors import PolicyError, facts
 from fedexec.limits import Limits
-from fedexec.site_stats.distinct import mixed
 from fedexec.site_stats.rows import Rows
 
 
