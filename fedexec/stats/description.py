@@ -78,7 +78,8 @@ def _groups(query: Query, kinds: Mapping[str, Kind]) -> Iterator[_Group]:
         else:
             size += 2 if kind == "boolean" else 1
             rows.append((name, "boolean" if kind == "boolean" else "number", size - 1))
-    names, sorts, places = map(list, zip(*rows))
+    names, sorts = [row[0] for row in rows], [row[1] for row in rows]
+    places = np.array([row[2] for row in rows], int)
     category, level, boolean, number = (
         np.array([each == sort for each in sorts], bool)
         for sort in ("category", "level", "boolean", "number")

@@ -42,6 +42,10 @@ def test_describe_by(federation, by):
         assert table["IV"].loc["weight"].fillna(-1).tolist() == [0, 0, -1, -1, -1, -1, -1]
 
 
+def test_describe_by_its_only_column(federation):
+    assert Cohort(CLIENTS, {"ill": bool}).describe(by="ill").shape == (0, 14)
+
+
 def test_describe_of_constant_single_and_extreme_values(spread):
     rows = pd.DataFrame(
         {"same": 0.1, "lone": [3.5] + [np.nan] * 11, "tiny": np.arange(12) * -1e-30}
