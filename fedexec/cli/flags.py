@@ -34,12 +34,16 @@ def add_flags(
 
 
 def read_flags(namespace: argparse.Namespace, options: type[Options]) -> Options:
-    """A flag wins over its variable, and that over the default."""
+    """A flag wins over its variable, and that over the default. Lists add up."""
     given = {}
     for name in options.model_fields:
         value, variable = getattr(namespace, name, None), f"FEDEXEC_{name.upper()}"
         if value is None and variable in os.environ:
             value = _from_variable(variable, options.kind(name))
+        elif options.kind(name) is tuple and variable in os.environ:
+            named = {item.partition("=")[0] for item in value or ()}
+            kept = [i for i in _from_variable(variable, tuple) if i.partition("=")[0] not in named]
+            value = [*kept, *(value or ())]
         if value is not None:
             given[name] = value
     return options(**given)

@@ -11,7 +11,7 @@ from typing import Any
 from fedexec._version import __version__
 from fedexec.cli import certs, data, demo, doctor, review, status
 from fedexec.cli.flags import add_flags, read_flags
-from fedexec.errors import FedexecError
+from fedexec.errors import ArgumentError, FedexecError
 from fedexec.worker.worker_options import WorkerOptions
 
 # Each has `register(subparsers)`, which sets the default `run`. None imports TensorFlow until it
@@ -19,11 +19,22 @@ from fedexec.worker.worker_options import WorkerOptions
 COMMANDS = (demo, status, data, certs, review, doctor)
 
 
+class _Once(argparse.Action):
+    """Stores a flag's value. argparse would let a second one replace it without a word."""
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        first = vars(namespace).setdefault("_given", {}).setdefault(self.dest, value)
+        if first is not value and first != value:
+            raise ArgumentError(f"{flag} is given twice, and takes one value. Keep one.")
+        setattr(namespace, self.dest, value)
+
+
 class _Parser(argparse.ArgumentParser):
     """Takes no abbreviations: a later flag would break the scripts that used them."""
 
     def __init__(self, **options: Any) -> None:
         super().__init__(allow_abbrev=False, **options)
+        self.register("action", None, _Once)
 
 
 def build_parser() -> argparse.ArgumentParser:

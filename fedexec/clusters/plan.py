@@ -110,6 +110,8 @@ def _settings(given: Mapping[str, Any]) -> dict[str, Any]:
             if isinstance(value, Mapping):
                 value = [f"{key}={number}" for key, number in value.items()]
             parts = list(map(str, value if isinstance(value, (list, tuple)) else [value]))
-            forms: dict[type, Any] = {tuple: parts, str: ",".join(parts)}
+            # Any other list where one value belongs is for `WorkerOptions` to refuse.
+            text = ",".join(parts) if name == "csv_columns" or len(parts) == 1 else value
+            forms: dict[type, Any] = {tuple: parts, str: text}
             settings[name] = forms.get(WorkerOptions.kind(name), value)
     return settings

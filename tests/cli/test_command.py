@@ -8,6 +8,7 @@ import pytest
 from fedexec import ArgumentError
 from fedexec.cli.flags import read_flags
 from fedexec.cli.main import build_parser, main
+from fedexec.clusters.plan import plan_workers
 from fedexec.worker.worker_options import WorkerOptions
 
 
@@ -34,6 +35,42 @@ def test_a_flag_wins_over_its_variable(monkeypatch):
     assert options("--threads", "2") == WorkerOptions(
         name="north", threads=2, share_errors=True, allow_read=["a", "b"]
     )
+
+
+def test_lists_add_up_from_flags_and_their_variable(monkeypatch):
+    monkeypatch.setenv("FEDEXEC_LIMIT", "clients=5,running_calls=3")
+    monkeypatch.setenv("FEDEXEC_ALLOW_READ", "/a")
+    given = options("--limit=running_calls=2", "--allow-read=/b", "--allow-read=/c")
+    assert (given.limits().clients, given.limits().running_calls) == (5, 2)
+    assert given.allow_read == ("/a", "/b", "/c")
+
+
+@pytest.mark.parametrize(
+    ("command", "flag"),
+    [
+        ("worker --policy a --policy b", "--policy"),
+        ("worker --join 127.0.0.1:1 --join 127.0.0.1:2", "--join"),
+        ("worker --threads 1 --threads=2", "--threads"),
+        ("worker --limit clients=1 --limit clients=2", "--limit clients"),
+        ("data check . --sheet a --sheet b", "--sheet"),
+        ("data split a.csv --out b --sites 1 --clients 1 --clients 2", "--clients"),
+        ("status 127.0.0.1:1 --certs a --certs b", "--certs"),
+        ("review approve 1 --until 2040-01-01 --until 2050-01-01", "--until"),
+        ("certs issue a b --out c --role worker --role coordinator", "--role"),
+    ],
+)
+def test_no_flag_replaces_another(capsys, command, flag):
+    assert main(command.split()) == 1
+    assert f"{flag} is given twice" in capsys.readouterr().err
+
+
+def test_a_flag_may_say_the_same_twice():
+    assert options("--threads", "2", "--threads", "2").threads == 2
+
+
+def test_a_cluster_does_not_run_a_list_together(tmp_path):
+    with pytest.raises(ArgumentError, match="--sheet must be text"):
+        plan_workers(tmp_path, None, {"sheet": ["Patients", "Labs"]})
 
 
 @pytest.mark.parametrize(("name", "value"), [("THREADS", "many"), ("SHARED", "perhaps")])
