@@ -38,7 +38,7 @@ setup(
         "numpy>=2,<2.6",  # TensorFlow 2.21 cannot be imported beside 2.6.
         "pandas>=2.2.2",
         "patsy>=1.0.1",
-        "pillow>=10",
+        "pillow>=10.1",
         "platformdirs>=4",
         "prometheus-client>=0.20",
         "protobuf>=7.35.1",  # The version of the protoc that wrote protocol_pb2.py.

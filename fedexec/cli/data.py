@@ -64,7 +64,7 @@ def _register_split(commands: Any) -> None:
         "--alpha", metavar="A", type=float, help="the Dirichlet parameter: smaller is more skewed"
     )
     parser.add_argument("--seed", metavar="S", type=int, default=0, help="fixes who gets what")
-    skip = {"data", "client_column", "loader", "dictionary", "person"}
+    skip = {"data", "client_column", "loader", "dictionary", "person", "image_folders"}
     add_flags(parser, DataOptions, skip=skip)
     parser.set_defaults(run=run_split)
 
@@ -124,7 +124,7 @@ def run_split(arguments: argparse.Namespace) -> int:
 
     flags = ("sites", "clients", "client_column", "label", "alpha", "seed")
     plan = Plan(**{flag: getattr(arguments, flag) for flag in flags})
-    given = {option: getattr(arguments, option) for option in FILE_OPTIONS}
+    given = {option: getattr(arguments, option, None) for option in FILE_OPTIONS}
     options = DataOptions(data=arguments.data, limit=arguments.limit or (), **given)
     rows = []
     for site, clients in split(options, plan, arguments.out).items():

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Annotated, ClassVar, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
@@ -21,6 +21,7 @@ FILE_OPTIONS = (
     "csv_header_row",
     "encoding",
     "sheet",
+    "image_folders",
 )
 # What a person can be, other than the IDs in a column.
 ROW, CLIENT = "row", "client"
@@ -100,6 +101,9 @@ class DataOptions(Flags):
         None, "the row of a CSV file or workbook that names the columns, from 1", "N"
     )
     sheet: str | None = option(None, "which sheet of a workbook to read", "NAME")
+    image_folders: Literal["labels", "columns"] | None = option(
+        None, "what folders of images are: classes, or the parts of an example", "labels|columns"
+    )
     dictionary: Place | None = option(
         None, "what the columns mean and which of them can be read, as JSON", "FILE"
     )
@@ -114,14 +118,15 @@ class DataOptions(Flags):
         return self
 
     def limits(self) -> WorkerLimits:
-        overrides = {}
+        overrides: dict[str, int] = {}
         for setting in self.limit:
             name, _, value = setting.partition("=")
             if not value.isdecimal():
                 raise ArgumentError(
                     f"--limit takes NAME=NUMBER, as in clients=500, not {setting!r}."
                 )
-            overrides[name] = int(value)
+            if overrides.setdefault(name, int(value)) != int(value):
+                raise ArgumentError(f"--limit {name} is given twice. Keep one.")
         return WorkerLimits.of(overrides)
 
     def cells_alone(self) -> DataOptions:

@@ -1,5 +1,6 @@
 """Folders of images."""
 
+import gzip
 import struct
 
 import numpy as np
@@ -7,6 +8,8 @@ import pytest
 import tensorflow as tf
 from PIL import Image
 
+from fedexec import ArgumentError
+from fedexec.cli.main import main
 from fedexec.errors import facts
 from tests.data.reading import SECRET, open_site, read, refused, write
 
@@ -149,3 +152,182 @@ def test_other_colour_spaces(tmp_path, mode):
     save(tmp_path / "c/train/cat/1.tif", image.convert(mode), compression="tiff_lzw")
     np.testing.assert_allclose(only_image(tmp_path, [2, 2, 3]), np.array(image), atol=4)
     np.testing.assert_allclose(only_image(tmp_path, [2, 2]), 97, atol=4)
+
+
+UPRIGHT = {
+    2: np.fliplr,
+    3: lambda pixels: np.rot90(pixels, 2),
+    4: np.flipud,
+    5: lambda pixels: pixels.swapaxes(0, 1),
+    6: lambda pixels: np.rot90(pixels, -1),
+    7: lambda pixels: np.rot90(pixels, 2).swapaxes(0, 1),
+    8: np.rot90,
+}
+
+
+@pytest.mark.parametrize("compression", ["raw", "tiff_lzw"])
+@pytest.mark.parametrize("kind", ["grey", "16 bits", "colour", "opacity"])
+def test_a_tiff_stands_as_it_says(tmp_path, kind, compression):
+    pixels = {"colour": RGB, "opacity": np.dstack([RGB, RGB[..., 0]])}.get(kind, RGB[..., 0])
+    stored = pixels.astype(np.uint16) * 257 if kind == "16 bits" else pixels
+    for orientation in UPRIGHT:
+        path = tmp_path / f"c/train/cat/{orientation}.tif"
+        save(path, stored, tiffinfo={274: orientation}, compression=compression)
+    spec = {"image": tf.TensorSpec([None, None, np.atleast_3d(pixels).shape[2]], tf.uint8)}
+    expected = [np.atleast_3d(turn(pixels)).tolist() for turn in UPRIGHT.values()]
+    assert read(open_site(tmp_path), "c", spec)["image"] == expected
+
+
+NIFTI = struct.pack("<i", 348).ljust(344, b"\0") + b"n+1\0" + bytes(100)
+DICOM = b"DICM\2\0\0\0UL\4\0" + bytes(100)
+
+
+@pytest.mark.parametrize("place", ["c{}", "c/train{}", "c/train/cat/1{}"])
+@pytest.mark.parametrize(
+    "extension, content, name",
+    [
+        (".nii", NIFTI, "NIfTI"),
+        (".NII.gz", gzip.compress(NIFTI), "NIfTI"),
+        (".dcm", bytes(128) + DICOM, "DICOM"),
+        ("", bytes(128) + DICOM, "DICOM"),
+        ("", b"\x08\0\x05\0\x0a\0\0\0ISO_IR 100", "DICOM"),
+        (".tif", grey_tiff(8, b"\0\xff")[:128].ljust(128) + DICOM, "DICOM"),
+        (".nrrd", b"NRRD0004\n", "NRRD"),
+    ],
+    ids=["nii", "nii.gz", "dcm", "no extension", "no preamble", "TIFF's preamble", "nrrd"],
+)
+def test_a_format_that_is_not_read_is_named(tmp_path, place, extension, content, name):
+    path = write(tmp_path / place.format(extension), content)
+    for data in (tmp_path, path):
+        with refused(f"is {name}"):
+            read(open_site(data, name="c"), "c", ANY_SIZE)
+
+
+def photo(seed):
+    return np.random.default_rng(seed).integers(0, 256, [16, 16], np.uint8)
+
+
+def mask(seed):
+    return np.random.default_rng(seed).choice([0, 1, 7], [16, 16]).astype(np.uint8)
+
+
+def other_photo(seed):
+    return photo(seed + 100)
+
+
+def save_two(root, first, second, draw, names=range(8)):
+    for number, name in enumerate(names):
+        save(root / "c/train" / first.format(name), photo(number))
+        save(root / "c/train" / second.format(name), draw(number))
+
+
+@pytest.mark.parametrize(
+    "first, second, draw",
+    [
+        ("images/{}.png", "masks/{}.png", mask),
+        ("images/{}.jpg", "masks/{}_mask.png", mask),
+        ("imagesTr/{}_0000.png", "labelsTr/{}.png", mask),
+        ("{}.png", "{}_mask.png", mask),
+        ("benign/{}.png", "benign/{}_mask.png", mask),
+        ("benign/{}.jpg", "benign/{}.png", mask),
+        ("covid/images/{}.png", "covid/masks/{}.png", mask),
+        ("scans/{}.png", "outlines/{}.png", mask),
+        ("input/{}.png", "depth/{}.png", other_photo),
+        ("t1/{}.png", "t2/{}.png", lambda number: 255 - photo(number) // 2),
+    ],
+)
+def test_pairs_are_not_taken_for_classes(tmp_path, capsys, first, second, draw):
+    save_two(tmp_path, first, second, draw)
+    spec = {"image": tf.TensorSpec([4, 4])}
+    with refused("--image-folders columns", "--image-folders labels"):
+        read(open_site(tmp_path), "c", spec)
+    assert main(["data", "check", str(tmp_path)]) == 1
+    assert "--image-folders columns" in capsys.readouterr().out
+    assert len(read(open_site(tmp_path, image_folders="labels"), "c", spec)["image"]) == 16
+
+
+def test_classes_do_not_share_names_by_chance(tmp_path):
+    save_two(tmp_path, "left/{}.png", "right/{}.png", other_photo, ["ada", "bo", "cy"])
+    with refused("--image-folders"):
+        read(open_site(tmp_path), "c", {"label": tf.string})
+
+
+@pytest.mark.parametrize(
+    "first, second",
+    [
+        ("cat/{}.png", "dog/{}.png"),
+        ("cat/img_{}.png", "dog/img_{}.png"),
+        ("cat/images/{}.png", "dog/images/{}.png"),
+        ("cat_images/{}.png", "dog_images/{}.png"),
+        ("mask/{}.png", "no_mask/{}.png"),
+        ("masked/{}.png", "unmasked/{}.png"),
+    ],
+)
+def test_classes_may_number_their_files_alike(tmp_path, first, second):
+    save_two(tmp_path, first, second, other_photo)
+    labels = read(open_site(tmp_path), "c", {"label": tf.string})["label"]
+    assert labels == [first.split("/")[0]] * 8 + [second.split("/")[0]] * 8
+
+
+@pytest.mark.parametrize(
+    "first, second, columns",
+    [
+        ("images/{}.png", "masks/{}.png", ("images", "masks")),
+        ("images/{}.bmp", "masks/{}_mask.png", ("images", "masks")),
+        ("covid/images/{}.png", "covid/masks/{}.png", ("images", "masks")),
+        ("benign/{}.png", "benign/{}_mask.png", ("image", "mask")),
+    ],
+)
+def test_files_of_one_name_are_one_example(tmp_path, first, second, columns):
+    save_two(tmp_path, first, second, mask, names=[1, 10, 2])
+    site = open_site(tmp_path, image_folders="columns")
+    spec = dict(zip(columns, [tf.TensorSpec([16, 16]), tf.TensorSpec([6, 20])]))
+    images, masks = read(site, "c", spec).values()
+    np.testing.assert_allclose(images, [photo(n) / 255 for n in range(3)], rtol=1e-6)
+    drawn = np.array([mask(n) for n in range(3)])[..., None]
+    np.testing.assert_array_equal(masks, tf.image.resize(drawn, [6, 20], "nearest")[..., 0])
+    assert main(["data", "check", str(tmp_path), "--image-folders", "columns"]) == 0
+    (tmp_path / "c/train" / second.format(10)).unlink()
+    with refused("10.", "lacks a partner"):
+        read(site, "c", {columns[0]: spec[columns[0]]})
+
+
+def with_palette(labels):
+    image = Image.frombytes("P", labels.shape, labels.tobytes())
+    image.putpalette([255, 0, 0, 0, 255, 0] + [9, 9, 200] * 6)
+    return image
+
+
+@pytest.mark.parametrize("folder", ["masks", "outlines"])
+@pytest.mark.parametrize(
+    "stored, labels",
+    [
+        (mask(0), mask(0)),
+        (with_palette(mask(0)), mask(0)),
+        (mask(0).astype(np.uint16) * 300, mask(0).astype(int) * 300),
+        (mask(0) > 0, mask(0) > 0),
+        (np.dstack([mask(0)] * 3), mask(0)),
+    ],
+    ids=["grey", "palette", "16 bits", "1 bit", "grey as colour"],
+)
+def test_a_mask_keeps_its_values(tmp_path, folder, stored, labels):
+    save(tmp_path / "c/train/images/1.png", photo(0))
+    save(tmp_path / "c/train" / folder / "1.png", stored)
+    site = open_site(tmp_path, image_folders="columns")
+    (found,) = read(site, "c", {folder: tf.TensorSpec([8, 8], tf.int32)})[folder]
+    np.testing.assert_array_equal(found, labels[1::2, 1::2])
+
+
+def test_what_would_change_a_mask_is_refused(tmp_path):
+    save(tmp_path / "c/train/outlines/1.png", mask(0))
+    save(tmp_path / "c/train/masks/1.png", with_palette(mask(0)).convert("RGB"))
+    site = open_site(tmp_path, image_folders="columns")
+    with refused("column 'outlines'", "Ask for integers"):
+        read(site, "c", {"outlines": tf.TensorSpec([16, 16])})
+    with refused("column 'masks'", "3 channels"):
+        read(site, "c", {"masks": tf.TensorSpec([16, 16], tf.int32)})
+
+
+def test_the_flag_is_not_for_a_table(tmp_path):
+    with pytest.raises(ArgumentError, match="--image-folders is for folders of images"):
+        open_site(write(tmp_path / "c.csv", "x\n1\n"), image_folders="columns")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import importlib
@@ -49,7 +50,32 @@ _READERS = {
 _CODEC = r"\.(snappy|gz|gzip|zstd|lz4|lz4raw|lz4hadoop|br|brotli)"
 _PARQUET = re.compile(rf"(?i)(?<=.)({_CODEC}\.parquet|\.parquet\.(snappy|gzip|zstd))$")
 _IMAGE = re.compile(r"(?i)\.(png|jpe?g|jpe|jfif|mpo|tiff?|bmp|dib|gif|webp|p[bgpn]m)$")
-_OTHERS = (".rds", ".rdata", ".feather", ".orc", ".avro", ".pkl")
+# What is not read, but is named in the error.
+_OTHER_IMAGES = {
+    **dict.fromkeys([".nii", ".nii.gz"], "NIfTI"),
+    **dict.fromkeys([".dcm", ".dcm.gz", ".dicom", ".ima"], "DICOM"),
+    **dict.fromkeys([".nrrd", ".nhdr"], "NRRD"),
+    **dict.fromkeys([".mha", ".mhd"], "MetaImage"),
+    **dict.fromkeys([".hdr", ".img"], "Analyze or NIfTI"),
+    **dict.fromkeys([".svs", ".ndpi", ".mrxs"], "a whole slide's"),
+    **dict.fromkeys([".jp2", ".j2k"], "JPEG 2000"),
+    **dict.fromkeys([".heic", ".heif", ".avif"], "HEIF"),
+}
+_OTHERS = {
+    **_OTHER_IMAGES,
+    **dict.fromkeys([".rds", ".rdata", ".rda"], "R's"),
+    **dict.fromkeys([".h5", ".hdf5"], "HDF5"),
+    **{".feather": "Feather", ".orc": "ORC", ".avro": "Avro", ".pkl": "pickle", ".pdf": "PDF"},
+    **{".npy": "NumPy's .npy", ".mat": "MATLAB's", ".edf": "EDF", ".zip": "ZIP"},
+}
+# DICOM's first 128 bytes are free, and may be those of a TIFF. Old files lack them.
+_SIGNATURES = {
+    "DICOM": re.compile(
+        rb"(?s).{128}DICM\x02\0|\x08\0[\x05\x08\x16]\0(CS|UI|[\x02-\x40]\0\0\0[A-Z1])"
+    ),
+    "NIfTI": re.compile(rb"(?s).{344}n[+i]1\0|.{4}n[+i]2\0\r\n"),
+    "HEIF": re.compile(rb"(?s).{4}ftyp(hei[cx]|mif1|avif)"),
+}
 # What operating systems, editors, downloads and people leave beside data.
 _STRAY = re.compile(
     r"""(\.|~\$).*
@@ -84,16 +110,27 @@ def catalogs(path: Path) -> list[Path]:
 
 
 def is_image(name: str) -> bool:
-    return _IMAGE.search(name) is not None
+    return _IMAGE.search(name) is not None or split_extension(name)[1] in _OTHER_IMAGES
+
+
+def other_format(path: Path) -> str | None:
+    """The name of a file's format, if that is one that is known and not read."""
+    if path.is_file():
+        with contextlib.suppress(OSError), path.open("rb") as file:
+            head = file.read(348)
+            if found := [name for name, mark in _SIGNATURES.items() if mark.match(head)]:
+                return found[0]
+    return _OTHERS.get(split_extension(path.name)[1])
 
 
 def reader_for(path: Path, default: str | None = None) -> str:
-    extension = split_extension(path.name)[1]
-    reader = _READERS.get(extension, None if extension in _OTHERS else default)
+    other = other_format(path)
+    reader = None if other else _READERS.get(split_extension(path.name)[1], default)
     if reader is None:
         raise Unread(
-            "fedexec does not read this format. Save it as .csv, .tsv, .xlsx, .parquet, .jsonl, "
-            ".npz or .tfrecord, or open it with your own TensorFlow ops."
+            f"fedexec does not read this format{f', which is {other}' if other else ''}. Save it "
+            "as .csv, .tsv, .xlsx, .parquet, .jsonl, .npz or .tfrecord, or open it with your own "
+            "TensorFlow ops."
         )
     return reader
 

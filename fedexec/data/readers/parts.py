@@ -58,6 +58,7 @@ class PartsFolder:
             require_inside(path, self._root, self._name)
             if not path.is_dir():
                 if not formats.is_known(name):
+                    formats.reader_for(path, formats.DELIMITED)  # Names a format that it knows.
                     raise Fault(
                         "it holds a file that is neither an image nor a table that fedexec reads. "
                         "Remove that, or save the parts as Parquet.",

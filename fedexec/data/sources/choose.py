@@ -20,6 +20,7 @@ from fedexec.errors import ArgumentError
 _APPLIES_TO = {
     "csv_decimal": ((formats.DELIMITED,), "CSV files"),
     "sheet": (("excel",), "workbooks"),
+    "image_folders": ((), "folders of images"),
     "encoding": (
         (*formats.GRIDS, "json_records", "labelled"),
         "CSV, JSON, Stata, SPSS and SAS files",
