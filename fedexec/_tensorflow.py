@@ -21,14 +21,18 @@ from tensorflow.core.framework.dataset_options_pb2 import Options as DatasetOpti
 from tensorflow.core.framework.function_pb2 import FunctionDef
 from tensorflow.core.framework.graph_pb2 import GraphDef
 from tensorflow.core.framework.node_def_pb2 import NodeDef
+from tensorflow.python.data.ops import random_op
 from tensorflow.python.data.ops.dataset_ops import _VariantDataset as VariantDataset
 from tensorflow.python.eager.cancellation import CancellationManager
 from tensorflow.python.eager.context import context, remove_function
 from tensorflow.python.eager.execute import execute_with_cancellation
+from tensorflow.python.eager.polymorphic_function import function_context
 from tensorflow.python.framework import constant_op
 from tensorflow.python.framework.op_def_registry import get as op_definition
+from tensorflow.python.ops import gen_image_ops, gen_random_ops
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.ops.script_ops import EagerFunc, _py_funcs
+from tensorflow.python.util.nest import flatten_with_tuple_paths
 
 __all__ = [
     "AttrValue",
@@ -41,7 +45,12 @@ __all__ = [
     "ResourceVariable",
     "VariantDataset",
     "autograph",
+    "flatten_with_tuple_paths",
+    "function_context",
+    "gen_image_ops",
+    "gen_random_ops",
     "op_definition",
+    "random_op",
     "remove_function",
 ]
 

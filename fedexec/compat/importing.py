@@ -38,6 +38,7 @@ _ADAPTATIONS: dict[str, Sequence[Adaptation]] = {
     f"{_IMPL}.compiler.building_blocks": [patches.copy_without_parsing],
     # A worker imports this one later than the rest of TFF, if at all.
     f"{_TFF}.learning.programs": [stand_ins.without_jax_and_vizier],
+    f"{_IMPL}.context_stack.runtime_error_context": [patches.explain_missing_context],
     f"{_IMPL}.executor_stacks.executor_factory": [patches.allow_missing_binary],
     f"{_IMPL}.types.dtype_utils": [patches.cast_without_warning_filters],
     "tensorflow_privacy": [stand_ins.import_privacy_on_first_use],

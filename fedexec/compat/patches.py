@@ -27,6 +27,21 @@ def _refuse(cardinalities: object) -> NoReturn:
 
 
 @contextlib.contextmanager
+def explain_missing_context(runtime_error_context: Any) -> Iterator[None]:
+    """A new thread begins with this context, whose error is written for TFF's own developers."""
+
+    def refuse(context: Any) -> NoReturn:
+        raise WorkerUnavailableError(
+            "There is no worker to run this computation, because TFF keeps a context for each "
+            "thread, and this one has none. In this thread, first call "
+            "fedexec.framework.set_default_context(federation.context), or fedexec.connect."
+        )
+
+    yield
+    runtime_error_context.RuntimeErrorContext._raise_runtime_error = refuse
+
+
+@contextlib.contextmanager
 def cast_without_warning_filters(dtype_utils: Any) -> Iterator[None]:
     """TFF swaps the warning filters of the whole process for each Python number that it tests.
 

@@ -143,6 +143,12 @@ def load(
     return [tf.ensure_shape(value, default.shape) for value, default in zip(loaded, defaults)]
 
 
+def latest_round(name: str, client_id: tf.Tensor, version: tf.Tensor) -> tf.Tensor:
+    """The round whose tensors `load` gives, or 0."""
+    inputs = [name, _as_text(client_id), version, tf.zeros([0], tf.int32)]
+    return tf.ensure_shape(site_call("state.round/2", inputs, [tf.int64])[0], [])
+
+
 def save(
     name: str,
     client_id: tf.Tensor,

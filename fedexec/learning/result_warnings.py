@@ -1,4 +1,4 @@
-"""Warns of what a result would otherwise show only as a count."""
+"""Looks at a computation's arguments and result, and warns of what is only a count there."""
 
 from __future__ import annotations
 
@@ -10,51 +10,64 @@ from typing import Any
 import numpy as np
 
 from fedexec._tff import tff
+from fedexec.coordinator.reports import CallReport, call_reports
 
 # From a call's arguments, by name, and its result to warnings.
 Finder = Callable[[Mapping[str, Any], Any], Iterator[str]]
+# From those, and the call's reports, to the result that the caller gets.
+Finisher = Callable[[Mapping[str, Any], Any, list[CallReport]], Any]
 
 _TO_FIND = "To find them, evaluate with per_client=True."
 _GLANCE = 1024
 
 
 class Watched(tff.framework.ConcreteComputation):
-    """The same computation, which warns of what `find` sees in a result, and `finish`es it."""
+    """The same computation, with Python around each call that is not inside another computation.
+
+    Args:
+        prepare: Checks the arguments, by name, and may replace some.
+    """
 
     def __init__(
         self,
         computation: tff.Computation,
+        *,
+        prepare: Callable[[dict[str, Any]], None] = lambda arguments: None,
+        finish: Finisher = lambda arguments, result, calls: result,
         find: Finder = lambda arguments, result: iter(()),
-        finish: Callable[[Any], Any] = lambda result: result,
     ) -> None:
         super().__init__(
             computation_proto=tff.framework.ConcreteComputation.get_proto(computation),
             context_stack=tff.framework.get_context_stack(),
             annotated_type=computation.type_signature,
         )
-        self._find, self._finish = find, finish
+        self._prepare, self._finish, self._find = prepare, finish, find
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True  # Notebooks then leave this frame out.
-        result = super().__call__(*args, **kwargs)
         parameter = self.type_signature.parameter
         names = [] if parameter is None else tff.structure.name_list(parameter)
         arguments = {**dict(zip(names, args)), **kwargs}
+        if arguments.keys() == set(names) and len(args) + len(kwargs) == len(names):
+            self._prepare(arguments)
+            args, kwargs = tuple(arguments[name] for name in names), {}
+        with call_reports() as calls:
+            result = super().__call__(*args, **kwargs)
         if inspect.iscoroutine(result):
             return self._later(arguments, result)
         # Inside another computation, there is no result yet.
-        if isinstance(result, tff.Value):
-            return result
-        self._warn(arguments, result)
-        return self._finish(result)
+        return result if isinstance(result, tff.Value) else self._done(arguments, result, calls)
 
     async def _later(self, arguments: Mapping[str, Any], pending: Any) -> Any:
-        self._warn(arguments, result := await pending)
-        return self._finish(result)
+        with call_reports() as calls:
+            result = await pending
+        return self._done(arguments, result, calls)
 
-    def _warn(self, arguments: Mapping[str, Any], result: Any) -> None:
+    def _done(self, arguments: Mapping[str, Any], result: Any, calls: list[CallReport]) -> Any:
+        result = self._finish(arguments, result, calls)
         for message in self._find(arguments, result):
             warnings.warn(message, RuntimeWarning, stacklevel=3)
+        return result
 
 
 def in_round(arguments: Mapping[str, Any], output: Any) -> Iterator[str]:
@@ -80,10 +93,10 @@ def in_round(arguments: Mapping[str, Any], output: Any) -> Iterator[str]:
         )
 
 
-def in_evaluation(arguments: Mapping[str, Any], metrics: Any) -> Iterator[str]:
+def in_evaluation(metrics: Any) -> Iterator[str]:
     if not metrics["num_examples"]:
         yield (
-            "The evaluation found no examples, so its metrics mean nothing. Check the split, the "
+            "The evaluation found no examples, so its metrics are NaN. Check the split, the "
             "holdout, missing= and any filter in preprocess."
         )
     elif not np.isfinite(metrics["loss"]):

@@ -13,12 +13,13 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import io
+import itertools
 import os
 import re
 import secrets
 import tempfile
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ from fedexec.language.client_state import NAME
 _Arrays = Mapping[str, np.ndarray]
 
 _FORMAT = 2
+_FEW_ROUNDS, _FEW_FILES = 4, 32
 _FILE_NAME = re.compile(r"([0-9]+)(?:\.([0-9a-f]+))?\.(npz|pruned|partial)")
 
 
@@ -56,6 +58,7 @@ def state_services(directory: str, keep_rounds: int | None = None) -> SiteServic
         ) from error
     return {
         "state.load/2": lambda *inputs: _Request(path, inputs).load(),
+        "state.round/2": lambda *inputs: _Request(path, inputs).latest_round(),
         "state.save/2": lambda *inputs: _Request(path, inputs).save(keep_rounds),
     }
 
@@ -92,16 +95,15 @@ class _Request:
         self._folder = directory / str(self._version[0]) / client / name
 
     def load(self) -> list[tf.Tensor]:
-        counted = [file for file in self._files() if file.counts]
-        if not counted:
+        if (latest := self._latest()) is None:
             return list(self._tensors)
-        if counted[-1].kind == "pruned":
+        if latest.kind == "pruned":
             raise DataError(
                 f"The {self._what} of round {self._round} have been pruned under the worker's "
                 "--keep-rounds. Use the weights or the state of a later round.",
                 client_id=self._client_id,
             )
-        stored = self._read(counted[-1].path)
+        stored = self._read(latest.path)
         if _layout(stored) != _layout(self._arrays()):
             used = "spec" if self._name else "model_fn and local_layers"
             raise DataError(
@@ -110,6 +112,10 @@ class _Request:
                 client_id=self._client_id,
             )
         return [tf.constant(stored[key]) for key in self._keys]
+
+    def latest_round(self) -> list[tf.Tensor]:
+        latest = self._latest()
+        return [tf.constant(latest.round if latest else 0, tf.int64)]
 
     def save(self, keep_rounds: int | None) -> list[tf.Tensor]:
         if not self._round:
@@ -127,7 +133,9 @@ class _Request:
                     client_id=self._client_id,
                 )
             atomic_files.rename(draft, path)
-            self._prune(keep_rounds)
+            # Without a limit the folder grows, so a kill's leftovers are sought ever less often.
+            if keep_rounds or self._round.bit_count() == 1:
+                self._prune(keep_rounds)
         except OSError as error:
             raise DataError(
                 f"The {self._what} cannot be saved under --state-dir: {error.strerror}.",
@@ -153,6 +161,33 @@ class _Request:
             spent += old
         for file in spent:
             file.path.unlink(missing_ok=True)
+
+    def _latest(self) -> _File | None:
+        """Looks back from the version's round, since a listing would cost more in every round."""
+        for number in self._rounds_to_try():
+            attempt = int(self._version[number])
+            for stem in [f"{number}.{attempt:x}", *[str(number)] * (not attempt)]:
+                for kind in ("pruned", "npz"):
+                    if _exists(path := f"{self._folder}/{stem}.{kind}"):
+                        return _File(number, kind, True, Path(path))
+        return None
+
+    def _rounds_to_try(self) -> Iterator[int]:
+        """The latest first. A client that is seldom drawn has fewer files than rounds to try."""
+        recent = range(self._round, 0, -1)
+        yield from recent[:_FEW_ROUNDS]
+        try:
+            with os.scandir(self._folder) as entries:
+                names = [entry.name for entry in itertools.islice(entries, _FEW_FILES)]
+        except FileNotFoundError:
+            return
+        listed = {int(match[1]) for match in map(_FILE_NAME.fullmatch, names) if match}
+        earlier = recent[_FEW_ROUNDS:]
+        yield from (
+            earlier
+            if len(names) == _FEW_FILES
+            else sorted(filter(earlier.__contains__, listed), reverse=True)
+        )
 
     def _files(self) -> list[_File]:
         """The earliest first."""
@@ -182,8 +217,7 @@ class _Request:
             version = int(stored.pop("format"))
         except atomic_files.ZIP_DAMAGE as error:
             raise DataError(
-                f"{place} are damaged. Restore that file, or delete it to go on from the client's "
-                "previous round.",
+                f"{place} are damaged. Restore that file, or go on from an earlier round's state.",
                 client_id=self._client_id,
                 _detail=str(error),
             ) from error
@@ -194,6 +228,15 @@ class _Request:
                 client_id=self._client_id,
             )
         return stored
+
+
+def _exists(path: str) -> bool:
+    """`os.path.exists` would take a folder that may not be read for an empty one."""
+    try:
+        os.stat(path)
+    except FileNotFoundError:
+        return False
+    return True
 
 
 def _write(path: Path, arrays: _Arrays) -> None:

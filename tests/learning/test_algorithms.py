@@ -148,10 +148,18 @@ def test_scaffold_moves_twice_the_bytes_of_fed_avg(of_six, plain, federation):
 def test_scaffold_counts_its_clients(of_six):
     everyone = run(build_scaffold(), [CLIENTS] * 3)
     assert_close([flat(everyone.weights.trainable)], [scaffold([CLIENTS] * 3, 6)])
-    with pytest.raises(fedexec.ComputationError, match="num_clients is 6, but more"):
+    with pytest.raises(fedexec.ComputationError, match="^num_clients is 6, but more.* 7. Pass"):
         of_six.next(everyone.state, ["north/twin"])
-    with pytest.warns(RuntimeWarning, match="listed twice"):
+    with pytest.raises(fedexec.ArgumentError, match="'ada' is listed twice"):
         of_six.next(everyone.state, ["ada", "ada"])
+
+
+def test_scaffold_notices_lost_control_variates(of_six, study_folder):
+    state, _ = of_six.next(of_six.initialize(), iter(CLIENTS))
+    shutil.rmtree(study_folder / "state" / "south" / str(state.control.version[0]))
+    of_six.next(state, ["ada", "bo"])
+    with pytest.raises(fedexec.DataError, match="control variates.*missing.*the client 'di'"):
+        of_six.next(state, ["ada", "di"])
 
 
 @pytest.mark.slow

@@ -5,7 +5,6 @@ import json
 import shutil
 import stat
 import sys
-import warnings
 import zipfile
 from pathlib import Path
 
@@ -63,8 +62,9 @@ def test_a_resumed_run_is_the_same_run_and_its_secret_seed_stays_private(run, tm
 def test_a_finished_run_is_returned_without_another_round(run):
     finished = run(3)
     assert_same_run(run(3, evaluate=lambda weights: 1 / 0, evaluate_every=1), finished)
-    with pytest.warns(UserWarning, match="already holds 3 rounds"):
-        assert_same_run(run(2), finished)
+    with pytest.raises(fedexec.ArgumentError, match="3 rounds, more than the 2") as refusal:
+        run(2)
+    assert_same_run(refusal.value.history, finished)
 
 
 def test_a_run_interrupted_in_an_evaluation_keeps_its_whole_history(run):
@@ -162,33 +162,10 @@ def test_another_seed_or_state_type_or_format_is_refused(run, plain, tmp_path):
         train(plain, study.CLIENTS, rounds=2, checkpoint_dir=tmp_path)
 
     with zipfile.ZipFile(tmp_path / "round-000002.checkpoint", "w") as archive:
-        archive.writestr("run.json", json.dumps({"format": 4}))
-    with pytest.raises(fedexec.ArgumentError, match="has format 4.*Upgrade fedexec"):
+        archive.writestr("run.json", json.dumps({"format": 5}))
+    with pytest.raises(fedexec.ArgumentError, match="has format 5.*Upgrade fedexec"):
         run(3)
     assert saved_rounds(tmp_path) == [0, 1, 2]
-
-
-def test_another_study_is_refused_and_a_changed_setting_draws_a_warning(plain, tmp_path):
-    def resume(rounds, clients=study.CLIENTS, **options):
-        process = study.build(shuffle=False, **options)
-        return train(process, clients, rounds=rounds, checkpoint_dir=tmp_path)
-
-    train(plain, study.CLIENTS, rounds=1, checkpoint_dir=tmp_path)
-    with pytest.raises(fedexec.ArgumentError, match="another study.*seed=0 and not 1"):
-        resume(1, seed=1)
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        resume(1)
-    with pytest.warns(UserWarning, match="learning rate has changed"):
-        history = resume(2, client_optimizer=tff.learning.optimizers.build_sgdm(0.3))
-    first = study.fed_avg(study.LINEAR, study.CLIENTS)
-    expected = study.fed_avg(first, study.CLIENTS, learning_rate=0.3)
-    study.assert_close(history.weights.trainable, expected)
-
-    with pytest.warns(UserWarning) as caught:
-        resume(2, ["ada"], server_optimizer=tff.learning.optimizers.build_sgdm(0.5))
-    text = " ".join(str(warning.message) for warning in caught)
-    assert "other clients" in text and "the new ones are not used" in text
 
 
 @pytest.mark.filterwarnings("ignore:checkpoint_dir holds a run")

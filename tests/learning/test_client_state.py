@@ -217,3 +217,14 @@ def test_mistakes_are_explained(name, spec, step, message):
     with pytest.raises(fedexec.ArgumentError, match=message):
         kept = fedexec.client_state(name, spec)
         tff.tensorflow.computation(lambda c, v: kept.update(c, v, step), np.str_, kept.version_type)
+
+
+@pytest.mark.parametrize("written", [range(1, 41), [3, 17]])
+def test_the_latest_round_is_found_without_listing_them_all(tmp_path, monkeypatch, written):
+    store, line = Store(tmp_path), list(range(1, 61))
+    for number in written:
+        store.save(line[: number + 1], number)
+    monkeypatch.delattr(os, "listdir")
+    for number in range(59):
+        assert store.load(line[: number + 1]) == max((n for n in written if n <= number), default=0)
+    store.save(line, 59)

@@ -49,11 +49,14 @@ def test_an_empty_client_changes_nothing(federation, by_client):
     assert dict(result) == expected_metrics(["bo"])
 
 
-def test_an_evaluation_that_means_nothing_draws_a_warning(federation, by_client):
+def test_an_evaluation_that_means_nothing_is_nan(federation, by_client):
     with pytest.warns(RuntimeWarning, match="found no examples"):
-        by_client(WEIGHTS, ["empty"])
+        empty = by_client(WEIGHTS, ["empty"])
     with pytest.warns(RuntimeWarning, match="loss is not finite"):
-        by_client(WEIGHTS._replace(trainable=[np.nan * weight for weight in LINEAR]), ["bo"])
+        broken = by_client(WEIGHTS._replace(trainable=[np.nan * w for w in LINEAR]), ["bo"])
+    for metrics in (empty, broken, *empty["clients"], *broken["clients"]):
+        assert np.isnan([metrics["loss"], metrics["accuracy"]]).all()
+    assert (empty["num_examples"], broken["num_examples"]) == (0, 23)
 
 
 def test_a_stock_processs_weights_can_be_evaluated(federation, by_client, stock):

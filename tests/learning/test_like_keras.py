@@ -206,6 +206,8 @@ def test_a_stateful_rnn_trains_as_in_fit_and_names_a_batch_that_does_not_fit(ker
         return keras.Sequential([keras.Input([3, 1], batch_size=4), rnn])
 
     examples = slices((X[..., None], Y))
+    with pytest.raises(fedexec.ArgumentError, match="Pass shuffle=False"):
+        build(model_fn, examples, shuffle=True)
     process = build(model_fn, examples)
     round_and_fit(process, model_fn, examples, keras.optimizers.SGD(0.01))
     for count in (7, 5):
@@ -221,12 +223,21 @@ def test_weights_that_will_not_be_trained_are_named(keras):
             self.unused = self.add_weight(name="unused", shape=(1,))
 
         def call(self, x):
-            return x * stray + tf.random.normal([])
+            return x * stray
 
     with pytest.warns(UserWarning) as caught:
         build(lambda: line(keras, Half()))
     text = " ".join(str(warning.message) for warning in caught)
-    assert "unused" in text and "stray" in text and "RandomStandardNormal" in text
+    assert "unused" in text and "stray" in text
+    assert {each.filename for each in caught if each.category is UserWarning} == {study.__file__}
+
+    def model_fn():
+        nonlocal stray
+        stray = tf.Variable(1.0, name="stray")
+        return line(keras, Half())
+
+    with pytest.raises(fedexec.ArgumentError, match="stray.*neither trained nor saved"):
+        build(model_fn)
 
 
 def test_the_other_versions_own_losses_and_metrics_work_and_subclasses_are_refused(keras):
@@ -253,3 +264,89 @@ def test_another_backend_is_refused(monkeypatch):
     monkeypatch.setattr(keras_3.backend, "backend", lambda: "jax")
     with pytest.raises(fedexec.ArgumentError, match="jax backend.*KERAS_BACKEND=tensorflow"):
         build(lambda: model)
+
+
+@pytest.mark.parametrize("loss", ["mse", None])
+def test_a_models_own_compute_loss_is_used_as_in_fit(keras, loss):
+    class Penalised(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.body, self.size = line(keras), keras.metrics.Mean(name="size")
+
+        def call(self, x):
+            return self.body(x)
+
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+            self.size.update_state(y_pred)
+            own = tf.reduce_mean(tf.abs(y_pred - x[:, :1]))
+            return own + (super().compute_loss(x, y, y_pred, sample_weight) if loss else 0)
+
+    def model_fn():
+        model = Penalised()
+        model(X)
+        return model
+
+    ours, theirs = round_and_fit(
+        build(model_fn, loss=loss), model_fn, ROWS, keras.optimizers.SGD(0.01), loss=loss
+    )
+    assert ours["size"] == pytest.approx(theirs["size"], abs=1e-5)
+    predicted = 0.2 * X.sum(1, keepdims=True)
+    expected = np.mean(np.abs(predicted - X[:, :1]) + bool(loss) * (predicted - Y) ** 2)
+    assert evaluate(model_fn, THIRDS, loss=loss)["loss"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_adapted_tf_idf_and_bins_train_as_in_fit(keras):
+    def model_fn():
+        bins = keras.layers.Discretization(num_bins=4)
+        bins.adapt(X)
+        counts = keras.layers.IntegerLookup(output_mode="tf_idf")
+        counts.adapt(np.array([[0, 1, 2], [1, 2, 3]]))
+        return line(keras, bins, counts)
+
+    round_and_fit(build(model_fn), model_fn, ROWS, keras.optimizers.SGD(0.01))
+
+
+def test_a_layer_of_ones_own_that_caches_its_weights_is_refused(keras):
+    class Cached(keras.layers.Dense):
+        def finalize_state(self):
+            self.copy = self.kernel.numpy()
+
+    with pytest.raises(fedexec.ArgumentError, match="keeps a copy of its weights"):
+        build(lambda: line(keras, Cached(2)))
+
+
+def test_what_keras_names_has_one_name_in_every_builder(keras):
+    def model_fn():
+        x = keras.Input([3])
+        return keras.Model(x, [keras.layers.Dense(1, "sigmoid")(x) for _ in range(2)])
+
+    def metrics_fn():
+        m = keras.metrics
+        return [[m.AUC(), m.AUC(curve="PR"), m.Recall()], [m.Precision(name="precision_5")]]
+
+    spec = (tf.TensorSpec([3]), (tf.TensorSpec([1]),) * 2)
+    task = {"data": spec, "loss": ["mse", "mae"], "metrics_fn": metrics_fn}
+    trained = study.build(model_fn, **task).next.type_signature.result.metrics.member
+    evaluated = study.build_evaluation(model_fn, **task).type_signature.result.member
+    names = {"loss", "num_examples", "dense_loss", "dense_1_loss", "dense_1_precision_5"}
+    names |= {"dense_auc", "dense_auc_1", "dense_recall"}
+    assert set(tff.structure.name_list(evaluated)) == names
+    assert names < set(tff.structure.name_list(trained))
+
+
+def test_a_metric_that_keeps_a_matrix_needs_no_reset_state(keras):
+    class Gram(keras.metrics.Metric):
+        def __init__(self):
+            super().__init__(name="gram")
+            self.sums = self.add_weight(name="sums", shape=(2, 2), initializer="zeros")
+
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            both = tf.concat([y_true, y_pred], axis=1)
+            self.sums.assign_add(tf.transpose(both) @ both)
+
+        def result(self):
+            return self.sums + 0
+
+    both = np.hstack([Y, 0.2 * X.sum(1, keepdims=True)])
+    result = evaluate(lambda: line(keras), THIRDS, metrics_fn=lambda: [Gram()])
+    np.testing.assert_allclose(result["gram"], both.T @ both, rtol=1e-5)

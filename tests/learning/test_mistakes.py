@@ -43,6 +43,14 @@ FOR_BOTH = [
     ({"data": {"image": tf.float32, "label": tf.int32}}, "Rearrange it with preprocess"),
     ({"data": (tf.TensorSpec([9]), tf.int32)}, r"expected shape=\(None, 512\)"),
     ({"metadata_spec": {"batch_size": tf.float32}}, "scalar such as tf.int32"),
+    ({"metadata_spec": {"lr": tf.float32}}, r"Nothing reads metadata_spec\['lr'\].*learning_rate"),
+    (
+        {
+            "metadata_spec": {"limits": {"most": tf.int64, "least": tf.int64}},
+            "preprocess": lambda examples, metadata: examples.take(metadata["limits"]["most"]),
+        },
+        r"Nothing reads metadata_spec\['limits'\]\['least'\]",
+    ),
     ({"metadata_spec": {"batch_size": 20}}, "metadata_spec must be a TFF type"),
     (preprocessing(lambda examples: examples.batch(2)), "single examples, not batches"),
     (preprocessing(lambda examples: None), "must return a tf.data.Dataset"),
@@ -90,23 +98,36 @@ def test_a_fault_in_the_users_function_shows_its_line_and_few_others():
     assert len(text.splitlines()) <= 25, text
 
 
-def test_a_training_step_that_would_be_ignored_draws_a_warning():
-    class Custom(tf.keras.Sequential):
-        def train_step(self, data):
-            raise AssertionError
+@pytest.mark.parametrize(
+    ("method", "refusing", "allowing"),
+    [
+        ("train_step", study.build, study.build_evaluation),
+        ("test_step", study.build_evaluation, study.build),
+        ("compute_metrics", study.build, None),
+    ],
+)
+def test_a_models_own_step_is_refused_where_it_would_be_ignored(keras, method, refusing, allowing):
+    kind = type("Custom", (keras.Sequential,), {method: lambda self, *data: {}})
 
-    with pytest.warns(UserWarning, match="Custom.train_step is not used") as caught:
-        study.build_evaluation(
-            lambda: Custom([tf.keras.Input([study.FEATURES]), study.linear_model()])
-        )
-    assert caught[0].filename == study.__file__
+    def model_fn():
+        return kind([keras.Input([study.FEATURES]), study.linear_model(keras)])
+
+    with pytest.raises(fedexec.ArgumentError, match=f"Custom.{method} cannot run at the sites"):
+        refusing(model_fn)
+    if allowing:
+        allowing(model_fn)
 
 
-def test_a_weight_that_the_aggregator_would_ignore_draws_a_warning():
-    with pytest.warns(UserWarning, match="weights clients equally"):
-        study.build(
-            metadata_spec={"weight": tf.float32}, aggregator=tff.aggregators.UnweightedMeanFactory()
-        )
+def test_a_weight_that_the_aggregator_would_ignore_is_refused(federation):
+    process = study.build(
+        metadata_spec={"weight": tf.float32},
+        aggregator=tff.aggregators.UnweightedMeanFactory(),
+        shuffle=False,
+    )
+    state, _ = process.next(process.initialize(), [("ada", {"weight": 1}), ("bo", {"weight": 0})])
+    study.assert_close(study.trainable(process, state), study.fed_avg(study.LINEAR, ["ada"]))
+    with pytest.raises(fedexec.FedexecError, match="weights clients equally"):
+        process.next(state, [("ada", {"weight": 2})])
 
 
 @pytest.mark.slow

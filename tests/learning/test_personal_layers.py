@@ -1,6 +1,7 @@
 """Layers that clients keep at their site."""
 
 import contextlib
+import functools
 import hashlib
 import shutil
 import socket
@@ -17,6 +18,7 @@ import tensorflow_federated as tff
 
 import fedexec
 from fedexec.learning import train
+from fedexec.learning.loop import identity
 from tests.learning import study
 from tests.learning.study import CLIENTS, DATA, TWO_LAYERS, assert_close, assert_identical
 
@@ -24,6 +26,8 @@ pytestmark = pytest.mark.usefixtures("federation")
 
 # Written by format 1, after two rounds of `personal` with ada and di. Never write them anew.
 KEPT = Path(__file__).parent / "format_1"
+# The same in format 4, with monitor="eval/loss", where the second evaluation failed. Nor this.
+FORMAT_4 = Path(__file__).parent / "format_4"
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +81,10 @@ def test_each_client_trains_and_is_evaluated_with_its_latest_layers(personal, lo
         expected = ByHand(*rounds[:number])
         assert then.round == number
         assert_close(losses(then, CLIENTS), expected.losses(CLIENTS))
-        model = fedexec.learning.to_keras(study.personal_model, then)
+        with pytest.raises(fedexec.ArgumentError, match="no whole model.*build_evaluation"):
+            fedexec.learning.to_keras(study.personal_model, then)
+        shared = tff.learning.models.ModelWeights(then.trainable, then.non_trainable)
+        model = fedexec.learning.to_keras(study.personal_model, shared)
         assert_identical(model.get_layer("own").get_weights(), TWO_LAYERS[:2])
         assert_close(model.get_layer("shared").get_weights(), expected.shared)
 
@@ -247,3 +254,60 @@ def test_evaluation_with_other_local_layers_than_were_trained_is_refused(persona
     weights = train(personal, ["ada"], rounds=1).weights
     with pytest.raises(fedexec.DataError, match="not the ones asked for"):
         study.build_evaluation(study.personal_model, local_layers=["shared"])(weights, ["ada"])
+
+
+def test_weights_and_local_layers_that_do_not_go_together_are_explained(personal, losses):
+    weights = personal.get_model_weights(personal.initialize())
+    with pytest.raises(fedexec.ArgumentError, match="trained with local_layers.*the same"):
+        study.build_evaluation(study.personal_model)(weights, ["ada"])
+    with pytest.raises(fedexec.ArgumentError, match="built with local_layers"):
+        losses(tff.learning.models.ModelWeights(TWO_LAYERS, []), ["ada"])
+
+
+@pytest.mark.parametrize("lost", ["run", "client", "round"])
+def test_lost_layers_are_an_error_until_they_are_restored(
+    personal, losses, study_folder, tmp_path, lost
+):
+    rounds = [["ada", "di"], ["ada"], ["di"], ["bo", "di"], ["ada", "cy"]]
+    options = {"clients": lambda number: rounds[number - 1], "checkpoint_dir": tmp_path / "run"}
+    latest = file_of(study_folder, train(personal, rounds=2, **options).weights, "north", "ada")
+    weights = train(personal, rounds=3, **options).weights
+    path = {"run": latest.parents[1], "client": latest.parent, "round": latest}[lost]
+    shutil.move(path, tmp_path / "backup")
+
+    with pytest.raises(fedexec.DataError, match="personal layers.*missing.*'ada'") as caught:
+        losses(weights, CLIENTS)
+    assert caught.value.client_id == "ada"
+    # A client that has never trained has lost nothing, and nor has a new run.
+    assert_close(losses(weights, ["bo", "south/di"]), ByHand(*rounds[:3]).losses(["bo", "di"]))
+    assert_close(
+        losses(train(personal, ["ada"], rounds=1).weights, ["ada"]), ByHand(["ada"]).losses(["ada"])
+    )
+    with pytest.raises(fedexec.DataError, match="personal layers.*missing"):
+        train(personal, rounds=5, **options)
+
+    restore = (
+        shutil.copy if lost == "round" else functools.partial(shutil.copytree, dirs_exist_ok=True)
+    )
+    restore(tmp_path / "backup", path)
+    expected = ByHand(*rounds).losses(CLIENTS)
+    assert_close(losses(train(personal, rounds=5, **options).weights, CLIENTS), expected)
+
+
+@pytest.mark.filterwarnings("ignore:checkpoint_dir holds a run from other versions")
+def test_format_4_still_opens(personal, losses, study_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(identity, "__version__", "later")
+    shutil.copy(FORMAT_4 / "round-000002.checkpoint", tmp_path)
+    clients = ["ada", "di"]
+
+    def resume():
+        evaluate = lambda weights: {"loss": losses(weights, clients)[0]}  # noqa: E731
+        return train(personal, clients, rounds=3, checkpoint_dir=tmp_path, evaluate=evaluate)
+
+    with pytest.raises(fedexec.DataError, match="missing at the site, for some of 'ada', 'di'"):
+        resume()
+    shutil.copytree(FORMAT_4 / "state", study_folder / "state", dirs_exist_ok=True)
+    history = resume()
+    expected = [ByHand(*[clients] * count).losses(["ada"])[0] for count in (1, 2, 3)]
+    assert_close(history.to_dataframe()["eval/loss"], expected)
+    assert history.best_round == 3

@@ -1,10 +1,14 @@
 """Random layers draw afresh wherever they stand, and `seed` fixes what they draw."""
 
+import functools
+
+import keras as keras_3
 import numpy as np
 import pytest
 import tensorflow as tf
 import tensorflow_federated as tff
 
+import fedexec
 from fedexec.learning.loop.identity import digest_of
 from tests.learning import study
 
@@ -102,3 +106,91 @@ def test_a_layer_that_draws_in_evaluation_repeats_and_differs_between_clients(ke
     result = evaluation(tff.learning.models.ModelWeights(study.LINEAR, []), ["ada", "bo", "ada"])
     ada, bo, again = (client["loss"] for client in result["clients"])
     assert ada == again != bo
+
+
+GENERATOR = tf.random.Generator.from_seed(1)
+
+
+@tf.function
+def coin():
+    return tf.random.uniform([], seed=3) < 0.5
+
+
+def ways_to_choose():
+    """Each picks about half of the numbers below 64."""
+    numbers = tf.data.Dataset.range(64)
+    draws = [
+        coin,
+        lambda: tf.random.uniform([], 0, 2, tf.int32, seed=0) > 0,
+        lambda: tf.random.normal([]) > 0,
+        lambda: tf.random.truncated_normal([]) > 0,
+        lambda: tf.random.gamma([], 1.0) > 0.7,
+        lambda: tf.random.poisson([], 0.7) > 0,
+        lambda: tf.random.categorical([[0.0, 0.0]], 1)[0, 0] > 0,
+        lambda: tf.random.shuffle([True, False])[0],
+        lambda: tf.image.random_flip_left_right([[[1.0], [0.0]]])[0, 0, 0] > 0,
+        lambda: GENERATOR.normal([]) > 0,
+        lambda: tf.image.sample_distorted_bounding_box([99, 99, 1], [[[0, 0, 1, 1]]])[1][0] % 2 > 0,
+    ]
+    nothing = numbers.map(lambda n: n * 0 - 1)
+    return [
+        numbers.shuffle(64).take(32),
+        numbers.shuffle(64, seed=5).take(32),
+        tf.data.Dataset.sample_from_datasets([numbers, nothing], seed=5)
+        .take(64)
+        .enumerate()
+        .filter(lambda _, n: n >= 0)
+        .map(lambda place, _: place),
+        *(numbers.filter(lambda _, draw=draw: draw()) for draw in draws),
+    ]
+
+
+def chosen(ways, count, **options):
+    """A function from a round and clients to which numbers each way picked."""
+
+    def model_fn():
+        dense = keras_3.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+        return keras_3.Sequential([keras_3.Input([count * 64]), dense])
+
+    def preprocess(examples, metadata):
+        parts = [way.map(lambda n, i=i: n + 64 * i) for i, way in enumerate(ways())]
+        joined = functools.reduce(tf.data.Dataset.concatenate, parts)
+        return joined.map(lambda n: (tf.one_hot(n, count * 64), [1.0]))
+
+    process = study.build(model_fn, preprocess=preprocess, loss="mse", batch_size=999, **options)
+
+    def picks(clients, round_number=0):
+        state, _ = process.next(process.initialize()._replace(round=round_number), clients)
+        return np.reshape(study.trainable(process, state)[0] > 0, [count, 64])
+
+    return picks
+
+
+def test_tf_random_and_shuffles_draw_for_each_round_client_and_seed():
+    coin()  # As in a notebook, it has been traced before.
+    picks, reseeded = chosen(ways_to_choose, 14), chosen(ways_to_choose, 14, seed=1)
+    first = picks(["ada"])
+    assert ((first.sum(axis=1) > 12) & (first.sum(axis=1) < 52)).all()
+    assert (first == picks(["ada"])).all()
+    for other in (picks(["bo"]), picks(["ada"], 1), reseeded(["ada"])):
+        assert (first != other).any(axis=1).all()
+
+
+def test_one_seed_draws_alike_and_an_order_that_is_not_reshuffled_lasts():
+    def ways():
+        numbers = tf.data.Dataset.range(64)
+        alike = [numbers.filter(lambda _: tf.random.uniform([], seed=0) < 0.5) for _ in range(2)]
+        return [*alike, numbers.shuffle(64, 5, reshuffle_each_iteration=False).take(32)]
+
+    picks = chosen(ways, 3, data=tf.TensorSpec([], tf.int64))
+    one, other = tf.data.Dataset.range(2), tf.data.Dataset.range(3)
+    image, mask, split = picks([one])
+    assert (image == mask).all()
+    for again in (picks([other]), picks([one], 1)):  # Clients without IDs differ too.
+        assert (again[0] != image).any() and (again[2] == split).all()
+
+
+def test_a_seed_that_cannot_be_replaced_is_refused():
+    loaded = coin.get_concrete_function()
+    with pytest.raises(fedexec.ArgumentError, match="RandomUniform.*same for every round"):
+        study.build(preprocess=lambda examples, _: examples.filter(lambda _: loaded()))

@@ -8,6 +8,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import fedexec
 from fedexec.learning import TensorBoard, train
+from fedexec.learning.loop.best_round import Best
+from tests.learning import study
 
 pytestmark = pytest.mark.usefixtures("federation")
 
@@ -97,16 +99,16 @@ def test_a_run_that_a_callback_stopped_goes_on_only_if_it_now_agrees(run, tmp_pa
         assert run(callbacks=callbacks, checkpoint_dir=tmp_path).weights == stop_at
 
 
-@pytest.mark.parametrize(("where", "finished"), [("evaluate", 2), ("callbacks", 3)])
-def test_ctrl_c_leaves_the_history_so_far(run, where, finished, capsys):
+@pytest.mark.parametrize("where", ["evaluate", "callbacks"])
+def test_ctrl_c_leaves_the_history_so_far(run, where, capsys):
     def interrupt(number, *_):
         if number == 3:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt) as caught:
         run(monitor="loss", **{where: [interrupt] if where == "callbacks" else interrupt})
-    assert outcome(caught.value.history) == (finished,) * 3
-    assert len(caught.value.history.to_dataframe()) == finished
+    assert outcome(caught.value.history) == (3, 3, 3)
+    assert len(caught.value.history.to_dataframe()) == 3
     assert "sys.last_value.history" in capsys.readouterr().err
 
 
@@ -171,3 +173,34 @@ def test_wrong_options_are_explained(run, options, message):
 def test_a_log_dir_that_cannot_be_made_is_refused():
     with pytest.raises(fedexec.ArgumentError, match="log_dir must be a folder"):
         TensorBoard(__file__)
+
+
+@pytest.fixture(scope="module")
+def diverging():
+    """The client wild overflows in its second step."""
+    return study.build(batch_size=4, metrics_fn=lambda: ["accuracy"])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("monitor", ["loss", "accuracy"])
+def test_a_round_in_which_clients_diverge_or_are_empty_is_never_the_best(diverging, monitor):
+    rounds = [["wild"], ["empty"], ["ada", "wild"], ["eve"], ["wild", "empty"], ["ada", "wild"]]
+    history = train(diverging, lambda number: rounds[number - 1], rounds=6, monitor=monitor)
+    assert history.to_dataframe()[monitor].isna().tolist() == [1, 1, 0, 0, 1, 0]
+    assert history.best_round == 4
+    assert np.isnan(diverging.next(history.state, ["wild"]).metrics[monitor])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_stock_round_without_examples_is_never_the_best(stock):
+    name = "client_work/train/loss"
+    history = train(stock, lambda number: [["empty"], ["ada"]][number - 1], rounds=2, monitor=name)
+    assert np.isnan(history.to_dataframe()[name][0]) and history.best_round == 2
+
+
+def test_a_stored_best_round_in_which_no_client_counted_does_not_stand():
+    rows = [
+        {"round": 1, "loss": 0.0, "num_examples": 0},
+        {"round": 2, "loss": 1, "num_examples": 3},
+    ]
+    assert [Best("loss", "min", number).stands(rows) for number in (1, 2)] == [False, True]

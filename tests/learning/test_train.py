@@ -89,6 +89,13 @@ def test_threads_on_one_federation_each_get_their_own_rounds_reports(federation,
     assert few["bytes_sent"][2] + 498 * 4 < many["bytes_sent"][2]
 
 
+def test_a_thread_without_a_context_is_told_how_to_get_one(tally):
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        error = thread.submit(train, tally, [1], rounds=1).exception(60)
+    assert isinstance(error, fedexec.WorkerUnavailableError)
+    assert "set_default_context(federation.context)" in str(error)
+
+
 def test_a_round_that_a_stock_process_skips_draws_a_warning(stock):
     with pytest.warns(RuntimeWarning, match="learnt nothing.*NaN or infinity"):
         train(stock, ["wild"], rounds=1)

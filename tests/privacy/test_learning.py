@@ -124,7 +124,9 @@ def test_a_spent_budget_ends_training_and_loses_nothing(site, tmp_path, keras):
 
 
 def noisy(examples, metadata):
-    return examples.map(lambda x, y: (x + tf.random.normal([2]), y))
+    return examples.map(
+        lambda x, y: (x + tf.raw_ops.RandomStandardNormal(shape=[2], dtype=x.dtype), y)
+    )
 
 
 @pytest.mark.filterwarnings("ignore:seed does not reach")
@@ -145,3 +147,13 @@ def noisy(examples, metadata):
 def test_what_cannot_be_private_is_refused_at_once(build, options, named):
     with pytest.raises(fedexec.ArgumentError, match=named):
         build(**{**logistic(tf.keras), "privacy": Privacy(1, 1), **options})
+
+
+@pytest.mark.filterwarnings("ignore:Too few people")
+def test_a_round_in_which_nobody_counts_has_no_loss(site):
+    def diverging(examples, metadata):
+        return examples.map(lambda x, y: (x * np.nan * tf.random.normal([2]), y))
+
+    process = build_fed_avg(**logistic(keras_3), preprocess=diverging, privacy=Privacy(1, 0))
+    metrics = process.next(process.initialize(), WARDS).metrics
+    assert np.isnan(metrics["loss"]) and metrics["num_people"] == 0

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedexec._tensorflow import flatten_with_tuple_paths
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
-from fedexec.language.arguments import to_type
-from fedexec.learning.keras.tracing import specs_of
+from fedexec.language.arguments import conform, to_type
+from fedexec.language.values import CheckedClients
+from fedexec.learning.keras.tracing import specs_of, unconverted
 
 # The metadata fields that override a setting, with the dtype that it has and its least value.
 _SETTINGS = {
@@ -19,6 +21,7 @@ _SETTINGS = {
     "learning_rate": (tf.float32, 0),
     "weight": (tf.float32, 0),
 }
+_EXAMPLES_IN_A_SEED = 64
 
 
 class Client(NamedTuple):
@@ -33,6 +36,18 @@ class Client(NamedTuple):
         if self.id is None or self.id.dtype == tf.string:
             return self.id
         return tf.strings.as_string(self.id)
+
+    def seed_text(self, draws: bool) -> tf.Tensor | None:
+        """Sets its random numbers apart from others'. Without an ID, its first examples do."""
+        if self.id is not None or not draws:
+            return self.id_text
+
+        def absorb(text: tf.Tensor, example: Any) -> tf.Tensor:
+            parts = map(tf.io.serialize_tensor, tf.nest.flatten(example, expand_composites=True))
+            joined = tf.strings.join([text, *parts])
+            return tf.strings.as_string(tf.strings.to_hash_bucket_fast(joined, tf.int64.max))
+
+        return self.examples.take(_EXAMPLES_IN_A_SEED).reduce(tf.constant(""), unconverted(absorb))
 
 
 class ClientFormat:
@@ -57,6 +72,31 @@ class ClientFormat:
         data, metadata = value if self._paired else (value, {})
         examples = data if self._load is None else self._load(data)
         return Client(data if self.has_ids else None, examples, metadata)
+
+    def check_list(self, arguments: dict[str, Any]) -> None:
+        """Before a call: puts the clients into the form in which `ids` can read them."""
+        given = arguments["client_data"]
+        if isinstance(given, Iterable) and not isinstance(given, tff.Value):
+            placed = tff.FederatedType(self.type, tff.CLIENTS)
+            arguments["client_data"] = conform(given, placed, "argument.client_data")
+
+    def ids(self, arguments: Mapping[str, Any]) -> list[str]:
+        """As the caller wrote them. None are known of a list that is made during the call."""
+        if not isinstance(listed := arguments.get("client_data"), CheckedClients):
+            return []
+        items = [(each[0] if self._paired else each).item() for each in listed]
+        return [i.decode(errors="replace") if isinstance(i, bytes) else str(i) for i in items]
+
+    def check_is_read(self, metadata: Any) -> None:
+        """Once `preprocess` is traced: refuses a field that neither it nor a setting reads."""
+        for path, value in flatten_with_tuple_paths(metadata):
+            is_ours = path[:1] and path[0] in (*_SETTINGS, "client_id")
+            if not is_ours and isinstance(value, tf.Tensor) and not value.consumers():
+                raise ArgumentError(
+                    f"Nothing reads metadata_spec{''.join(f'[{key!r}]' for key in path)}, so it "
+                    "would be ignored. Use it in preprocess, or leave it out. The fields that "
+                    f"override a setting are {', '.join(_SETTINGS)}."
+                )
 
     def setting(self, metadata: Any, name: str, default: Any) -> tf.Tensor:
         """The client's own value for a setting, checked, or else the default."""

@@ -3,32 +3,45 @@
 from __future__ import annotations
 
 import collections
-import inspect
 import operator
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from fedexec._tff import tf, tff
-from fedexec.coordinator.reports import CallReport, call_reports
+from fedexec.coordinator.reports import CallReport
 from fedexec.errors import ArgumentError, ComputationError
+from fedexec.language.arguments import fields as fields_of
 from fedexec.learning import result_warnings
-from fedexec.learning.algorithms import private
+from fedexec.learning.algorithms import attendance, private
 from fedexec.learning.algorithms.aggregation import Rows
 from fedexec.learning.algorithms.clients import SETTINGS_SPEC, ClientFormat
-from fedexec.learning.algorithms.personal_layers import PersonalLayers, PersonalWeights
+from fedexec.learning.algorithms.personal_layers import (
+    PersonalLayers,
+    PersonalWeights,
+    check_weights,
+)
 from fedexec.learning.algorithms.private import PersonMetrics
 from fedexec.learning.keras import batches, randomness
-from fedexec.learning.keras.models import ModelFn, build_model, weights_type
+from fedexec.learning.keras.models import ModelFn, build_model, refuse_own, weights_type
+from fedexec.learning.keras.names import numbered_afresh
 from fedexec.learning.keras.objective import MetricsFn, Objective
 from fedexec.learning.keras.tracing import PortableFunction, with_short_tracebacks
+from fedexec.learning.measured import measured
 from fedexec.learning.option_checks import ModelOptions
 from fedexec.privacy.person_graph import for_each_person
 from fedexec.privacy.settings import Privacy
 
+_ONLY_DIRECTLY = (
+    "An evaluation with per_site=True needs the workers' names, so it runs only when it is called "
+    "directly on a federation, as from fedexec.connect."
+)
+
 
 @with_short_tracebacks
+@numbered_afresh()
 def build_evaluation(
     model_fn: ModelFn,
     *,
@@ -72,6 +85,7 @@ def build_evaluation(
             "ID to examples, such as fedexec.client_dataset(spec)."
         )
     model = build_model(model_fn)
+    refuse_own(model, "test_step", "compute_metrics")
     personal = PersonalLayers(model, local_layers, clients)
     objective = Objective(model, options)
     measure = _trace_measuring(objective, clients, preprocess)
@@ -79,30 +93,34 @@ def build_evaluation(
     if privacy is not None:
         people = PersonMetrics(objective, report, privacy, share=1, cap=privacy.clip_norm)
         report = people.report
-    model_type = weights_type(model)
+    model_type = sent_type = weights_type(model)
     if personal.kept_weights:
         version = (tf.int64, tf.int64, tf.TensorSpec([None], tf.int64))
-        fields = PersonalWeights(model_type.trainable, model_type.non_trainable, *version)
+        fields = PersonalWeights(
+            model_type.trainable, model_type.non_trainable, *version, attendance.SPEC
+        )
         model_type = tff.types.tensorflow_to_type(fields)
+        sent_type = tff.StructType(tff.structure.to_elements(model_type)[:-1])
 
-    @tff.tensorflow.computation(model_type, tf.int64, clients.type)
+    @tff.tensorflow.computation(sent_type, tf.int64, clients.type)
     def at_client(weights: Any, size: tf.Tensor, value: Any) -> Any:
         client = clients.open(value)
         flat = [*weights.trainable, *weights.non_trainable]
+        found: list[tf.Tensor] = []
         if personal.kept_weights:
-            flat = personal.for_evaluation(weights, client)
+            flat, *found = personal.for_evaluation(weights, client)
         pairs = zip(tf.nest.flatten(model.variables()), flat)
         start = [pair for pair in pairs if not objective.is_scratch(pair[0])]
         if measure.uses(randomness.seed_variable()):
-            seed = randomness.client_seed("0", tf.constant(0), client.id_text)
+            seed = randomness.client_seed("0", tf.constant(0), client.seed_text(draws=True))
             start.append((randomness.seed_variable(), seed))
         sums = measure(client.examples, client.metadata, size, start=start)
         if privacy is not None:
             return for_each_person(people.of_person(*sums), privacy)
         if not per_client:
-            return sums, ()
+            return sums, (), *found
         identity = {} if client.id is None else {"client_id": client.id}
-        return sums, collections.OrderedDict(identity, **report(*sums))
+        return sums, collections.OrderedDict(identity, **report(*sums)), *found
 
     def report_with_sites(totals: Any, num_examples: Any) -> Any:
         rows = (totals, num_examples)
@@ -118,24 +136,54 @@ def build_evaluation(
     )
     def evaluate(weights: Any, client_data: Any) -> Any:
         size = tff.federated_value(np.int64(batch_size), tff.CLIENTS)
+        if personal.kept_weights:
+            names = tff.structure.name_list(sent_type)
+            weights = tff.federated_zip(collections.OrderedDict((n, weights[n]) for n in names))
         sent = (tff.federated_broadcast(weights), size, client_data)
         mapped = tff.federated_map(at_client, sent)
-        sums, own = mapped if privacy is None else (mapped, ())
+        sums, own, *found = mapped if privacy is None else (mapped, ())
         sums = _sum_at_each_site(sums) if per_site else tff.federated_sum(sums)
         at_server = tff.tensorflow.computation(
             report_with_sites if per_site else report, *sums.type_signature.member
         )
         pooled = tff.federated_map(at_server, sums)
-        if not per_client:
+        if not per_client and not found:
             return pooled
         names = tff.structure.name_list(pooled.type_signature.member)
-        return collections.OrderedDict(((name, pooled[name]) for name in names), clients=own)
+        result = collections.OrderedDict((name, pooled[name]) for name in names)
+        if found:
+            result[attendance.FOUND] = tff.federated_sum(found[0])
+        return (
+            collections.OrderedDict(result, clients=own)
+            if per_client
+            else tff.federated_zip(result)
+        )
 
-    watched = _NamedBySite if per_site else result_warnings.Watched
-    if privacy is None:
-        return watched(evaluate, result_warnings.in_evaluation)
-    private.check_private_graphs(evaluate)
-    return watched(evaluate, lambda _, metrics: people.warnings(metrics))
+    def prepare(arguments: dict[str, Any]) -> None:
+        if per_site and isinstance(arguments["client_data"], tff.Value):
+            raise ArgumentError(_ONLY_DIRECTLY)
+        check_weights(arguments["weights"], bool(personal.kept_weights))
+        if personal.kept_weights:
+            clients.check_list(arguments)
+
+    def finish(arguments: Any, metrics: Any, calls: list[CallReport]) -> Any:
+        found, ids = metrics.pop(attendance.FOUND, None), clients.ids(arguments)
+        if personal.kept_weights and ids:
+            fields = fields_of(arguments["weights"], model_type, "weights")
+            given = PersonalWeights(*(value for value, _, _ in fields))
+            ids = attendance.present(ids, calls)
+            attendance.check(given.register, ids, found, int(given.round), personal.keeps)
+        metrics = _with_named_sites(metrics, calls) if per_site else metrics
+        return measured(metrics) if privacy is None else measured(metrics, people.fewest_people)
+
+    def find(arguments: Any, metrics: Any) -> Iterator[str]:
+        return (
+            result_warnings.in_evaluation(metrics) if privacy is None else people.warnings(metrics)
+        )
+
+    if privacy is not None:
+        private.check_private_graphs(evaluate)
+    return result_warnings.Watched(evaluate, prepare=prepare, finish=finish, find=find)
 
 
 class _Options(ModelOptions):
@@ -152,14 +200,18 @@ def _trace_measuring(
 
     def measure(examples: tf.data.Dataset, metadata: Any, batch_size: tf.Tensor) -> Any:
         examples = batches.prepare(examples, metadata, preprocess)
+        clients.check_is_read(metadata)
         size = clients.setting(metadata, "batch_size", batch_size)
         count = batches.fold(batches.batched(examples, size), tf.constant(0, tf.int64), step)
         return objective.totals(count), count
 
     with randomness.seeded_layers():
-        return PortableFunction(
+        traced = PortableFunction(
             measure, clients.examples_spec, clients.metadata_spec, SETTINGS_SPEC.batch_size
         )
+    for message in randomness.doubts(traced):
+        warnings.warn(message, stacklevel=5)
+    return traced
 
 
 def _sum_at_each_site(value: Any) -> Any:
@@ -179,29 +231,10 @@ def _sum_at_each_site(value: Any) -> Any:
     return tff.federated_aggregate(value, rows.zeros(1), accumulate, rows.join, report)
 
 
-class _NamedBySite(result_warnings.Watched):
-    """An evaluation whose result has the rows under `sites` turned into a mapping by worker."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with call_reports() as calls:
-            result = super().__call__(*args, **kwargs)
-        if not inspect.iscoroutine(result):
-            return _with_named_sites(result, calls)
-
-        async def later() -> Any:
-            with call_reports() as calls:
-                return _with_named_sites(await result, calls)
-
-        return later()
-
-
 def _with_named_sites(metrics: Any, calls: list[CallReport]) -> dict[str, Any]:
     """Workers are merged in the order in which a call's report lists them."""
     if not calls:
-        raise ArgumentError(
-            "An evaluation with per_site=True needs the workers' names, so it runs only when "
-            "it is called directly on a federation, as from fedexec.connect."
-        )
+        raise ArgumentError(_ONLY_DIRECTLY)
     names = [name for name, worker in calls[-1].workers.items() if worker.clients]
     rows = metrics["sites"]
     if names and len(rows["loss"]) != len(names):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
@@ -24,7 +23,8 @@ from fedexec.learning.algorithms.process import build_process
 from fedexec.learning.algorithms.rounds import Round
 from fedexec.learning.keras.batches import Preprocess
 from fedexec.learning.keras.gradients import LocalStep, LossGradients, OwnGradients
-from fedexec.learning.keras.models import ModelFn, build_model
+from fedexec.learning.keras.models import ModelFn, build_model, refuse_own
+from fedexec.learning.keras.names import numbered_afresh
 from fedexec.learning.keras.objective import MetricsFn, Objective
 from fedexec.learning.keras.tracing import with_short_tracebacks
 from fedexec.learning.option_checks import (
@@ -76,13 +76,14 @@ def build_fed_avg(
             `local_step`'s, and examples need no `y`.
         metrics_fn: Returns a list of Keras metrics.
         metadata_spec: Makes each client a pair of its data and such metadata. The fields
-            `batch_size`, `epochs`, `learning_rate` and `weight` override that setting.
+            `batch_size`, `epochs`, `learning_rate` and `weight` override that setting, and
+            `preprocess` must read any others.
         preprocess: `preprocess(examples, metadata)`, from one unbatched dataset to another. An
             example must end up as `(x, y)`, `(x, y, sample_weight)` or a mapping with those keys.
         batch_size: Examples in a step. Unknown dimensions are padded with zeros.
         epochs: Passes over a client's examples in a round.
         shuffle: Whether to shuffle the examples, by seed, round and client.
-        seed: Fixes shuffling, Keras's random layers, and initializers that have no seed.
+        seed: Fixes shuffling, random layers, `tf.random`, and initializers that have no seed.
         client_optimizer: One of `tff.learning.optimizers`. By default SGD at 0.01.
         server_optimizer: The same for the server. By default SGD at 1.0.
         aggregator: One of `tff.aggregators`. An unweighted one weights clients equally.
@@ -123,6 +124,7 @@ class TrainingOptions(ModelOptions):
     proximal_strength: Factor = 0.0
 
 
+@numbered_afresh()
 def build(
     options: TrainingOptions, make_hook: HookFactory | None = None
 ) -> tff.learning.templates.LearningProcess:
@@ -136,7 +138,9 @@ def build(
             "local_step works out its own loss, so loss and metrics_fn would be ignored. Pass "
             "loss=None, and update metrics that are attributes of the model in the step."
         )
-    model = build_model(options.model_fn, options.seed, depth=1)
+    model = build_model(options.model_fn, options.seed)
+    if options.local_step is None:
+        refuse_own(model, "train_step", "compute_metrics")
     personal = PersonalLayers(model, options.local_layers, clients)
     objective = Objective(model, options, options.class_weight)
     trainable = enumerate(model.variables().trainable)
@@ -162,12 +166,6 @@ def build(
     averaged = [i for i in training.changed() if i not in kept]
     rule = UpdateRule(model, averaged, options.server_optimizer)
     aggregation = build_aggregation(options.aggregator, rule.type)
-    if "weight" in clients.settings and not aggregation.weighted:
-        warnings.warn(
-            "This aggregator weights clients equally, so the metadata's weight only decides "
-            "whether a client counts: 0 leaves its update out.",
-            stacklevel=4,
-        )
     report = objective.reporter(depth=1)
     tuned = Settings(
         np.int64(options.batch_size),

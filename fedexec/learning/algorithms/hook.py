@@ -15,7 +15,7 @@ ones first, and positions are those in such a list.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fedexec._tff import tf
@@ -65,6 +65,9 @@ class Hook:
         given_specs: The specs of `Loaded.given`.
         sends: Whether `save` returns a value to be summed, and so whether `update` is called.
         weighs_equally: Whether a client weighs 1 by default, and not its number of examples.
+        keeps: What each client saves in each round, in words, if its loss is to be noticed. The
+            state's last fields then include `field` with the suffix `attendance.REGISTER`.
+        kept_name: The name of that client state.
     """
 
     field: str
@@ -73,6 +76,8 @@ class Hook:
     given_specs: tuple[tf.TensorSpec, ...] = ()
     sends = False
     weighs_equally = False
+    keeps = ""
+    kept_name = ""
 
     def initial(self) -> Any:
         """Returns the first `server`."""
@@ -120,9 +125,15 @@ class Hook:
         """For `set_model_weights`: returns the state with what `give_weights` had added."""
         return state
 
-    def warnings(self, arguments: Mapping[str, Any]) -> Iterator[str]:
-        """Of a finished round's arguments, which are plain Python values."""
-        return iter(())
+    def version(self, server: Any) -> Any:
+        """The version of what it `keeps`."""
+        return server
+
+    def check_clients(self, ids: Sequence[str]) -> None:
+        """In Python, before a round, if it `keeps` anything."""
+
+    def check_round(self, server: Any) -> None:
+        """In Python, after a round, if it `keeps` anything."""
 
 
 # From the clients' format, and an update's spec for each shared trainable weight by its position.

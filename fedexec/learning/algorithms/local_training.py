@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +49,12 @@ class LocalTraining:
         proximal_strength: float,
         hooks: Sequence[Hook],
     ) -> None:
-        self._model, self._objective = model, objective
+        if shuffle and model.recurrent_states():
+            raise ArgumentError(
+                "The model has a stateful recurrent layer, which needs its examples in order. "
+                "Pass shuffle=False."
+            )
+        self._objective = objective
         # Stays 0 for an optimizer that keeps its rate to itself, as one with a schedule does.
         self.learning_rate = 0.0
         self._variables = tf.nest.flatten(model.variables())
@@ -64,6 +69,7 @@ class LocalTraining:
             *given: Sequence[tf.Tensor],
         ) -> Trained:
             examples = batches.prepare(examples, metadata, preprocess)
+            clients.check_is_read(metadata)
             if shuffle:
                 examples = batches.shuffled(examples, seed)
             size = clients.setting(metadata, "batch_size", tuned.batch_size)
@@ -123,8 +129,9 @@ class LocalTraining:
                 tf.TensorSpec([], tf.int64),
                 *(hook.given_specs for hook in hooks),
             )
-        for message in (*differentiate.doubts(), *self._doubts(shuffle)):
-            warnings.warn(message, stacklevel=5)
+        self.draws = draws.happened
+        for message in (*differentiate.doubts(), *randomness.doubts(self._train)):
+            warnings.warn(message, stacklevel=6)
 
     def changed(self) -> list[int]:
         """The positions of the weights that training may change."""
@@ -146,18 +153,6 @@ class LocalTraining:
         pairs = [*zip(self._variables, weights), (randomness.seed_variable(), seed)]
         start = [pair for pair in pairs if not self._objective.is_scratch(pair[0])]
         return self._train(client.examples, client.metadata, tuned, seed, *given, start=start)
-
-    def _doubts(self, shuffle: bool) -> Iterator[str]:
-        if ops := randomness.unseeded_ops(self._train):
-            yield (
-                f"seed does not reach the {' and '.join(ops)} in the model or preprocess, so runs "
-                "will not repeat exactly. It reaches Keras's random layers and keras.random."
-            )
-        if shuffle and self._model.recurrent_states():
-            yield (
-                "The model has a stateful recurrent layer, which needs its examples in order. "
-                "Pass shuffle=False."
-            )
 
 
 def _own_rate(optimizer: tff.learning.optimizers.Optimizer, state: Any) -> float | None:

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
 from fedexec.language import client_state
+from fedexec.learning.algorithms import attendance
 from fedexec.learning.algorithms.clients import Client, ClientFormat
-from fedexec.learning.algorithms.hook import Hook, Loaded, Outcome
+from fedexec.learning.algorithms.hook import FedAvgState, Hook, Loaded, Outcome
 from fedexec.learning.keras.adapters import KerasAdapter
+from fedexec.learning.keras.models import are_personal
 
 
 class PersonalWeights(NamedTuple):
     """A model's weights, with what a site needs to find a client's own layers.
 
     In those layers' places stand `model_fn`'s values, from which a new client starts.
-    `attempts` says for each round whose writes count.
+    `attempts` says for each round whose writes count. `register` goes to no site.
     """
 
     trainable: Any
@@ -25,6 +28,10 @@ class PersonalWeights(NamedTuple):
     run: Any
     round: Any
     attempts: Any
+    register: Any = attendance.EMPTY
+
+
+PersonalState = collections.namedtuple("PersonalState", [*FedAvgState._fields, "run_register"])  # type: ignore[misc]
 
 
 class PersonalLayers(Hook):
@@ -34,6 +41,8 @@ class PersonalLayers(Hook):
     """
 
     field = "run"
+    state_class = PersonalState
+    keeps = "personal layers"
 
     def __init__(self, model: KerasAdapter, names: Iterable[str], clients: ClientFormat) -> None:
         if isinstance(names, str) or not isinstance(names, Iterable):
@@ -79,16 +88,19 @@ class PersonalLayers(Hook):
     def give_weights(self, weights: Any, state: Any) -> PersonalWeights:
         split = tff.tensorflow.computation(lambda version: (version[0], version[1:]))
         run, attempts = split(state.run)
-        return PersonalWeights(weights.trainable, weights.non_trainable, run, state.round, attempts)
+        return PersonalWeights(
+            weights.trainable, weights.non_trainable, run, state.round, attempts, state.run_register
+        )
 
     def take_weights(self, weights: PersonalWeights, state: Any) -> Any:
         version = tff.tensorflow.computation(_joined)(weights.run, weights.attempts)
-        return state._replace(run=version, round=weights.round)
+        return state._replace(run=version, round=weights.round, run_register=weights.register)
 
-    def for_evaluation(self, weights: PersonalWeights, client: Client) -> list[tf.Tensor]:
-        """The flat weights, with the client's layers as they were after the weights' round."""
+    def for_evaluation(self, weights: Any, client: Client) -> tuple[list[tf.Tensor], tf.Tensor]:
+        """The flat weights, with the client's layers after the weights' round, and its report."""
         version = _up_to(_joined(weights.run, weights.attempts), weights.round)
-        return self._with_own([*weights.trainable, *weights.non_trainable], client, version)
+        flat = self._with_own([*weights.trainable, *weights.non_trainable], client, version)
+        return flat, attendance.report(self.kept_name, client.id_text, version)
 
     def _with_own(
         self, weights: list[tf.Tensor], client: Client, version: tf.Tensor
@@ -97,6 +109,20 @@ class PersonalLayers(Hook):
         loaded = client_state.load("", client.id_text, version, self.kept_weights, defaults)
         own = dict(zip(self.kept_weights, loaded))
         return [own.get(position, weight) for position, weight in enumerate(weights)]
+
+
+def check_weights(weights: Any, has_local_layers: bool) -> None:
+    """Refuses weights of a run with personal layers for a model without, and the reverse."""
+    if are_personal(weights) and not has_local_layers:
+        raise ArgumentError(
+            "These weights were trained with local_layers, whose values are at the sites. Build "
+            "this with the same local_layers."
+        )
+    if has_local_layers and isinstance(weights, tff.learning.models.ModelWeights):
+        raise ArgumentError(
+            "This was built with local_layers, but the weights do not say where to find those. "
+            "Pass history.weights of a process with the same local_layers, or leave them out here."
+        )
 
 
 def _joined(run: tf.Tensor, attempts: tf.Tensor) -> tf.Tensor:

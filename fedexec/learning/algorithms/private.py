@@ -19,6 +19,7 @@ from fedexec.learning.algorithms.rounds import Report, Round
 from fedexec.learning.keras import randomness
 from fedexec.learning.keras.adapters import KerasAdapter
 from fedexec.learning.keras.objective import Objective, Reporter
+from fedexec.learning.measured import measured
 from fedexec.learning.option_checks import ModelOptions
 from fedexec.privacy import settings
 from fedexec.privacy.person_graph import for_each_person, person_graph
@@ -71,6 +72,8 @@ class PersonMetrics:
         ]
         # What one site's noise is in people.
         self.people_noise = privacy.noise_multiplier * privacy.clip_norm / self._people_scale
+        # Metrics of fewer people are noise divided by noise.
+        self.fewest_people = max(0.5, 2 * self.people_noise)
 
     def of_person(self, totals: Sequence[tf.Tensor], examples: tf.Tensor) -> Any:
         """Returns what stands for the totals, and for the count."""
@@ -102,10 +105,11 @@ class PersonMetrics:
 
     def warnings(self, metrics: Mapping[str, Any]) -> Iterator[str]:
         people, noise = metrics["num_people"], self.people_noise
-        if people < max(0.5, 2 * noise):
+        if people < self.fewest_people:
             yield (
-                "Too few people counted for this result to stand out from its noise. Add clients "
-                "or raise sampling_rate, and look in the sites' logs for people who were left out."
+                "Too few people counted for this result to stand out from its noise, so its "
+                "metrics are NaN. Add clients or raise sampling_rate, and look in the sites' logs "
+                "for people who were left out."
             )
         elif metrics["capped_people"] > people / 20 + 5 * noise * self._people_scale / self._scale:
             yield (
@@ -174,6 +178,9 @@ class PrivateRound(Round):
 
     def warnings(self, arguments: Mapping[str, Any], output: Any) -> Iterator[str]:
         return self.metrics.warnings(output.metrics)
+
+    def finish(self, arguments: Mapping[str, Any], output: Any, calls: Any) -> Any:
+        return output._replace(metrics=measured(output.metrics, self.metrics.fewest_people))
 
 
 def check_private_options(options: ModelOptions, clients: ClientFormat, **used: Any) -> None:

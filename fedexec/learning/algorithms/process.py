@@ -12,11 +12,13 @@ import numpy as np
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
 from fedexec.language import read_only
-from fedexec.learning import result_warnings
+from fedexec.learning.algorithms import attendance
+from fedexec.learning.algorithms.personal_layers import check_weights
 from fedexec.learning.algorithms.rounds import Round
 from fedexec.learning.keras.adapters import KerasAdapter
 from fedexec.learning.keras.tracing import LARGE_BYTES
 from fedexec.learning.loop.identity import SeededProcess
+from fedexec.learning.result_warnings import Watched
 
 _Output = tff.learning.templates.LearningProcessOutput
 # The initial weights are constants of a graph, and protocol buffers end at 2 GiB.
@@ -29,18 +31,23 @@ def build_process(model: KerasAdapter, round_: Round) -> SeededProcess:
     state_type = initialize.type_signature.result.member
     next_round = _build_next(state_type, round_, fixed)
     get_weights, set_weights = _build_accessors(state_type, round_, fixed)
-    find = round_.warnings
-    if not fixed.positions:
-        watched = result_warnings.Watched(next_round, find)
-        return SeededProcess(seed, initialize, watched, get_weights, set_weights)
+    personal = any(hook.kept_weights for hook in round_.hooks)
+
+    def finish_round(*call: Any) -> Any:
+        output = round_.finish(*call)
+        return output._replace(state=fixed.sealed(output.state))
+
+    def seal(arguments: Any, state: Any, calls: Any) -> Any:
+        return fixed.sealed(state)
+
     return SeededProcess(
         seed,
-        result_warnings.Watched(initialize, finish=fixed.sealed),
-        result_warnings.Watched(
-            next_round, find, lambda out: out._replace(state=fixed.sealed(out.state))
-        ),
+        Watched(initialize, finish=seal),
+        Watched(next_round, prepare=round_.prepare, finish=finish_round, find=round_.warnings),
         get_weights,
-        result_warnings.Watched(set_weights, finish=fixed.sealed),
+        Watched(
+            set_weights, prepare=lambda own: check_weights(own["weights"], personal), finish=seal
+        ),
     )
 
 
@@ -74,6 +81,11 @@ def _build_initialize(model: KerasAdapter, round_: Round) -> tff.Computation:
         for hook in round_.hooks:
             initial = tff.tensorflow.computation(hook.initial)
             fields[hook.field] = tff.federated_eval(initial, tff.SERVER)
+        for field in round_.state_class._fields:
+            if field.endswith(attendance.REGISTER):
+                fields[field] = tff.federated_eval(
+                    tff.tensorflow.computation(attendance.empty), tff.SERVER
+                )
         return tff.federated_zip(round_.state_class(**fields))
 
     return initialize
@@ -95,7 +107,8 @@ def _build_next(state_type: tff.Type, round_: Round, fixed: FixedWeights) -> tff
             state = _mapped(round_.begin, state)
         broadcast = tff.federated_broadcast(round_.for_clients(state, weights))
         answers = _mapped(round_.at_client, broadcast, client_data)
-        totals = [tff.federated_sum(answers[i]) for i in range(len(round_.senders))]
+        count = len(round_.senders) + len(round_.keepers)
+        totals = [tff.federated_sum(answers[i]) for i in range(count)]
         reports = answers[len(totals)] if totals else answers
         aggregated = tff.federated_zip(round_.aggregation.aggregate(state.aggregator, reports))
         gathered = tff.federated_zip((state, aggregated, *totals))
@@ -173,6 +186,8 @@ class FixedWeights:
 
     def sealed(self, state: Any) -> Any:
         """For a call's result: the state, with the fixed weights read-only."""
+        if not self.positions:
+            return state
         flat = _flat(state.global_model_weights)
         for i in self._read_only:
             if not read_only.is_read_only(flat[i]):

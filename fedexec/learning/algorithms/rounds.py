@@ -8,7 +8,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fedexec._tff import tf, tff
+from fedexec.coordinator.reports import CallReport
+from fedexec.language import client_state
 from fedexec.learning import result_warnings
+from fedexec.learning.algorithms import attendance
 from fedexec.learning.algorithms.aggregation import (
     Aggregated,
     FactoryAggregation,
@@ -20,6 +23,7 @@ from fedexec.learning.algorithms.clients import Client, ClientFormat, Settings
 from fedexec.learning.algorithms.hook import FedAvgState, Hook, Outcome
 from fedexec.learning.algorithms.local_training import LocalTraining, Trained
 from fedexec.learning.keras import randomness
+from fedexec.learning.measured import measured
 from fedexec.policy import contributions
 
 
@@ -43,13 +47,18 @@ class Round:
         return [hook for hook in self.hooks if hook.sends]
 
     @property
+    def keepers(self) -> list[Hook]:
+        return [hook for hook in self.hooks if hook.keeps]
+
+    @property
     def state_class(self) -> Any:
         classes = [FedAvgState, *(hook.state_class for hook in self.hooks)]
         return max(classes, key=lambda kind: len(kind._fields))
 
     @property
     def _added_fields(self) -> Sequence[str]:
-        return self.state_class._fields[len(FedAvgState._fields) :]
+        added = self.state_class._fields[len(FedAvgState._fields) :]
+        return [field for field in added if not field.endswith(attendance.REGISTER)]
 
     def begin(self, state: Any) -> Any:
         own = {h.field: h.begin(getattr(state, h.field), state.round) for h in self.hooks}
@@ -61,7 +70,7 @@ class Round:
         return (*head, *(getattr(state, field) for field in self._added_fields))
 
     def at_client(self, broadcast: Any, value: Any) -> Any:
-        """Returns a `Report`, and before it what each of the `senders` sends, if there are any."""
+        """Returns a `Report`, after what any `senders` send and what any `keepers` found."""
         client = self.clients.open(value)
         weights, finished, run, tuned, *added = broadcast
         server = {"run": run, **dict(zip(self._added_fields, added))}
@@ -70,7 +79,9 @@ class Round:
             loaded.append(hook.load(server[hook.field], client, before))
             before = loaded[-1].weights
 
-        seed = randomness.client_seed(tuned.seed, finished + 1, client.id_text)
+        seed = randomness.client_seed(
+            tuned.seed, finished + 1, client.seed_text(self.training.draws)
+        )
         trained = self.training(before, client, tuned, seed, [own.given for own in loaded])
         report, finite = self._report(client, before, trained)
 
@@ -82,6 +93,9 @@ class Round:
             if hook.sends:
                 sent.append(extra)
             writes += written
+        for hook in self.keepers:
+            version = client_state.previous_version(hook.version(server[hook.field]))
+            sent.append(attendance.report(hook.kept_name, client.id_text, version))
         answer = (*sent, report) if sent else report
         if not writes:
             return answer
@@ -95,6 +109,8 @@ class Round:
         after, count, totals, gathered = trained
         equally = any(hook.weighs_equally for hook in self.hooks)
         weight = self.clients.setting(client.metadata, "weight", 1 if equally else count)
+        if "weight" in self.clients.settings and not self.aggregation.weighted:
+            weight = _if_zero_or_one(weight)
         update = [
             self.aggregation.contribution(u, weight) for u in self.rule.between(before, after)
         ]
@@ -119,12 +135,25 @@ class Round:
         return Report(tuple(tf.nest.flatten(update)), tally), finite
 
     def warnings(self, arguments: Mapping[str, Any], output: Any) -> Iterator[str]:
-        yield from result_warnings.in_round(arguments, output)
-        for hook in self.hooks:
-            yield from hook.warnings(arguments)
+        return result_warnings.in_round(arguments, output)
+
+    def prepare(self, arguments: dict[str, Any]) -> None:
+        for hook in self.keepers:
+            self.clients.check_list(arguments)
+            hook.check_clients(self.clients.ids(arguments))
+
+    def finish(self, arguments: Mapping[str, Any], output: Any, calls: list[CallReport]) -> Any:
+        state, ids = output.state, attendance.present(self.clients.ids(arguments), calls)
+        for hook, found in zip(self.keepers, output.metrics.pop(attendance.FOUND, ())):
+            server, field = getattr(state, hook.field), hook.field + attendance.REGISTER
+            number, register = len(hook.version(server)) - 1, getattr(state, field)
+            attendance.check(register, ids, found, number - 1, hook.keeps)
+            hook.check_round(server)
+            state = state._replace(**{field: attendance.entered(register, ids, number)})
+        return output._replace(state=state, metrics=measured(output.metrics))
 
     def at_server(self, state: Any, aggregated: Aggregated, *totals: Any) -> Any:
-        """`totals` are the sums of what the `senders` sent."""
+        """`totals` are the sums of what the `senders` sent, and the `keepers` found."""
         for hook, total in zip(self.senders, totals):
             state = state._replace(**{hook.field: hook.update(getattr(state, hook.field), total)})
         tally = aggregated.tally
@@ -151,7 +180,19 @@ class Round:
             non_finite_clients=tally.non_finite_clients,
             aggregator=aggregated.measurements,
         )
+        if self.keepers:
+            metrics[attendance.FOUND] = totals[len(self.senders) :]
         return tff.learning.templates.LearningProcessOutput(state, metrics)
+
+
+def _if_zero_or_one(weight: tf.Tensor) -> tf.Tensor:
+    message = (
+        "This aggregator weights clients equally, so the metadata's weight must be 1, or 0 to "
+        "leave a client out. For other weights, choose a weighted aggregator."
+    )
+    check = tf.debugging.Assert(tf.equal(weight, 0) | tf.equal(weight, 1), [message])
+    with tf.control_dependencies([check]):
+        return tf.identity(weight)
 
 
 def _all_finite(tensors: Sequence[tf.Tensor]) -> tf.Tensor:

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fedexec._tff import tf, tff
-from fedexec.errors import ArgumentError
+from fedexec.errors import ArgumentError, ComputationError
 from fedexec.language import client_state
 from fedexec.learning.algorithms.clients import Client, ClientFormat
 from fedexec.learning.algorithms.fed_avg import TrainingOptions, build
@@ -66,7 +64,8 @@ class _Options(TrainingOptions):
     num_clients: Count | None
 
 
-ScaffoldState = collections.namedtuple("ScaffoldState", [*FedAvgState._fields, "control"])  # type: ignore[misc]
+_FIELDS = [*FedAvgState._fields, "control", "run_register", "control_register"]
+ScaffoldState = collections.namedtuple("ScaffoldState", _FIELDS)  # type: ignore[misc]
 
 
 class ServerControl(NamedTuple):
@@ -88,6 +87,8 @@ class _Scaffold(Hook):
     state_class = ScaffoldState
     sends = True
     weighs_equally = True
+    keeps = "control variates"
+    kept_name = "scaffold"
 
     def __init__(
         self, num_clients: int | None, clients: ClientFormat, shared: Mapping[int, tf.TensorSpec]
@@ -100,7 +101,7 @@ class _Scaffold(Hook):
         self._num_clients, self._positions = num_clients, list(shared)
         self.given_specs = tuple(shared.values())
         # The client's variate, and 1 once the server has counted it.
-        self._kept = client_state.ClientState("scaffold", (self.given_specs, tf.int64))
+        self._kept = client_state.ClientState(self.kept_name, (self.given_specs, tf.int64))
 
     def initial(self) -> ServerControl:
         zeros = tuple(tf.zeros(spec.shape, spec.dtype) for spec in self.given_specs)
@@ -110,7 +111,7 @@ class _Scaffold(Hook):
         return server._replace(version=client_state.next_version(server.version))
 
     def load(self, server: ServerControl, client: Client, weights: list[tf.Tensor]) -> Loaded:
-        clients, name = self._num_clients or tf.maximum(server.clients, 1), client.id_text
+        clients, name = tf.maximum(server.clients, self._num_clients or 1), client.id_text
         own, known = self._kept.read(name, client_state.previous_version(server.version))
         means = [total / tf.cast(clients, total.dtype) for total in server.total]
         corrections = tuple(mean - old for mean, old in zip(means, own))
@@ -152,21 +153,23 @@ class _Scaffold(Hook):
 
     def update(self, server: ServerControl, total: Any) -> ServerControl:
         change, newcomers = total
-        clients, checks = server.clients + newcomers, []
-        if self._num_clients is not None:
-            message = f"num_clients is {self._num_clients}, but more clients have taken part:"
-            checks.append(tf.debugging.Assert(clients <= self._num_clients, [message, clients]))
         total = tuple(old + more for old, more in zip(server.total, change))
-        with tf.control_dependencies(checks):
-            return ServerControl(total, tf.identity(clients), server.version)
+        return ServerControl(total, server.clients + newcomers, server.version)
 
-    def warnings(self, arguments: Mapping[str, Any]) -> Iterator[str]:
-        listed = arguments.get("client_data")
-        if isinstance(listed, (list, tuple, np.ndarray)):
-            ids = [str(each[0] if isinstance(each, (list, tuple)) else each) for each in listed]
-            if len(set(ids)) < len(ids):
-                yield (
-                    "A client is listed twice in this round, so the server's control variate "
-                    "counts it twice from now on. Go back to the earlier state, and list each "
-                    "client once."
-                )
+    def version(self, server: ServerControl) -> Any:
+        return server.version
+
+    def check_clients(self, ids: Sequence[str]) -> None:
+        if twice := [each for each, count in collections.Counter(ids).items() if count > 1]:
+            raise ArgumentError(
+                f"The client {twice[0]!r} is listed twice, and the server's control variate would "
+                "count it twice from now on. List each client once in a round of SCAFFOLD."
+            )
+
+    def check_round(self, server: ServerControl) -> None:
+        if self._num_clients is not None and server.clients > self._num_clients:
+            raise ComputationError(
+                f"num_clients is {self._num_clients}, but more clients have taken part: "
+                f"{server.clients}. Pass the number of clients in the whole study, and not in one "
+                "round, or leave num_clients out."
+            )

@@ -12,7 +12,11 @@ from typing import Any
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
 from fedexec.learning.keras.batches import Batch
-from fedexec.learning.keras.tracing import eager_variables, replaced_method
+from fedexec.learning.keras.tracing import (
+    eager_variables,
+    replaced_method,
+    with_python_control_flow,
+)
 
 PACKAGES = ("keras", "tf_keras")
 # From one of Keras's random generators, and the seed that its user chose, to its next seed.
@@ -38,8 +42,12 @@ def adapter_class(keras: ModuleType) -> type[KerasAdapter]:
 class KerasAdapter(abc.ABC):
     """A model, seen as TensorFlow variables and a function from a batch to its loss."""
 
+    # The module and the function in which Keras makes up a name.
+    NAMER: tuple[str, str]
+
     def __init__(self, keras: ModuleType, model: Any) -> None:
         self.keras, self.model = keras, model
+        self.made_by_model_fn: list[tf.Variable] = []
         self._mean_loss: Any = None
 
     @staticmethod
@@ -71,6 +79,24 @@ class KerasAdapter(abc.ABC):
     @abc.abstractmethod
     def metric_variables(self, metric: Any) -> list[tf.Variable]:
         """The variables in which a metric keeps its state."""
+
+    def overrides(self, method: str) -> bool:
+        """Whether the model has a version of its own of one of `keras.Model`'s methods."""
+        own = getattr(getattr(self.model, method), "__func__", None)
+        # This model of Keras 2's differs only under a pair of optimizers.
+        is_usual = getattr(own, "__qualname__", "") == "WideDeepModel.train_step"
+        return own is not getattr(self.keras.Model, method) and not is_usual
+
+    @contextlib.contextmanager
+    def _as_if_compiled(self, **parts: Any) -> Iterator[None]:
+        """The model's own `compute_loss` finds the loss where `compile` would have left it."""
+        attributes = vars(self.model)  # Keras would track whatever is set in the usual way.
+        before = {name: attributes.get(name) for name in parts}
+        attributes.update(parts)
+        try:
+            yield
+        finally:
+            attributes.update(before)
 
     def record_loss(self, loss: tf.Tensor, batch: Batch) -> None:
         """Adds to the mean loss one that Keras's compiled loss has not seen."""
@@ -130,6 +156,8 @@ class KerasAdapter(abc.ABC):
 class Keras2(KerasAdapter):
     """The package tf-keras."""
 
+    NAMER = ("src.backend", "unique_object_name")
+
     @staticmethod
     @contextlib.contextmanager
     def drawing_from(keras: ModuleType, next_seed: NextSeed) -> Iterator[None]:
@@ -160,7 +188,9 @@ class Keras2(KerasAdapter):
 
     def variables_of(self, weights: Any) -> list[tf.Variable]:
         # An adapted vocabulary poses as a weight, but is a lookup table.
-        return [weight for weight in weights if isinstance(weight, tf.Variable)]
+        # So do what `adapt` leaves in a TF-IDF lookup or a Discretization, which have no fixed
+        # shapes. As in Keras 3, they belong to the layer that `model_fn` makes.
+        return [w for w in weights if isinstance(w, tf.Variable) and w.shape.is_fully_defined()]
 
     def compile(self, loss: Any, loss_weights: Any, metrics: Any) -> None:
         # Compiling gives Keras's own treatment of masks, ranks and several outputs.
@@ -168,7 +198,8 @@ class Keras2(KerasAdapter):
         empty.output_names = self.model.output_names
         empty.compile(loss=loss, loss_weights=loss_weights, weighted_metrics=metrics)
         self._loss, self._metrics = empty.compiled_loss, empty.compiled_metrics
-        if loss is None:
+        self._given_loss = loss
+        if loss is None or self.overrides("compute_loss"):
             self._mean_loss = self.keras.metrics.Mean("loss")
 
     def measure(self, batch: Batch, weigh: Weigh, *, training: bool) -> tf.Tensor:
@@ -177,6 +208,11 @@ class Keras2(KerasAdapter):
             loss = self._loss(
                 batch.y, predicted, weigh(batch, predicted), regularization_losses=self.model.losses
             )
+        elif self.overrides("compute_loss"):
+            compute = with_python_control_flow(self.model.compute_loss)
+            with self._as_if_compiled(compiled_loss=self._loss, loss=self._given_loss):
+                loss = compute(batch.x, batch.y, predicted, weigh(batch, predicted))
+            self.record_loss(loss, batch)
         else:
             self.record_loss(loss := self.own_loss(), batch)
         if batch.y is not None:
@@ -184,7 +220,9 @@ class Keras2(KerasAdapter):
         return loss
 
     def compiled_metrics(self) -> list[tuple[str, Any]]:
-        losses = self._loss.metrics if self._mean_loss is None else [self._mean_loss]
+        losses = self._loss.metrics
+        if self._mean_loss is not None:
+            losses = [self._mean_loss, *losses[1:]]
         return [(metric.name, metric) for metric in (*losses, *self._metrics.metrics)]
 
     def metric_variables(self, metric: Any) -> list[tf.Variable]:
@@ -193,6 +231,8 @@ class Keras2(KerasAdapter):
 
 class Keras3(KerasAdapter):
     """On its TensorFlow backend."""
+
+    NAMER = ("src.utils.naming", "uniquify")
 
     def __init__(self, keras: ModuleType, model: Any) -> None:
         if (backend := keras.backend.backend()) != "tensorflow":
@@ -224,6 +264,7 @@ class Keras3(KerasAdapter):
         empty.output_names = getattr(self.model, "output_names", None)
         empty.compile(None, loss, loss_weights, weighted_metrics=metrics, jit_compile=False)
         self._loss, self._metrics = empty._compile_loss, empty._compile_metrics
+        self._given_loss = loss
         self._mean_loss = self.keras.metrics.Mean("loss")
 
     def measure(self, batch: Batch, weigh: Weigh, *, training: bool) -> tf.Tensor:
@@ -231,7 +272,9 @@ class Keras3(KerasAdapter):
         mode = {"training": training} if self.model._call_has_training_arg else {}
         with eager_variables():
             predicted = self.model(batch.x, **mode)
-            if self._loss is None:
+            if self.overrides("compute_loss"):
+                loss = self._computed_loss(batch, predicted, weigh(batch, predicted), training)
+            elif self._loss is None:
                 loss = self.own_loss()
             else:
                 with self._outputs_losses_by_size(batch):
@@ -243,11 +286,20 @@ class Keras3(KerasAdapter):
                 self._metrics.update_state(batch.y, predicted, batch.sample_weight)
         return loss
 
+    def _computed_loss(self, batch: Batch, predicted: Any, weights: Any, training: bool) -> Any:
+        compute = with_python_control_flow(self.model.compute_loss)
+        mode = {"training": training} if self.model._compute_loss_has_training_arg else {}
+        with (
+            self._as_if_compiled(_compile_loss=self._loss, loss=self._given_loss),
+            self._outputs_losses_by_size(batch),
+        ):
+            return compute(batch.x, batch.y, predicted, weights, **mode)
+
     def _outputs_losses_by_size(self, batch: Batch) -> contextlib.AbstractContextManager:
         """Keras weighs each output's loss by the batch's static size, which a graph lacks."""
 
         def update(original: Any, metric: Any, values: Any, sample_weight: Any = None) -> None:
-            is_output = any(metric is each for each in self._loss.metrics)
+            is_output = any(metric is each for each in getattr(self._loss, "metrics", ()))
             original(metric, values, batch.size if is_output else sample_weight)
 
         return replaced_method(self.keras.metrics.Mean, "update_state", update)

@@ -47,11 +47,18 @@ class LossGradients:
             )
         listed = {id(variable.handle) for variable in tf.nest.flatten(self._model.variables())}
         listed.update(id(state.handle) for state in self._model.recurrent_states())
-        if foreign := [v.name for v in self._watched if id(v.handle) not in listed]:
+        foreign = [variable for variable in self._watched if id(variable.handle) not in listed]
+        made = {id(variable.handle) for variable in self._model.made_by_model_fn}
+        if lost := sorted(variable.name for variable in foreign if id(variable.handle) in made):
+            raise ArgumentError(
+                f"model_fn makes the trainable variables {lost}, but they are not among the "
+                "model's weights, so they would be neither trained nor saved. Make them with "
+                "add_weight, and take every layer from the model's own version of Keras."
+            )
+        if foreign:
             yield (
-                f"The variables {sorted(foreign)} are used, but are not among the model's weights, "
-                "so they are not trained. Make them with add_weight, and take every layer from the "
-                "model's own version of Keras."
+                f"The variables {sorted(v.name for v in foreign)} come from outside the model, so "
+                "as in fit they are not trained. To train them, make them with add_weight."
             )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import random
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +10,13 @@ import numpy as np
 
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
-from fedexec.learning.keras.adapters import KerasAdapter, adapter_class, keras_of, version_of
+from fedexec.learning.keras.adapters import (
+    PACKAGES,
+    KerasAdapter,
+    adapter_class,
+    keras_of,
+    version_of,
+)
 
 ModelFn = Callable[[], Any]
 
@@ -24,8 +29,16 @@ def to_keras(model_fn: ModelFn, weights: Any) -> Any:
         weights: `History.weights`, or the result of a process's `get_model_weights`.
 
     Raises:
-        ArgumentError: If the weights do not fit the model.
+        ArgumentError: If the weights do not fit the model, or were trained with `local_layers`.
     """
+    if are_personal(weights):
+        raise ArgumentError(
+            "These weights were trained with local_layers, which stay at the sites, so they make "
+            "no whole model here. To measure each client's whole model, use build_evaluation with "
+            "the same local_layers. For one model that you can keep, train without local_layers. "
+            "For the shared layers alone, with the others untrained, pass "
+            "tff.learning.models.ModelWeights(weights.trainable, weights.non_trainable)."
+        )
     model = _call(model_fn)
     for group, variables in model.variables()._asdict().items():
         given = (
@@ -50,18 +63,27 @@ def to_keras(model_fn: ModelFn, weights: Any) -> Any:
     return model.model
 
 
-def build_model(model_fn: ModelFn, seed: int = 0, depth: int = 0) -> KerasAdapter:
-    """Calls `model_fn` eagerly, so that it may load weights, and checks what it returns.
+def are_personal(weights: Any) -> bool:
+    return "attempts" in weights if isinstance(weights, Mapping) else hasattr(weights, "attempts")
 
-    `depth` counts the calls between the public builder and this one, for warnings.
-    """
+
+def build_model(model_fn: ModelFn, seed: int = 0) -> KerasAdapter:
+    """Calls `model_fn` eagerly, so that it may load weights, and checks what it returns."""
     # An initializer that has no seed takes one from Python's generator.
     before = random.getstate()
     random.seed(seed)
+    made: list[tf.Variable] = []
+
+    def note(create: Any, **options: Any) -> tf.Variable:
+        made.append(create(**options))
+        return made[-1]
+
     try:
-        model = _call(model_fn)
+        with tf.variable_creator_scope(note):
+            model = _call(model_fn)
     finally:
         random.setstate(before)
+    model.made_by_model_fn = made
     if model.is_compiled:
         raise ArgumentError(
             "model_fn returned a compiled model, whose optimizer, loss and metrics would be "
@@ -73,7 +95,13 @@ def build_model(model_fn: ModelFn, seed: int = 0, depth: int = 0) -> KerasAdapte
             "The model has weights with overwrite_with_gradient, as float8 layers do, and TFF's "
             "optimizers cannot train those. Use another dtype policy."
         )
-    _warn_of_unused_parts(model, stacklevel=5 + depth)
+    for layer in model.caching_layers():
+        if layer.finalize_state.__module__.partition(".")[0] not in PACKAGES:
+            raise ArgumentError(
+                f"The layer {layer.name!r} keeps a copy of its weights in finalize_state, which "
+                "is not called at the sites, so it would ignore the weights that it is given. "
+                "Read the weights in its call, and leave out finalize_state."
+            )
     return model
 
 
@@ -82,23 +110,17 @@ def weights_type(model: KerasAdapter) -> tff.Type:
     return tff.types.tensorflow_to_type(specs)
 
 
-def _warn_of_unused_parts(model: KerasAdapter, stacklevel: int) -> None:
-    kind = type(model.model)
-    for method in ("train_step", "test_step", "compute_loss", "compute_metrics"):
-        if getattr(kind, method) is not getattr(model.keras.Model, method):
-            warnings.warn(
-                f"{kind.__name__}.{method} is not used: the model is called on each batch, and "
-                "measured with loss= and metrics_fn=. Move further terms into model.add_loss, "
-                "or write a local_step.",
-                stacklevel=stacklevel,
-            )
-    for layer in model.caching_layers():
-        if not isinstance(layer, model.keras.layers.Normalization):
-            warnings.warn(
-                f"{type(layer).__name__}.finalize_state is not called at the sites, so the layer "
-                f"{layer.name!r} stays as model_fn adapted it, whatever weights it is given.",
-                stacklevel=stacklevel,
-            )
+def refuse_own(model: KerasAdapter, *methods: str) -> None:
+    for method in filter(model.overrides, methods):
+        instead = {
+            "train_step": "Write that step as local_step=, or move its loss into compute_loss.",
+            "test_step": "Move its loss into compute_loss, or evaluate a class without it.",
+            "compute_metrics": "Pass its metrics as metrics_fn=, or update them in compute_loss.",
+        }
+        raise ArgumentError(
+            f"{type(model.model).__name__}.{method} cannot run at the sites, and would be "
+            f"ignored. {instead[method]}"
+        )
 
 
 def _call(model_fn: ModelFn) -> KerasAdapter:

@@ -17,6 +17,7 @@ from fedexec.learning.keras import loss_options
 from fedexec.learning.keras.adapters import KerasAdapter
 from fedexec.learning.keras.batches import Batch, not_an_example
 from fedexec.learning.keras.loss_options import in_keras
+from fedexec.learning.keras.names import stable
 from fedexec.learning.keras.tracing import PortableFunction, gathering_in_place, may_write
 from fedexec.learning.option_checks import ModelOptions
 
@@ -32,6 +33,7 @@ _RESERVED_NAMES = (
     "non_finite_clients",
     "num_examples",
     "round",
+    "rounds_found",
 )
 _UNBATCHED = "Note that data and preprocess must give single examples, not batches."
 # A sum may begin at an epsilon, against division by zero.
@@ -65,7 +67,7 @@ class Objective:
         metrics = in_keras(model.keras, "metrics", metrics_fn() if metrics_fn else None)
         for metric in (*tf.nest.flatten(metrics), *model.model.metrics):
             if isinstance(metric, model.keras.metrics.Metric) and getattr(metric, "built", True):
-                metric.reset_state()
+                _reset(model, metric)
         self._model = model
         self._trainable_count = len(model.variables().trainable)
         self._needs_labels = loss is not None or bool(metrics)
@@ -148,7 +150,7 @@ class Objective:
             "from zero, and work out the rest in result."
         )
         if unpooled:
-            warnings.warn(reason, stacklevel=4 + depth)
+            warnings.warn(reason, stacklevel=5 + depth)
 
         def report(totals: Sequence[tf.Tensor], num_examples: tf.Tensor) -> dict[str, Any]:
             start = [pair for pair, fixed in zip(zip(variables, totals), constant) if not fixed]
@@ -205,11 +207,11 @@ class Objective:
 
     def _metrics(self) -> list[tuple[str, Any]]:
         """The compiled ones, and those of the model's own that its call updates."""
-        named = self._model.compiled_metrics()
+        named = [(stable(name), metric) for name, metric in self._model.compiled_metrics()]
         for metric in self._model.model.metrics:
             updated = any(may_write(self._step_graph, v) for v in self._variables([metric]))
             if updated and not any(metric is known for _, known in named):
-                name, taken = metric.name, {*_RESERVED_NAMES, *dict(named)}
+                name, taken = stable(metric.name), {*_RESERVED_NAMES, *dict(named)}
                 while name in taken:
                     name = f"model_{name}"
                 named.append((name, metric))
@@ -217,6 +219,14 @@ class Objective:
 
     def _variables(self, metrics: Iterable[Any]) -> list[tf.Variable]:
         return [variable for metric in metrics for variable in self._model.metric_variables(metric)]
+
+
+def _reset(model: KerasAdapter, metric: Any) -> None:
+    try:
+        metric.reset_state()
+    except ValueError:  # Keras 2's own can only give each variable a scalar.
+        for variable in model.metric_variables(metric):
+            variable.assign(tf.zeros_like(variable))
 
 
 def _specs(tensors: Any) -> Any:

@@ -43,8 +43,8 @@ def unconverted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextlib.contextmanager
-def replaced_method(kind: type, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """On this thread, a method calls `replacement` with the original and then its arguments."""
+def replaced_method(kind: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """On this thread, a method or a module's function calls `replacement`, with itself first."""
     with _replacing:
         original, thread = getattr(kind, name), threading.get_ident()
 

@@ -9,7 +9,14 @@ import re
 from collections.abc import Sequence
 
 from fedexec.errors import ArgumentError
-from fedexec.learning.loop.history import EVALUATION, Row, last_part, lost_clients, metrics_of
+from fedexec.learning.loop.history import (
+    EVALUATION,
+    Row,
+    lacks_clients,
+    last_part,
+    lost_clients,
+    metrics_of,
+)
 
 # In this order, so that `dice_loss` is a loss.
 _WORDS = {
@@ -31,12 +38,24 @@ class Best:
     def after(self, row: Row) -> Best:
         """A value that lacks clients cannot be compared with the others, and is passed over."""
         value = row.get(self.monitor)
-        if not isinstance(value, (int, float)) or lost_clients(row, self.monitor):
+        if not isinstance(value, (int, float)) or lacks_clients(row, self.monitor):
             return self
         sign = 1 if self.mode == "max" else -1
-        if math.isfinite(value) and (self.value is None or sign * value > sign * self.value):
+        counted = self.monitor.startswith(EVALUATION) or row.get("num_examples") != 0
+        if (
+            counted
+            and math.isfinite(value)
+            and (self.value is None or sign * value > sign * self.value)
+        ):
             return dataclasses.replace(self, round=row["round"], value=value, waited=0)
         return dataclasses.replace(self, waited=self.waited + 1)
+
+    def afresh(self) -> Best:
+        return Best(self.monitor, self.mode)
+
+    def stands(self, rows: Sequence[Row]) -> bool:
+        """Before format 4, a round in which no client counted had a loss of 0, and was the best."""
+        return not self.round or not self.afresh().after(rows[self.round - 1]).waited
 
     def has_run_out_of(self, patience: int | None) -> bool:
         return patience is not None and self.waited >= max(patience, 1)

@@ -141,7 +141,8 @@ class CheckpointFolder:
                 (self._directory / name).unlink()
 
     def _archive(self, checkpoint: Checkpoint) -> None:
-        while (end := checkpoint.archived + _ROUNDS_A_FILE) <= len(checkpoint.rows):
+        complete = len(checkpoint.rows) - (not checkpoint.evaluated)
+        while (end := checkpoint.archived + _ROUNDS_A_FILE) <= complete:
             with atomic_files.replacing(self._history_file(end)) as file:
                 checkpoint_format.write_rows(file, checkpoint.rows[checkpoint.archived : end])
             checkpoint.archived = end

@@ -4,9 +4,10 @@ A checkpoint is a zip archive, whose checksums reveal damage. `run.json` holds t
 state's type, the seed and the metrics. `state/N` is the state's Nth tensor, as a `TensorProto`.
 Format 2 adds `study`, and `archived`: how many of the first rounds have their metrics in files of
 their own. Format 3 adds `best`, `callbacks_done` and each row's report, and leaves the state's
-read-only tensors to the file that `arrays` names.
+read-only tensors to the file that `arrays` names. Format 4 adds `evaluated`, more digests, and the
+registers of a state whose clients keep values.
 
-That file is a zip archive too, which every checkpoint that has those tensors refers to.
+The file of arrays is a zip archive too, which every checkpoint with those tensors refers to.
 `arrays.json` lists each tensor's position N in the state, its dtype and its shape, and `state/N` is
 its bytes. The file is named after a digest of all that.
 """
@@ -29,14 +30,17 @@ from fedexec._tff import tf, tff
 from fedexec.atomic_files import ZIP_DAMAGE
 from fedexec.errors import ArgumentError, FedexecError
 from fedexec.language import datasets, read_only, values
+from fedexec.learning.algorithms import attendance
 from fedexec.learning.loop.best_round import Best
 from fedexec.learning.loop.history import Row
 from fedexec.learning.loop.identity import Study
 
-_FORMAT = 3
+_FORMAT = 4
 ARRAYS_NAME = re.compile(r"frozen-[0-9a-f]{32}\.arrays")
 # With personal layers, a state's `run` is a vector. Older files have a scalar, or any rank.
 _RUN, _OLD_RUN = ",run=int64[?],", re.compile(r",run=(int64|'int64'\(shape=None\)),")
+# These are a state's last fields, which older files lack.
+_REGISTERS = re.compile(rf",\w+{attendance.REGISTER}=int64\[\?,2\]")
 
 
 class DamagedCheckpointError(FedexecError):
@@ -49,6 +53,7 @@ class Checkpoint:
 
     Attributes:
         best_state: The state after the best round, which is stored as that round's checkpoint.
+        evaluated: False while this round's evaluation is still due.
         callbacks_done: Whether all callbacks have returned from this round, and let the run go on.
     """
 
@@ -59,6 +64,7 @@ class Checkpoint:
     archived: int = 0
     best: Best | None = None
     best_state: Any = None
+    evaluated: bool = True
     callbacks_done: bool = True
 
 
@@ -78,6 +84,7 @@ def write(
         "archived": checkpoint.archived,
         "rows": checkpoint.rows[checkpoint.archived :],
         "best": checkpoint.best and dataclasses.asdict(checkpoint.best),
+        "evaluated": checkpoint.evaluated,
         "callbacks_done": checkpoint.callbacks_done,
         "arrays": arrays,
     }
@@ -100,14 +107,17 @@ def read(
             run = json.loads(archive.read("run.json"))
             _check_fits(run, path, state_type)
             arrays = arrays_in(run["arrays"]) if run.get("arrays") else {}
-            tensors = (
+            is_older, leaves = run["state_type"] != str(state_type), datasets.leaf_types(state_type)
+            added = len(_REGISTERS.findall(str(state_type))) if is_older else 0
+            tensors = [
                 arrays[index] if index in arrays else _parse(archive.read(f"state/{index}"), leaf)
-                for index, leaf in enumerate(datasets.leaf_types(state_type))
-            )
-            state = values.with_names(values.unflatten(tensors, state_type), state_type)
+                for index, leaf in enumerate(leaves[: len(leaves) - added])
+            ] + [attendance.EMPTY] * added
+            state = values.with_names(values.unflatten(iter(tensors), state_type), state_type)
             state, study = tff.types.type_to_py_container(state, state_type), run.get("study", {})
-            if run["state_type"] != str(state_type):
-                state = state._replace(run=np.ravel(state.run))
+            if is_older:
+                if _RUN in str(state_type):
+                    state = state._replace(run=np.ravel(state.run))
                 # These digests changed with the type, though the study has not.
                 study = {key: study[key] for key in study.keys() - {"initialize", "next"}}
             archived = run.get("archived", 0)
@@ -119,6 +129,7 @@ def read(
                 study,
                 archived,
                 best=Best(**run["best"]) if run.get("best") else None,
+                evaluated=run.get("evaluated", True),
                 callbacks_done=run.get("callbacks_done", True),
             )
     except FedexecError:
@@ -156,11 +167,12 @@ def _check_fits(run: dict[str, Any], path: Path, state_type: tff.Type) -> None:
             f"The checkpoint {path} has format {run['format']}, and this version of fedexec reads "
             f"formats 1 to {_FORMAT}. Upgrade fedexec."
         )
-    if str(state_type) not in (run["state_type"], _OLD_RUN.sub(_RUN, run["state_type"])):
+    saved, wanted = run["state_type"], str(state_type)
+    if saved != wanted and _OLD_RUN.sub(_RUN, saved) != _REGISTERS.sub("", wanted):
         raise ArgumentError(
             f"The checkpoint {path} is of another model, optimizer or aggregator. Build the "
             "process as before to go on with that run, or choose another checkpoint_dir.\n"
-            f"Its state:     {run['state_type']}\nThe process's: {state_type}"
+            f"Its state:     {saved}\nThe process's: {wanted}"
         )
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from fedexec._tff import Struct, tff
 from fedexec.display import html_table
+from fedexec.learning.measured import measured
 
 if TYPE_CHECKING:
     import matplotlib.figure
@@ -26,10 +27,10 @@ DROPPED = "dropped_clients"
 def make_row(number: int, metrics: Any, evaluation: Any) -> Row:
     """A round's nested metrics as plain values, which JSON keeps exactly."""
     row: Row = {"round": number}
-    for name, value in _leaves(_plain(metrics), ""):
+    for name, value in _leaves(measured(_plain(metrics)), ""):
         row[f"metrics/{name}" if name == "round" else name or "metrics"] = value
     if evaluation is not None:
-        for name, value in _leaves(_plain(evaluation), ""):
+        for name, value in _leaves(measured(_plain(evaluation)), ""):
             row[EVALUATION + (name or "result")] = value
     return row
 
@@ -38,6 +39,12 @@ def lost_clients(row: Row, column: str) -> int:
     """How many were dropped from the round, or for a column of evaluation from that."""
     prefix = EVALUATION if column.startswith(EVALUATION) else ""
     return len(row.get(REPORT, {}).get(f"{prefix}dropped", ()))
+
+
+def lacks_clients(row: Row, column: str) -> bool:
+    """Whether a value leaves out dropped clients, or some that diverged, which flatters it."""
+    diverged = row.get("non_finite_clients") and not column.startswith(EVALUATION)
+    return bool(lost_clients(row, column) or (diverged and row.get("num_examples")))
 
 
 def metrics_of(row: Row) -> Row:

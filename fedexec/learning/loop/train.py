@@ -15,13 +15,13 @@ from typing import Annotated, Any, Literal
 
 from fedexec._tff import tf, tff
 from fedexec.coordinator.reports import CallReport, call_reports
-from fedexec.errors import ArgumentError, PolicyError, facts
+from fedexec.errors import ArgumentError
 from fedexec.learning.loop import best_round, identity
 from fedexec.learning.loop.best_round import Best, check_is_measured
 from fedexec.learning.loop.callbacks import Callback, any_says_stop, checked_callbacks
 from fedexec.learning.loop.checkpoint_folder import CheckpointFolder
 from fedexec.learning.loop.checkpoint_format import Checkpoint
-from fedexec.learning.loop.history import EVALUATION, REPORT, History, Row, lost_clients, make_row
+from fedexec.learning.loop.history import EVALUATION, REPORT, History, Row, lacks_clients, make_row
 from fedexec.learning.loop.progress import announce, progress
 from fedexec.learning.option_checks import Natural, check_function
 from fedexec.validation import Count, Model, Whole, must_be
@@ -58,19 +58,19 @@ def train(
             as though it had never stopped.
         seed: Fixes the drawing of clients. By default it is a secret, kept in the checkpoints.
         monitor: The column of the history, such as "eval/loss", that picks the best round. A value
-            that lacks dropped clients is passed over.
+            that lacks dropped or diverged clients is passed over.
         mode: Whether the "min" or the "max" is best. "auto" tells from the name, or refuses.
         patience: Stops once `monitor` has been measured this many times without a new best.
         callbacks: Each is called as `callback(round, metrics, weights)` after every round, and may
             return `True` to stop. A resumed run repeats the round's call that stopped it.
 
     Raises:
-        ArgumentError: If an option is wrong, or `checkpoint_dir` is in use or holds a run with
-            another seed, here or in `build_fed_avg`, or another type of state.
+        ArgumentError: If an option is wrong, or `checkpoint_dir` is in use, holds another program's
+            run, or holds one that has finished under other settings.
         FedexecError: If a round fails, or a checkpoint cannot be written or none can be read.
-        PolicyError: If a site refuses, as when its privacy budget is spent. The finished rounds
-            are its attribute `history`.
-        KeyboardInterrupt: On Ctrl-C, with the finished rounds as its attribute `history`.
+        PolicyError: If a site refuses, as when its privacy budget is spent.
+        KeyboardInterrupt: On Ctrl-C. Like any error once a run has begun or been loaded, it has
+            the finished rounds as its attribute `history`.
     """
     if not isinstance(process, tff.learning.templates.LearningProcess):
         raise ArgumentError(
@@ -83,43 +83,56 @@ def train(
     _check_evaluate(evaluate)
     wanted = best_round.from_options(monitor, mode, patience, evaluates=evaluate is not None)
     callbacks = checked_callbacks(callbacks)
-    fixed = None if callable(clients) else _as_list(clients, clients_per_round)
-    draw = _sampler(clients if fixed is None else fixed, clients_per_round)
+    candidates = _Candidates(clients, clients_per_round)
+
+    def evaluation_in(number: int) -> Callable[[Any], Any] | None:
+        return None if number % evaluate_every else evaluate
 
     with contextlib.ExitStack() as stack:
         folder, saved, study = None, None, {}
         if checkpoint_dir is not None:
             state_type = process.next.type_signature.parameter[0].member
             folder = stack.enter_context(CheckpointFolder(checkpoint_dir, state_type))
-            saved, study = folder.load(), identity.describe(process, fixed, clients_per_round)
-        if saved is not None:
-            _check_resumable(saved, seed, rounds)
-            saved.study = identity.continued(saved.study, study)
-            run = Run(process, saved, folder, callbacks)
-            run.resume(wanted)
-        else:
-            state = process.initialize() if state is None else state
+            saved, study = folder.load(), {**identity.describe(process), **candidates.study}
+        if saved is not None and _has_not_begun(saved, state):
+            saved = None
+        if (latest := saved) is None:
+            first = process.initialize() if state is None else state
+            study = study and {**study, "start": identity.of_state(first), "initial": state is None}
             seed = secrets.randbits(128) if seed is None else seed
-            run = Run(process, Checkpoint(state, seed, [], study, best=wanted), folder, callbacks)
-            run.save()
+            latest = Checkpoint(first, seed, [], study, best=wanted)
+        run = Run(process, latest, folder, callbacks)
 
         try:
+            if saved is None:
+                run.save()
+            else:
+                _check_resumable(process, saved, seed, rounds)
+                changes = identity.changes(saved.study, _as_resumed(study, saved, state))
+                if run.rounds == rounds:
+                    _check_same_when_finished(saved, changes, candidates)
+                run.resume(wanted, evaluation_in(run.rounds))
+                if run.rounds < rounds and run.reason_to_stop(patience):
+                    _check_same_when_finished(saved, changes, candidates)
+                _warn_of(changes)
             with progress(done=run.rounds, total=rounds) as advance:
                 while run.rounds < rounds and not run.reason_to_stop(patience):
                     number = run.rounds + 1
-                    evaluation = None if number % evaluate_every else evaluate
-                    advance(run.next_round(draw(run.latest.seed, number), evaluation))
+                    listed = candidates.in_round(number)
+                    if study and not candidates.study:
+                        study = {**study, "clients": candidates.digest(listed)}
+                    drawn = candidates.draw(listed, run.latest.seed, number)
+                    advance(run.next_round(drawn, study, evaluation_in(number)))
                     if wanted is not None:
                         best_round.check_is_measured(wanted.monitor, run.latest.rows)
-        except KeyboardInterrupt as interrupt:
-            interrupt.history = run.history()  # type: ignore[attr-defined]
-            announce(
-                f"Interrupted after round {run.rounds}. The exception's `history` has the run so "
-                "far: in a notebook, that is sys.last_value.history."
-            )
-            raise
-        except PolicyError as refusal:
-            refusal.history = run.history()  # type: ignore[attr-defined]
+        except BaseException as error:
+            with contextlib.suppress(Exception):  # The first error is the one to see.
+                error.history = run.history()  # type: ignore[attr-defined]
+            if isinstance(error, KeyboardInterrupt):
+                announce(
+                    f"Interrupted after round {run.rounds}. The exception's `history` has the run "
+                    "so far: in a notebook, that is sys.last_value.history."
+                )
             raise
     if run.rounds < rounds:
         announce(f"Stopped after round {run.rounds}: {run.reason_to_stop(patience)}.")
@@ -149,16 +162,50 @@ def _check_evaluate(evaluate: Any) -> None:
             )
 
 
-def _check_resumable(run: Checkpoint, seed: int | None, rounds: int) -> None:
+def _has_not_begun(run: Checkpoint, state: Any) -> bool:
+    """A first round that failed leaves nothing to lose, and its mistake may be corrected."""
+    if run.rows:
+        return False
+    is_same = state is not None and identity.of_state(state) == run.study.get("start")
+    return is_same or run.study.get("initial", False)
+
+
+def _check_resumable(process: Any, run: Checkpoint, seed: int | None, rounds: int) -> None:
     if seed is not None and seed != run.seed:
-        raise ArgumentError(
-            f"checkpoint_dir holds a run with another seed than {seed}. Leave out seed to go on "
-            "with that run, or choose another folder for a new one."
-        )
+        raise identity.refusal(f"a run with another seed than {seed}. Leave out seed to go on")
     if len(run.rows) > rounds:
+        raise identity.refusal(f"{len(run.rows)} rounds, more than the {rounds} asked for")
+    identity.check_privacy(process, run.rows)
+
+
+def _as_resumed(study: identity.Study, run: Checkpoint, state: Any) -> identity.Study:
+    """Whoever passes the run's own latest state means to go on from it, however it began."""
+    if state is None:
+        return study
+    if run.rows and identity.of_state(state) == identity.of_state(run.state):
+        return {key: study[key] for key in study.keys() - {"initialize"}}
+    return {**study, "start": identity.of_state(state)}
+
+
+def _check_same_when_finished(run: Checkpoint, changes: list[str], clients: _Candidates) -> None:
+    def listed() -> str:
+        return clients.digest(clients.in_round(len(run.rows)))
+
+    if not changes and run.rows and not clients.study and identity.gives_others(run.study, listed):
+        changes = ["clients"]
+    if changes:
+        raise identity.refusal(
+            f"a run that has finished, and that had {identity.CHANGES[changes[0]]}. A change holds "
+            "only for further rounds"
+        )
+
+
+def _warn_of(changes: list[str]) -> None:
+    for change in changes:
+        taken = "from its own latest state" if change == "start" else "with the new"
         warnings.warn(
-            f"checkpoint_dir already holds {len(run.rows)} rounds, more than the {rounds} asked "
-            "for. All of them are returned.",
+            f"checkpoint_dir holds a run that had {identity.CHANGES[change]}. It goes on {taken}. "
+            "For a new study, choose another checkpoint_dir.",
             stacklevel=3,
         )
 
@@ -180,12 +227,14 @@ class Run:
     def rounds(self) -> int:
         return len(self.latest.rows)
 
-    def resume(self, wanted: Best | None) -> None:
+    def resume(self, wanted: Best | None, evaluate: Callable[[Any], Any] | None) -> None:
         """Without `wanted`, the run goes on with the monitor that it had."""
         latest, best = self.latest, self.latest.best
         if wanted and (not best or (best.monitor, best.mode) != (wanted.monitor, wanted.mode)):
             check_is_measured(wanted.monitor, latest.rows)
             latest.best = best = functools.reduce(Best.after, latest.rows, wanted)
+        elif best and not best.stands(latest.rows):
+            latest.best = best = functools.reduce(Best.after, latest.rows, best.afresh())
         if best and best.round and self._folder:
             is_latest = best.round == self.rounds
             latest.best_state = latest.state if is_latest else self._folder.load_state(best.round)
@@ -195,7 +244,9 @@ class Run:
                     "no longer has its weights. best_weights is None until a round does better.",
                     stacklevel=3,
                 )
-        if not latest.callbacks_done:
+        if not latest.evaluated:
+            self._finish_round(evaluate)
+        elif not latest.callbacks_done:
             self._call_back()
 
     def reason_to_stop(self, patience: int | None) -> str | None:
@@ -203,40 +254,46 @@ class Run:
             return f"{best.monitor} has not improved since round {best.round or 0}"
         return None if self.latest.callbacks_done else "a callback returned True"
 
-    def next_round(self, clients: list[Any], evaluate: Callable[[Any], Any] | None) -> Row:
+    def next_round(
+        self, clients: list[Any], study: identity.Study, evaluate: Callable[[Any], Any] | None
+    ) -> Row:
         latest, started = self.latest, time.monotonic()
         with call_reports() as calls:
             state, metrics = self._process.next(latest.state, clients)
-        report, evaluation = _report(calls, len(clients), time.monotonic() - started), None
-        unaffordable = None
-        if evaluate is not None:
-            weights = self._process.get_model_weights(state)
-            with call_reports() as evaluating:
-                try:
-                    evaluation = evaluate(weights)
-                except PolicyError as refusal:
-                    if facts(refusal).rule != "budget":
-                        raise
-                    unaffordable = refusal  # The round is paid for, and could not be run again.
-            report[f"{EVALUATION}dropped"] = _dropped(evaluating)
-        row = {**make_row(self.rounds + 1, metrics, evaluation), REPORT: report}
-        best = latest.best and latest.best.after(row)
-        self.latest = dataclasses.replace(
-            latest,
-            state=state,
-            rows=[*latest.rows, row],
-            best=best,
-            best_state=state if best and best.round == row["round"] else latest.best_state,
-            callbacks_done=False,
+        report = _report(calls, len(clients), time.monotonic() - started)
+        row = {**make_row(self.rounds + 1, metrics, None), REPORT: report}
+        began = {key: latest.study[key] for key in latest.study.keys() & {"start"}}
+        self.latest = _judged(
+            dataclasses.replace(
+                latest,
+                state=state,
+                rows=[*latest.rows, row],
+                study={**study, **began},
+                evaluated=evaluate is None,
+                callbacks_done=False,
+            )
         )
+        if evaluate is not None:
+            self.save()  # A private round is paid for, and an evaluation may fail or be killed.
+        return self._finish_round(evaluate)
+
+    def _finish_round(self, evaluate: Callable[[Any], Any] | None) -> Row:
+        latest = dataclasses.replace(self.latest, evaluated=True)
+        if evaluate is not None:
+            weights, trained = self._process.get_model_weights(latest.state), latest.rows[-1]
+            with call_reports() as calls:
+                row = {**trained, **make_row(self.rounds, {}, evaluate(weights))}
+            row[REPORT] = {**trained[REPORT], f"{EVALUATION}dropped": _dropped(calls)}
+            latest.rows = [*latest.rows[:-1], row]
+            if latest.best and latest.best.monitor not in trained:
+                latest = _judged(latest)
+        self.latest = latest
         try:
             self._call_back()
         finally:  # A callback that fails must not cost the round.
             self.save()
-        if unaffordable is not None:
-            raise unaffordable
-        _warn_of_doubtful_round(row, best)
-        return row
+        _warn_of_doubtful_round(latest.rows[-1], latest.best)
+        return latest.rows[-1]
 
     def save(self) -> None:
         if self._folder is not None:
@@ -258,6 +315,13 @@ class Run:
         latest.callbacks_done = not any_says_stop(self._callbacks, latest.rows[-1], weights)
 
 
+def _judged(run: Checkpoint) -> Checkpoint:
+    """Holds the latest row against the best so far."""
+    best = run.best and run.best.after(run.rows[-1])
+    is_best = best and best.round == len(run.rows)
+    return dataclasses.replace(run, best=best, best_state=run.state if is_best else run.best_state)
+
+
 def _report(calls: Sequence[CallReport], clients: int, seconds: float) -> dict[str, Any]:
     dropped = _dropped(calls)
     report = {"clients": clients - len(dropped), "dropped": dropped, "seconds": seconds}
@@ -273,12 +337,12 @@ def _dropped(calls: Sequence[CallReport]) -> list[str | int]:
 
 
 def _warn_of_doubtful_round(row: Row, best: Best | None) -> None:
-    if best and best.monitor in row and lost_clients(row, best.monitor):
+    if best and best.monitor in row and lacks_clients(row, best.monitor):
         warnings.warn(
-            f"A value of {best.monitor} that lacks dropped clients cannot be compared with the "
-            "others, so it counts neither for the best round nor towards patience.",
+            f"A value of {best.monitor} that lacks dropped or diverged clients cannot be compared "
+            "with the others, so it counts neither for the best round nor towards patience.",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     # For TFF's own processes. Ours warn by themselves.
     if row.get("finalizer/update_non_finite"):
@@ -286,26 +350,38 @@ def _warn_of_doubtful_round(row: Row, best: Best | None) -> None:
             "This round learnt nothing, because a client's training gave NaN or infinity. Look for "
             "infinite or missing values in the data, or lower the learning rate.",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
 
 
-def _sampler(clients: Any, count: int | None) -> Callable[[int, int], list[Any]]:
-    """Returns a function from the seed and the round to that round's clients."""
-    if callable(clients):
-        check_function(clients, "clients", ("round_number",), "federation.client_ids")
-    elif not clients:
-        raise ArgumentError("clients is empty. Check that the workers have found their data.")
+class _Candidates:
+    """The meaning of the options `clients` and `clients_per_round`."""
 
-    def draw(seed: int, number: int) -> list[Any]:
-        candidates = _as_list(clients(number), count) if callable(clients) else clients
-        if count is None:
-            return candidates
+    def __init__(self, clients: Any, count: int | None) -> None:
+        if callable(clients):
+            check_function(clients, "clients", ("round_number",), "federation.client_ids")
+        elif not (clients := _as_list(clients, count)):
+            raise ArgumentError("clients is empty. Check that the workers have found their data.")
+        self._clients, self._count = clients, count
+
+    @functools.cached_property
+    def study(self) -> identity.Study:
+        """Empty for a function, whose clients are known only round by round."""
+        return {} if callable(self._clients) else {"clients": self.digest(self._clients)}
+
+    def digest(self, listed: list[Any]) -> str:
+        return identity.of_clients(listed, self._count)
+
+    def in_round(self, number: int) -> list[Any]:
+        clients = self._clients
+        return _as_list(clients(number), self._count) if callable(clients) else clients
+
+    def draw(self, listed: list[Any], seed: int, number: int) -> list[Any]:
+        if self._count is None:
+            return listed
         # A generator for each round leaves nothing to save. Python hashes the text with SHA-512.
-        positions = random.Random(f"{seed}/{number}").sample(range(len(candidates)), count)
-        return [candidates[position] for position in sorted(positions)]
-
-    return draw
+        positions = random.Random(f"{seed}/{number}").sample(range(len(listed)), self._count)
+        return [listed[position] for position in sorted(positions)]
 
 
 def _as_list(clients: Any, count: int | None) -> list[Any]:

@@ -35,7 +35,7 @@ _TABLES = {
     summaries.STATISTIC_SERVICE: ("statistic", 2),
     summaries.FEATURES_SERVICE: ("features", 2),
 }
-_STATE = {"state.load/2": "state read", "state.save/2": "state kept"}
+_STATE = {"state.load/2": "state read", "state.round/2": "state read", "state.save/2": "state kept"}
 _FILES = {"open": "file", "match": "file names"}
 # Past this many steps a string counts as computed, so that the time stays linear.
 _MOST_STEPS = 200
