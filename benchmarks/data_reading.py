@@ -17,8 +17,8 @@ from pyarrow import csv, parquet
 
 from fedexec.data.convert.examples import to_examples
 from fedexec.data.data_options import DataOptions
-from fedexec.data.readers import formats
 from fedexec.data.request import Field, Request
+from fedexec.data.sources.files import data_table
 
 # A name, the file's extension, and the rows and columns of the smaller and the larger file.
 CASES = [
@@ -48,7 +48,7 @@ def save(path, rows, columns):
 def convert(path, columns):
     names = tuple(f"x{index}" for index in range(columns))
     request = Request(fields=[Field(name="x", dtype="float32", shape=[columns], columns=names)])
-    batches = formats.read(path, formats.reader_for(path), DataOptions(), request.fields)
+    batches = data_table(path, DataOptions()).read(request.fields)
     return sum(len(values.data) for (values,) in to_examples(batches, request, "c"))
 
 

@@ -38,9 +38,6 @@ def _register_check(commands: Any) -> None:
     parser.add_argument(
         "--write-dictionary", metavar="FILE", help="draft a dictionary of the columns, to edit"
     )
-    parser.add_argument(
-        "--private", action="store_true", help="read each cell alone, as private sums do"
-    )
     add_flags(parser, DataOptions, skip={"data"})
     parser.set_defaults(run=run_check)
 
@@ -75,7 +72,6 @@ def run_check(arguments: argparse.Namespace) -> int:
     from fedexec.data.survey import Survey
 
     options = read_flags(arguments, DataOptions)
-    options = options.cells_alone() if arguments.private else options
     if arguments.write_dictionary is not None and options.dictionary is not None:
         raise ArgumentError("--write-dictionary drafts a new one, so leave out --dictionary.")
     cache_bytes = options.limits().data_cache_bytes
@@ -84,6 +80,7 @@ def run_check(arguments: argparse.Namespace) -> int:
     declared = SiteSchema(source, options).columns() if options.dictionary else ()
     types = {column.name: column.type for column in declared}
     _print_table(("client", "split", "rows", "missing values", "file"), _split_rows(survey))
+    _print_table(("file", "read with"), _settled_rows(survey))
     _print_table(("column", "type", "missing", "found in"), _column_rows(survey, types))
     _print_table(("client", "metadata"), [(c, ", ".join(k)) for c, k in survey.metadata.items()])
     for kind, messages in (("Note", survey.notes), ("Problem", survey.problems)):
@@ -124,8 +121,8 @@ def run_split(arguments: argparse.Namespace) -> int:
 
     flags = ("sites", "clients", "client_column", "label", "alpha", "seed")
     plan = Plan(**{flag: getattr(arguments, flag) for flag in flags})
-    given = {option: getattr(arguments, option, None) for option in FILE_OPTIONS}
-    options = DataOptions(data=arguments.data, limit=arguments.limit or (), **given)
+    given = {option: getattr(arguments, option, None) for option in ("limit", *FILE_OPTIONS)}
+    options = DataOptions(data=arguments.data, **{k: v for k, v in given.items() if v is not None})
     rows = []
     for site, clients in split(options, plan, arguments.out).items():
         sizes = clients.values()
@@ -139,6 +136,13 @@ def _split_rows(survey: Survey) -> Iterable[Sequence[object]]:
     for split in survey.splits:
         missing = sum(column.profile.missing for column in split.columns.values())
         yield split.client_id, split.name, split.rows, missing, split.file or ""
+
+
+def _settled_rows(survey: Survey) -> Iterable[Sequence[object]]:
+    settled: dict[str | None, dict[str, None]] = collections.defaultdict(dict)
+    for split in survey.splits:
+        settled[split.file].update(split.settled)
+    return [(file, ", ".join(filter(None, words))) for file, words in settled.items() if any(words)]
 
 
 def _column_rows(survey: Survey, types: Mapping[str, str]) -> Iterable[Sequence[object]]:

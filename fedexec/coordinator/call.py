@@ -20,6 +20,7 @@ from fedexec.coordinator.connect_options import Options
 from fedexec.coordinator.recording import Recording
 from fedexec.coordinator.reports import CallReport
 from fedexec.coordinator.routing import find_route
+from fedexec.data.convert import dates
 from fedexec.errors import (
     ArgumentError,
     DeadlineExceededError,
@@ -147,7 +148,10 @@ class Call:
 
         stack = build_stack(self._server, groups, self._traffic)
         try:
-            return finish(self._recording.run(stack, edit))
+            result, dated = finish(self._recording.run(stack, edit)), dict[str, bool]()
+            for worker in groups:
+                dates.require_alike(dated, self._traffic[worker].dated)
+            return result
         except FedexecError as error:
             if (failed := facts(error).position) is not None:
                 facts(error).position = included[failed]

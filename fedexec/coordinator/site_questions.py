@@ -32,7 +32,7 @@ def ask_schema(catalogue: Catalogue, only: Sequence[Connection] = ()) -> pd.Data
             left_out.setdefault(answer, []).append(worker.name)
         else:
             rows += [
-                (worker.name, c.name, c.type, c.unit or None, list(c.levels) or None)
+                (worker.name, c.name, c.type or None, c.unit or None, list(c.levels) or None)
                 for c in answer
             ]
     for message, names in left_out.items():

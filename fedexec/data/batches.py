@@ -6,6 +6,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import re
 import unicodedata
@@ -56,30 +57,49 @@ class Cells:
 
 
 @dataclasses.dataclass(frozen=True)
+class Style:
+    """How a file is written. A reader settles it from the file and the flags, and nothing else.
+
+    Attributes:
+        words: For `fedexec data check`.
+        advice: Goes with a column that it lacks.
+        stated_mark: That of --csv-decimal. The other one then groups thousands.
+        usual_mark: The decimal mark of most such files.
+        points_are_decimal: Nothing in it can put `1.234` in doubt.
+        shares_marks: What one column shows of the decimal mark goes for the others.
+        declares_types: What it stores as text is meant as text.
+    """
+
+    words: str = ""
+    advice: str = ""
+    stated_mark: str = ""
+    usual_mark: str = "."
+    points_are_decimal: bool = False
+    shares_marks: bool = False
+    declares_types: bool = False
+
+
+@dataclasses.dataclass(frozen=True)
 class Batch:
     """Some consecutive rows of a table.
 
     Attributes:
         rows: Each row's number, from 1, as an editor or a spreadsheet shows it.
-        decimal_mark: What the rest of the file says about `1.234` and `1,234`: `"."`, `","`, or
-            `""` where it leaves both open.
         files: Each row's own file, where rows are files.
         part: The rows' file, where a table has several.
-        garbled: The file's encoding is not known, so some of its text cannot be relied on.
-        alone: No cell may be read by what the others hold. See `DataOptions.alone`.
-        notes: What the site's operator should know about the way it was read.
-        people: Each row's person, where a dictionary says who that is.
+        people: Each row's person, where the site says who that is.
+        doubt: About a row that may be nobody's, such as one of totals.
+        signs: What all the table's rows show of a column, or of `None` for any. See `settled.py`.
     """
 
     table: pa.Table
     rows: np.ndarray
-    decimal_mark: str = "."
+    style: Style = Style(declares_types=True)
     files: Sequence[str] | None = None
     part: str | None = None
-    garbled: bool = False
-    notes: tuple[Fault, ...] = ()
     people: np.ndarray | None = None
-    alone: bool = False
+    doubt: Fault | None = None
+    signs: Callable[[str | None], frozenset[str]] = lambda name: frozenset()
 
     @classmethod
     def following(cls, rows_before: int, table: pa.Table) -> Batch:
@@ -88,6 +108,19 @@ class Batch:
     @property
     def keys(self) -> set[str]:
         return set(map(name_key, self.table.column_names))
+
+    def decimal_mark(self, name: str) -> str:
+        """The one that `1.234` or `1,234` may have in a column, or "" if both are in doubt."""
+        if own := self.signs(name) & {".", ","}:
+            return min(own) if len(own) == 1 else ""
+        if self.style.shares_marks and len(shared := self.signs(None) & {".", ","}) == 1:
+            return min(shared)
+        return "." if self.style.usual_mark == "." else ""
+
+    def alone(self) -> Batch:
+        """For a private sum, in which no row may be refused for what the others hold."""
+        usual = frozenset(self.style.usual_mark)
+        return dataclasses.replace(self, doubt=None, signs=lambda name: usual)
 
     def column(self, name: str) -> pa.Array:
         """The column that `name` means, in its plainest encoding."""
@@ -120,9 +153,7 @@ class Batch:
         new = [name for key, name in {name_key(n): n for n in names}.items() if key not in present]
         if not new:
             return self
-        if cells is None:  # Alone, a gap must be what it is beside a row that has the column.
-            cells = pa.nulls(len(self.rows), pa.string() if self.alone else pa.null())
-        added = [cells] * len(new)
+        added = [pa.nulls(len(self.rows)) if cells is None else cells] * len(new)
         schema = pa.schema([*self.table.schema, *((name, added[0].type) for name in new)])
         table = pa.Table.from_arrays([*self.table.columns, *added], schema=schema)
         return dataclasses.replace(self, table=table)
@@ -157,7 +188,8 @@ class Batch:
         try:
             yield
         except Fault as fault:
-            fault.column, fault.file = name, fault.file or self.part
+            if fault.row is None:
+                fault.column, fault.file = name, fault.file or self.part
             raise
 
     def fault_at(self, index: int, reason: str, name: str) -> Fault:
@@ -167,7 +199,7 @@ class Batch:
 
     @functools.cached_property
     def _header(self) -> Header:
-        return Header(self.table.column_names)
+        return Header(self.table.column_names, self.style.advice)
 
 
 def merged(batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -233,7 +265,8 @@ class Header:
         # A file that lacks its header has cells in that place, so the names stay at the site.
         detail = f"Its columns are {', '.join(map(quote, self._names[:50]))}."
         if matches:
-            raise Fault("several columns have this name. Rename one.", column=name, detail=detail)
+            reason = f"several columns have this name. Rename one. {self._advice}".strip()
+            raise Fault(reason, column=name, detail=detail)
         raise NoSuchColumn(
             "there is no such column. Map the field to another with `columns`; "
             f"`fedexec data check` at the site lists them. {self._advice}".strip(),
@@ -294,25 +327,39 @@ def from_ragged(values: pa.Array, shapes: np.ndarray) -> pa.Array:
 
 def from_objects(cells: Sequence[Any] | np.ndarray) -> pa.Array:
     """A column of Python values. Where their types differ they become text, as in a CSV file."""
-    for spell in (None, _as_lists, spelled):
+    kinds = set(map(type, cells)) - {type(None)}
+    if kinds and kinds <= {list, tuple, np.ndarray}:
+        absent = [cell is None for cell in cells]
+        lists = [() if cell is None else cell for cell in cells]
+        values = from_objects(list(itertools.chain.from_iterable(lists)))
+        return pa.LargeListArray.from_arrays(
+            np.cumsum([0, *map(len, lists)]), values, mask=pa.array(absent)
+        )
+    if not (bool in kinds and len(kinds) > 1):  # Arrow would take True for 1.0.
         with contextlib.suppress(pa.ArrowException, TypeError, OverflowError):
-            return plain(pa.array(list(map(spell, cells)) if spell else cells, from_pandas=True))
-    return pa.array([None if cell is None else str(cell) for cell in cells], pa.string())
+            column = plain(pa.array(cells, from_pandas=True))
+            return (
+                pc.add(column, 0.0) if column.type == pa.float64() else column
+            )  # As text, -0 is 0 too.
+    floats = pa.array([c if isinstance(c, float) else None for c in cells], pa.float64())
+    others = [None if c is None or isinstance(c, float) else _spelled(c) for c in cells]
+    return pc.coalesce(spell_floats(floats), pa.array(others, pa.large_string()))
 
 
-def _as_lists(cell: Any) -> Any:
-    return cell.tolist() if isinstance(cell, np.ndarray) else cell
+def _spelled(cell: Any) -> str:
+    return str(cell).lower() if isinstance(cell, bool) else str(cell)
 
 
-def spelled(cell: Any) -> Any:
-    """A value, or those in a list, spelled as in a column of their own type."""
-    if isinstance(cell, (list, tuple, np.ndarray)):
-        return list(map(spelled, cell))
-    if isinstance(cell, bool):
-        return str(cell).lower()
-    if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53:
-        return str(int(cell))
-    return None if cell is None or cell != cell else str(cell)
+def spell_floats(column: pa.Array) -> pa.Array:
+    """Writes whole numbers out while they are exact, as labels and IDs need. NaN is missing."""
+    values = column.to_numpy(zero_copy_only=False)
+    exact = np.abs(values) < 2.0 ** (np.finfo(values.dtype).nmant + 1)
+    whole = exact & (values == np.floor(values))
+    # Arrow would widen a float16 first, and spell all that this adds.
+    short = values.astype(str).astype(np.float32) if values.dtype == np.float16 else values
+    text = pa.array(short, mask=np.isnan(values)).cast(pa.large_string())
+    digits = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.large_string())
+    return pc.if_else(whole, digits, text)
 
 
 def to_mask(flags: pa.Array) -> np.ndarray:

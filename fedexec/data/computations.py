@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from fedexec._tff import tf, tff
+from fedexec.data.convert.levels import first_twins
 from fedexec.data.request import (
     DATASET_SERVICE,
     INTEGERS,
@@ -207,6 +208,8 @@ def _with_classes(fields: list[Field], classes: Iterable[str]) -> list[Field]:
     )
     if not names:
         raise ArgumentError(f"classes must list the label's names in order, but is {classes!r}.")
+    if twins := first_twins(names):
+        raise ArgumentError(f"No file could tell the classes {twins} apart. Keep one.")
     integers = [field for field in fields if field.dtype in INTEGERS]
     labels = [f for f in integers if {"y", "label"} & {f.name, *f.columns}] or integers
     # Among several integer fields the label shows by holding names, unless those are numbers.

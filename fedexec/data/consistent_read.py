@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import hashlib
 import os
 import signal
 import stat
@@ -94,6 +95,10 @@ class Snapshot:
 
     def __len__(self) -> int:
         return len(self._stamps)
+
+    @property
+    def version(self) -> bytes:
+        return hashlib.sha256(ascii(self._stamps).encode()).digest()
 
     def is_current(self) -> bool:
         return not self._unfinished and all(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
@@ -72,9 +72,6 @@ _Row = Annotated[
 class DataOptions(Flags):
     """Each field is a flag of `fedexec worker`."""
 
-    # Whether each cell is read by itself, the header and these options alone, as private sums need.
-    alone: ClassVar[bool] = False
-
     data: Place | None = option(
         None, "a folder with one entry per client, or a single file", "PATH"
     )
@@ -84,8 +81,8 @@ class DataOptions(Flags):
     csv_columns: str | None = option(
         None, "the columns' names, for files without a header", "A,B,C"
     )
-    csv_missing: str | None = option(
-        None, "a further way in which tables spell a missing value, such as -9", "TEXT"
+    csv_missing: Items[str] = option(
+        (), "a further way in which tables spell a missing value, such as -9", "TEXT"
     )
     loader: str | None = option(
         None, "a Python object with client_ids and load(client_id, split)", "MODULE:OBJECT"
@@ -128,10 +125,3 @@ class DataOptions(Flags):
             if overrides.setdefault(name, int(value)) != int(value):
                 raise ArgumentError(f"--limit {name} is given twice. Keep one.")
         return WorkerLimits.of(overrides)
-
-    def cells_alone(self) -> DataOptions:
-        return _Alone(**{name: getattr(self, name) for name in DataOptions.model_fields})
-
-
-class _Alone(DataOptions):
-    alone: ClassVar[bool] = True

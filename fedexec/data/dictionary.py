@@ -16,7 +16,7 @@ from pydantic import (
 
 from fedexec.data.batches import name_key
 from fedexec.data.convert.dates import is_whole_date
-from fedexec.data.convert.levels import level_key
+from fedexec.data.convert.levels import first_twins, level_key
 from fedexec.data.data_options import person_column
 from fedexec.errors import PolicyError
 from fedexec.operator_file import OperatorFile, once_each, parse_versioned
@@ -99,6 +99,8 @@ class Column(Model):
     def _check_together(self) -> Self:
         if self.type == "category" and not self.codes:
             raise ValueError('levels must list them, or map cells to them as in {"w": "female"}')
+        if twins := first_twins(self.levels or ()):
+            raise ValueError(f"a study could not tell the levels {twins} apart: rename one")
         if both := set(self.missing) & set(self.codes):
             raise ValueError(f"{min(both)!r} is both missing and one of the levels")
         if self.format is not None and not is_whole_date(self.format):

@@ -1,7 +1,4 @@
-"""Reads a table for a private sum, in which a bad cell costs its own row and nothing more.
-
-The table must come from a source with `DataOptions.alone`, or one row could change the others.
-"""
+"""Reads a table for a private sum, in which a bad cell costs its own row and nothing more."""
 
 from __future__ import annotations
 
@@ -15,7 +12,7 @@ from fedexec.data import holdout
 from fedexec.data.bad_rows import BadRows
 from fedexec.data.batches import Batch
 from fedexec.data.convert.examples import Values, with_people
-from fedexec.data.convert.frames import Columns, Wanted, read_columns
+from fedexec.data.convert.frames import Columns, Wanted, read_columns, stored_fields
 from fedexec.data.request import Field, Request
 from fedexec.data.sources.source import Table
 
@@ -66,11 +63,11 @@ def readable_examples(table: Table, request: Request, client_id: str) -> PeopleR
 def readable_columns(table: Table, wanted: Sequence[Wanted], client_id: str) -> Columns:
     def check(batch: Batch, places: np.ndarray) -> Batch:
         batch = dataclasses.replace(batch, people=holdout.people_of(batch, client_id, places))
-        read_columns(dataclasses.replace(table, read=lambda _: iter([batch])), wanted, client_id)
+        read_columns([batch], wanted, client_id)
         return batch
 
-    batches = _converted(table, [Field.any(name) for name, _ in wanted] or None, check, client_id)
-    return read_columns(dataclasses.replace(table, read=lambda _: iter(batches)), wanted, client_id)
+    batches = _converted(table, stored_fields(wanted), check, client_id)
+    return read_columns(batches, wanted, client_id)
 
 
 def _converted(
@@ -83,8 +80,7 @@ def _converted(
     bad_rows = BadRows()
 
     def in_parts(batch: Batch, step: Callable[[Batch, np.ndarray], U]) -> Iterator[U]:
-        # Images and a loader's rows come from no file's reader, which would have said so.
-        batch = dataclasses.replace(batch, table=batch.table.combine_chunks(), alone=True)
+        batch = dataclasses.replace(batch.alone(), table=batch.table.combine_chunks())
         return bad_rows.around(len(batch.rows), lambda some: step(batch.take(some), some))
 
     def translated(batch: Batch, translate: Callable[[Batch], Batch]) -> Iterator[Batch]:
@@ -95,7 +91,7 @@ def _converted(
 
     parts: list[T] = []
     rows_before = 0
-    for batch in table.read_with(fields, translated) if table.read_with else table.read(fields):
+    for batch in table.read(fields, translated):
         parts += in_parts(batch, shifted(rows_before))
         rows_before += len(batch.rows)
     bad_rows.log(f"client {client_id!r}")

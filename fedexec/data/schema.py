@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fedexec.data.batches import name_key
 from fedexec.data.data_options import DataOptions
-from fedexec.data.dictionary import VERSION, Column, Dictionary
+from fedexec.data.dictionary import VERSION, Column
 from fedexec.data.sources.described import DescribedSource
 from fedexec.data.sources.source import Source
 from fedexec.data.survey import Profile, Survey
@@ -29,29 +29,35 @@ class SiteSchema:
             survey = self._survey = Survey(self._source, self._options)
         if survey.failures and not survey.splits:
             raise survey.failures[0]
-        text = draft(survey, self._options)
-        return Dictionary.parse(text.encode()).columns.values() if text else ()
+        return [
+            Column.model_construct(name=name, type=entry["type"], codes=_codes(entry))
+            for name, entry in _entries(survey, self._options)
+        ]
 
 
 def draft(survey: Survey, options: DataOptions) -> str:
     """JSON with a line for each column that holds one value in each row; or "" for none."""
-    lines = []
-    for key, column in survey.columns.items():
-        if (
-            key == name_key(options.client_column or "")
-            or (entry := _entry(column.profile)) is None
-        ):
-            continue
-        name = "".join(letter if letter.isprintable() else " " for letter in column.name)
-        if name != column.name:
-            entry["from"] = column.name
-        if name.strip():
-            lines.append(f"    {_json(name)}: {_json(entry)}")
+    lines = [
+        f"    {_json(name)}: {_json(entry | {'type': entry['type'] or 'text'})}"
+        for name, entry in _entries(survey, options)
+    ]
     columns = ",\n".join(lines)
     head = f'  "version": {VERSION},\n'
     if options.person is not None:
         head += f'  "person": {_json(options.person)},\n'
     return f'{{\n{head}  "columns": {{\n{columns}\n  }}\n}}\n' if lines else ""
+
+
+def _entries(survey: Survey, options: DataOptions) -> Iterator[tuple[str, dict[str, Any]]]:
+    for key, column in survey.columns.items():
+        name = "".join(letter if letter.isprintable() else " " for letter in column.name)
+        entry = None if key == name_key(options.client_column or "") else _entry(column.profile)
+        if entry and name.strip():
+            yield name, entry if name == column.name else {**entry, "from": column.name}
+
+
+def _codes(entry: dict[str, Any]) -> dict[str, str]:
+    return {level: level for level in entry.get("levels", ())}
 
 
 def _entry(profile: Profile) -> dict[str, Any] | None:
@@ -61,7 +67,9 @@ def _entry(profile: Profile) -> dict[str, Any] | None:
         # Where every day could be a month, only the operator knows which is which.
         formats = list(profile.formats or ())
         return {"type": "date", "format": formats[0]} if len(formats) == 1 else {"type": "date"}
-    if profile.is_numeric or profile.type == "empty":
+    if profile.type == "empty":
+        return {"type": ""}
+    if profile.is_numeric:
         return {"type": "number"}
     if profile.is_boolean and not profile.counts["text"]:
         return {"type": "boolean"}

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +15,28 @@ import pandas as pd
 from fedexec._tff import tf
 from fedexec.cache import Cache
 from fedexec.data.consistent_read import read_steadily, while_unchanged
-from fedexec.data.convert.examples import DatasetMaker, Values, to_examples, with_people
-from fedexec.data.convert.frames import KINDS, Columns, read_columns
+from fedexec.data.convert import dates
+from fedexec.data.convert.examples import (
+    DatasetMaker,
+    Values,
+    noting_dates,
+    read_field,
+    to_examples,
+    with_people,
+)
+from fedexec.data.convert.frames import KINDS, Columns, Wanted, read_columns, stored_fields
 from fedexec.data.data_options import ROW, DataOptions, person_column
 from fedexec.data.faults import Fault, located
 from fedexec.data.readable_rows import PeopleRows, readable_columns, readable_examples
 from fedexec.data.request import DATASET_SERVICE, METADATA_SERVICE, Request
 from fedexec.data.schema import SiteSchema
-from fedexec.data.sources.choose import choose_source, data_path, with_cells_alone
+from fedexec.data.sources.choose import choose_source, data_path
 from fedexec.data.sources.described import DescribedSource
 from fedexec.data.sources.people import PeopleSource, column_lacking
-from fedexec.data.sources.source import Catalogue, Source, Table
+from fedexec.data.sources.source import Catalogue, Table
 from fedexec.errors import ArgumentError
 from fedexec.graphs.failures import carried
+from fedexec.graphs.safety import reads
 from fedexec.graphs.site_calls import SiteServices
 
 # What an entry of the cache costs beside its examples, and each path that it watches.
@@ -36,18 +45,28 @@ _PATH_BYTES = 512
 # What the traced graphs of one request cost.
 _PLAN_BYTES = 2**18
 
+Kinds = Mapping[str, str | Sequence[str]]
 
-@dataclass(frozen=True)
+
+@dataclasses.dataclass(frozen=True)
 class _Answer:
     value: Any
     is_current: Callable[[], bool] | None
     nbytes: int
     # A streamed dataset works only while its maker lives.
     maker: DatasetMaker | None = None
+    # Whether each of its numeric columns holds dates.
+    dated: Mapping[str, bool] = dataclasses.field(default_factory=dict)
 
 
 def _overhead(table: Table) -> int:
     return _ENTRY_BYTES + _PATH_BYTES * table.watched
+
+
+def _wanted(columns: Kinds) -> list[Wanted]:
+    if not all(kind in KINDS for kind in columns.values() if isinstance(kind, str)):
+        raise ArgumentError(f"A table's columns must each be one of {', '.join(KINDS)}.")
+    return [(name, kind if isinstance(kind, str) else (*kind,)) for name, kind in columns.items()]
 
 
 class Site:
@@ -67,11 +86,6 @@ class Site:
         path = data_path(options)
         self.root: Path | None = path.resolve() if path else None
         self._source = choose_source(options, name=name, cache_bytes=cache_bytes)
-        self._private_source = functools.cache(
-            functools.partial(
-                with_cells_alone, self._source, options, name=name, cache_bytes=cache_bytes
-            )
-        )
         self._person = options.person
         self.schema = SiteSchema(self._source, options)
         if options.client_column is not None:
@@ -94,19 +108,17 @@ class Site:
         """The clients as they are now. It costs one `stat` unless they have changed."""
         return self._source.catalogue()
 
-    def table(self, client_id: str, columns: Mapping[str, str]) -> pd.DataFrame:
+    def table(self, client_id: str, columns: Kinds) -> pd.DataFrame:
         """The rows of a client's split `train`, indexed by person. Its values are read-only.
 
         Args:
             columns: From a name to "number", "date" or "boolean", which give float64 with NaN for
-                a missing value, or to "category".
+                a missing value, or to the levels of a category.
 
         Raises:
             DataError: If a column is absent, or a cell does not fit.
         """
-        wanted = list(columns.items())
-        if not all(isinstance(name, str) and kind in KINDS for name, kind in wanted):
-            raise ArgumentError(f"A table's columns must each be one of {', '.join(KINDS)}.")
+        wanted = _wanted(columns)
         key = ("table", client_id)
         kept = self._recall(key)
         if kept and all(column in kept.value.arrays for column in wanted):
@@ -115,7 +127,8 @@ class Site:
         def load(table: Table) -> _Answer:
             # Looked at after the table was found, so that both are of one version of the file.
             known = kept.value.arrays if kept and kept.is_current and kept.is_current() else {}
-            new = read_columns(table, [c for c in wanted if c not in known], client_id)
+            unknown = [column for column in wanted if column not in known]
+            new = read_columns(table.read(stored_fields(unknown)), unknown, client_id)
             found = Columns(new.people, {**known, **new.arrays})
             if found.nbytes > self._largest_client:
                 found = Columns(new.people, {column: found.arrays[column] for column in wanted})
@@ -130,7 +143,7 @@ class Site:
 
         def read(table: Table) -> np.ndarray:
             if asked is None:
-                parts = [read_columns(table, [], client_id).people]
+                parts = [read_columns(table.read(None), [], client_id).people]
             else:
                 examples = with_people(table.read(asked.stored_fields), asked, client_id)
                 parts = [np.empty(0, np.uint64), *(people for _, people in examples)]
@@ -139,7 +152,7 @@ class Site:
             return people
 
         text, split = (asked.to_json(), asked.stored_split) if asked else ("", "train")
-        return self._read_once(self._source, f"people {text}", client_id, split, read)
+        return self._read_once(f"people {text}", client_id, split, read)
 
     def person_lacking(self) -> str | None:
         """Says so if a first look at the data does not find the column that `--person` names."""
@@ -158,22 +171,20 @@ class Site:
     def readable_examples(self, client_id: str, request: Request) -> PeopleRows:
         """A request's examples and their people, without the rows that cannot be read."""
         read = functools.partial(readable_examples, request=request, client_id=client_id)
-        return self._read_once(
-            self._private_source(), request.to_json(), client_id, request.stored_split, read
-        )
+        return self._read_once(request.to_json(), client_id, request.stored_split, read)
 
-    def readable_table(self, client_id: str, columns: Mapping[str, str]) -> pd.DataFrame:
+    def readable_table(self, client_id: str, columns: Kinds) -> pd.DataFrame:
         """`table`, without the rows that cannot be read."""
-        wanted = list(columns.items())
+        wanted = _wanted(columns)
         read = functools.partial(readable_columns, wanted=wanted, client_id=client_id)
-        found = self._read_once(self._private_source(), repr(wanted), client_id, "train", read)
+        found = self._read_once(repr(wanted), client_id, "train", read)
         return found.frame(wanted)
 
     def dataset_maker(self, request: Request) -> DatasetMaker:
         return self._plan(request.to_json().encode())[1]
 
     def _read_once(
-        self, source: Source, what: str, client_id: str, split: str, read: Callable[[Table], Any]
+        self, what: str, client_id: str, split: str, read: Callable[[Table], Any]
     ) -> Any:
         def load(table: Table) -> _Answer:
             found = read(table)
@@ -181,7 +192,7 @@ class Site:
 
         if kept := self._recall(key := ("read", what, client_id)):
             return kept.value
-        find = functools.partial(source.table, client_id, split)
+        find = functools.partial(self._source.table, client_id, split)
         return self._keep(key, read_steadily(client_id, find, load))
 
     def _serve(
@@ -192,9 +203,10 @@ class Site:
             raise ArgumentError(f"{service} takes two strings: a request and a client's ID.")
         request, client_id = values
         key = (service, request, client_id)
-        if kept := self._recall(key):
-            return kept.value
-        return self._keep(key, load(request, client_id.decode(errors="replace")))
+        if (answer := self._recall(key)) is None:
+            self._keep(key, answer := load(request, client_id.decode(errors="replace")))
+        dates.require_alike(reads.current_observer().dated, answer.dated)
+        return answer.value
 
     def _recall(self, key: Hashable) -> _Answer | None:
         answer = self._answers.get(key)
@@ -222,18 +234,21 @@ class Site:
 
         def load(table: Table) -> _Answer:
             overhead = _overhead(table) + len(request_json)
-            parts, nbytes = [], 0
-            for part in to_examples(table.read(request.stored_fields), request, client_id):
+            parts, nbytes, dated = [], 0, dict[str, bool]()
+            batches = noting_dates(table.read(request.stored_fields), request, dated)
+            for part in to_examples(batches, request, client_id):
                 parts.append(part)
                 nbytes += sum(values.nbytes for values in part)
                 if nbytes > self._largest_client:
-                    return _Answer([maker.streamed(client_id)], table.is_current, overhead, maker)
+                    stream = maker.streamed(client_id)
+                    return _Answer([stream], table.is_current, overhead, maker, dated)
             examples = [
                 Values.join(field, [part[index] for part in parts])
                 for index, field in enumerate(request.fields)
             ]
             parts.clear()  # Before TensorFlow makes its own copy.
-            return _Answer([maker.in_memory(examples)], table.is_current, overhead + nbytes)
+            dataset = maker.in_memory(examples)
+            return _Answer([dataset], table.is_current, overhead + nbytes, None, dated)
 
         find = functools.partial(self._source.table, client_id, request.stored_split)
         return read_steadily(client_id, find, load)
@@ -259,7 +274,12 @@ class Site:
             return table
 
         def load(table: Table) -> _Answer:
-            (record,) = to_examples(table.read(request.fields), request, client_id)
+            (batch,) = table.read(request.fields)
+            # Text may be empty here, since there is no row to drop.
+            record = [
+                read_field(batch, field, "nan" if field.dtype == "string" else "error")[0]
+                for field in request.fields
+            ]
             tensors = [
                 tf.constant(v.data[0] if v.shapes is None else v.data.reshape(v.shapes[0]), f.dtype)
                 for f, v in zip(request.fields, record)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import csv
+import dataclasses
 import math
 import os
 import shutil
@@ -18,8 +19,8 @@ from pyarrow import parquet
 
 from fedexec.data.batches import Batch, from_objects, is_bytes, is_text, name_key, plain
 from fedexec.data.consistent_read import read_steadily
-from fedexec.data.convert import cells, numerals, shapes
-from fedexec.data.convert.spelling import GARBLED, client_ids, to_text
+from fedexec.data.convert import cells, shapes
+from fedexec.data.convert.spelling import client_ids, to_text
 from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, located, quote
 from fedexec.data.readers import formats
@@ -79,7 +80,6 @@ def split(options: DataOptions, plan: Plan, out: Path) -> dict[str, dict[str, in
     random = np.random.default_rng(plan.seed)
     extension, write = _writer_for(_reader(path, options))
     with located(None, path.name):
-        table = _with_decimal_points(whole, plan.client_column)
         ids, owners = _deal(whole, plan, extension, random)
     if len(ids) < plan.sites:
         raise ArgumentError(
@@ -92,7 +92,7 @@ def split(options: DataOptions, plan: Plan, out: Path) -> dict[str, dict[str, in
         for site, clients in sites.items():
             (out / site).mkdir(parents=True)
             for client in clients:
-                write(table.take(rows[client]), out / site / f"{ids[client]}{extension}")
+                write(whole.table.take(rows[client]), out / site / f"{ids[client]}{extension}")
     except BaseException as error:
         for site in sites:
             shutil.rmtree(out / site, ignore_errors=True)
@@ -112,10 +112,7 @@ def _read_whole(table: Table, client_column: str | None) -> Batch:
     batches = [batch for batch in table.read(None) if len(batch.rows)]
     if not batches:
         raise Fault("it has no rows to deal out.")
-    if batches[-1].garbled:
-        raise Fault(GARBLED)
-    if len({batch.decimal_mark for batch in batches}) > 1:  # Parts may each show their own.
-        batches = [Batch(_with_decimal_points(b, client_column), b.rows) for b in batches]
+    batches = [_with_decimal_points(batch, client_column) for batch in batches]
     tables = [batch.table for batch in batches]
     if all(other.schema == tables[0].schema for other in tables):
         joined = pa.concat_tables(tables)
@@ -124,31 +121,27 @@ def _read_whole(table: Table, client_column: str | None) -> Batch:
         complete = [batch.with_columns(names) for batch in batches]
         joined = pa.table({name: _join([b.column(name) for b in complete]) for name in names})
     rows = np.concatenate([batch.rows for batch in batches])
-    return Batch(joined.combine_chunks(), rows, batches[0].decimal_mark)
+    return Batch(joined.combine_chunks(), rows)
 
 
 def _join(parts: list[pa.Array]) -> pa.Array:
     return from_objects([cell for part in parts for cell in part.to_pylist()])
 
 
-def _with_decimal_points(whole: Batch, client_column: str | None) -> pa.Table:
+def _with_decimal_points(batch: Batch, client_column: str | None) -> Batch:
     """A client's few rows may not show what `1,234` means, as the whole file does."""
-    table = whole.table
-    if whole.decimal_mark == ".":
-        return table
-    columns = list(map(plain, table.columns))
-    for position, (name, column) in enumerate(zip(table.column_names, columns)):
-        is_id = client_column is not None and name_key(name) == name_key(client_column)
-        if is_id or not profile(column, whole.decimal_mark, whole.alone)[0].is_numeric:
+    columns, names = list(map(plain, batch.table.columns)), batch.table.column_names
+    for position, (name, column) in enumerate(zip(names, columns)):
+        if not is_text(column) or name_key(name) == name_key(client_column or ""):
             continue
-        parsed = numerals.respell(column, whole.decimal_mark, whole.alone)
-        if parsed.ambiguous.any():
-            index = int(parsed.ambiguous.argmax())
-            detail = f"The cell holds {quote(column[index].as_py())}."
-            raise Fault(cells.AMBIGUOUS, int(whole.rows[index]), name, detail)
+        if not profile(column, batch, name)[0].is_numeric:
+            continue
+        parsed = cells.respell(column, batch, name)
+        batch.refuse(parsed.ambiguous, cells.mark_complaint(batch), name)
         marked = pc.match_substring_regex(column, "[.,]")
         columns[position] = pc.if_else(marked, pc.coalesce(parsed.text, column), column)
-    return pa.Table.from_arrays(columns, table.column_names)
+    table = pa.Table.from_arrays(columns, schema=batch.table.schema)
+    return dataclasses.replace(batch, table=table)
 
 
 def _deal(

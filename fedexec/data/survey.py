@@ -15,7 +15,6 @@ import pyarrow.compute as pc
 from fedexec.data.batches import Batch, is_bytes, is_list, is_text, name_key, plain, to_mask
 from fedexec.data.consistent_read import read_steadily
 from fedexec.data.convert import cells, dates, levels, shapes
-from fedexec.data.convert.spelling import GARBLED, garbled
 from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, Unread, located, quote
 from fedexec.data.readers.formats import is_table
@@ -48,7 +47,8 @@ class Split:
     rows: int = 0
     columns: dict[str, Column] = field(default_factory=dict)
     repeated: set[str] = field(default_factory=set)
-    notes: dict[str, Fault] = field(default_factory=dict)
+    # How it is read: its sheet, its header and so on.
+    settled: dict[str, None] = field(default_factory=dict)
 
 
 class Survey:
@@ -89,8 +89,6 @@ class Survey:
             for key, column in split.columns.items():
                 self.columns.setdefault(key, Column(column.name)).profile.add(column.profile)
         for split in self.splits:
-            self.notes += [n.to_note(split.client_id, split.file) for n in split.notes.values()]
-            self.unread += any(isinstance(note, Unread) for note in split.notes.values())
             for fault in self._faults(split):
                 self._report(fault.to_error(split.client_id, split.file))
 
@@ -150,8 +148,10 @@ class Survey:
 
 
 def _complaint(reason: str, whole: Profile) -> str | None:
-    """What is wrong with a cell that is no number, given what the site's column mostly holds."""
-    if reason not in (cells.AMBIGUOUS, cells.NOT_A_NUMBER, cells.INFINITE) or whole.is_numeric:
+    """What is wrong with a cell that may not fit, given what the site's column mostly holds."""
+    if reason == dates.NOT_A_DATE:
+        return reason if whole.is_date else None
+    if reason == shapes.UNEVEN or whole.is_numeric:
         return reason
     return cells.NOT_A_BOOLEAN if whole.is_boolean else None
 
@@ -161,18 +161,28 @@ def _read_split(client_id: str, name: str, table: Table) -> Split:
     for batch in table.read(None):
         names = [name for name in batch.table.column_names if name]
         split.repeated |= {name for name, uses in collections.Counter(names).items() if uses > 1}
+        split.settled[batch.style.words] = None
         for position, name in enumerate(batch.table.column_names):
             if name and name not in split.repeated:
                 _note(split, name, batch, position)
         split.rows += len(batch.rows)
-        split.notes.update({note.reason: note for note in batch.notes})
     for column in split.columns.values():
         # Where rows name their own keys, some batches may lack one.
         column.profile.counts["missing"] += max(0, split.rows - column.rows)
     if len(split.columns) == 1 and _is_several(*split.columns.values()):
-        reason = "it is read as one column of text. If it has several, pass --csv-separator."
-        split.notes[reason] = Unread(reason)
+        raise Fault(
+            "it is read as one column of text, and seems to have more. Pass --csv-separator."
+        )
     return split
+
+
+def _marks(values: pa.Array, batch: Batch) -> Iterator[str]:
+    for mark in ".,":
+        if to_mask(pc.match_substring_regex(values, rf"\{mark}\d+\s*$")).any():
+            if batch.style.stated_mark or mark == batch.style.usual_mark:
+                yield f"decimal mark {batch.style.stated_mark or mark!r}"
+            else:
+                yield f"decimal mark {mark!r} (private sums need it as --csv-decimal)"
 
 
 def _is_several(column: Column) -> bool:
@@ -185,9 +195,9 @@ def _note(split: Split, name: str, batch: Batch, position: int) -> None:
     values = plain(batch.table.column(position))
     if batch.labels(name) and levels.is_among(values, {"", *batch.labels(name)}).all():
         values = levels.labelled(batch, name)
-    found, refused = profile(values, batch.decimal_mark, batch.alone)
-    if batch.garbled and is_text((nested := shapes.unnest(values)).values):
-        refused[GARBLED] = nested.rows_with(garbled(batch, nested.values))
+    found, refused = profile(values, batch, name)
+    if found.counts["number"] and is_text(values) and not batch.style.declares_types:
+        split.settled.update(dict.fromkeys(_marks(values, batch)))
     column = split.columns.setdefault(name_key(name), Column(name))
     column.profile.add(found)
     column.rows += len(values)
@@ -206,7 +216,7 @@ class Profile:
     Attributes:
         counts: How many values are of each kind. Those that are stored as text are counted as
             `integer`, `number`, `ambiguous`, `boolean`, `date`, `text`, `marker` (such as NA)
-            or `missing`, and the others by their stored type.
+            or `missing`, and the others by their stored type. Some numbers count as codes too.
         shapes: One for each rank that occurs, with `None` for a size that varies.
         words: How often each level occurs, or `None` if there are too many to be a category's.
         formats: Those that fit all the dates that end in their year, if there are any such dates.
@@ -230,8 +240,10 @@ class Profile:
     @property
     def is_numeric(self) -> bool:
         """Whether at least half of it is numbers, so that the rest are likely to be mistakes."""
+        if self.counts["text code"] or (self.counts["code"] and self.counts["text"]):
+            return False
         words = self.counts["text"] + self.counts["boolean"] + self.counts["date"]
-        others = ("text", "boolean", "date", "marker", "missing", "bytes")
+        others = ("text", "boolean", "date", "marker", "missing", "bytes", "code")
         numbers = sum(count for kind, count in self.counts.items() if kind not in others)
         return numbers >= max(1, words)
 
@@ -250,12 +262,12 @@ class Profile:
 
     @property
     def type(self) -> str:
-        kinds = set(+self.counts) - {"marker", "missing"}
+        kinds = set(+self.counts) - {"marker", "missing", "code"}
         if self.is_date:
             kinds = {"date"}
         elif self.is_numeric or self.is_boolean:
             kinds -= {"text", "date"}
-        elif "text" in kinds:
+        elif kinds & {"text", "text code"}:
             kinds = {"text"}
         if kinds & {"number", "ambiguous"}:
             kinds = kinds - {"integer", "ambiguous"} | {"number"}
@@ -263,9 +275,7 @@ class Profile:
         return f"{' or '.join(sorted(kinds)) or 'empty'} {sizes}".strip()
 
 
-def profile(
-    column: pa.Array, decimal_mark: str, alone: bool
-) -> tuple[Profile, dict[str, np.ndarray]]:
+def profile(column: pa.Array, batch: Batch, name: str) -> tuple[Profile, dict[str, np.ndarray]]:
     """Also returns the rows that cannot be read as numbers, by the reason."""
     nested = shapes.unnest(column)
     stored = nested.shapes[~nested.absent]
@@ -280,16 +290,21 @@ def profile(
     elif pa.types.is_null(nested.values.type):
         counts["missing"] += len(nested.values)
     elif is_text(nested.values):
-        masks = _kinds_of_text(nested.values, decimal_mark, alone)
+        masks = _kinds_of_text(nested.values, batch, name)
         refused[cells.INFINITE] = nested.rows_with(masks.pop("infinite"))
         counts.update({kind: int(mask.sum()) for kind, mask in masks.items()})
-        refused[cells.AMBIGUOUS] = nested.rows_with(masks["ambiguous"])
+        refused[cells.mark_complaint(batch)] = nested.rows_with(masks["ambiguous"])
+        numbers = masks["integer"] | masks["number"]
+        refused[dates.NOT_A_DATE] = nested.rows_with(masks["text"] | numbers)
         refused[cells.NOT_A_NUMBER] = nested.rows_with(masks["text"] | masks["date"])
     elif not is_list(nested.values):
         if pa.types.is_floating(nested.values.type):
             infinite = np.isinf(nested.values.to_numpy(zero_copy_only=False))
             refused[cells.INFINITE] = nested.rows_with(infinite)
-        missing = int(to_mask(nested.values.is_null(nan_is_null=True)).sum())
+        gaps = to_mask(nested.values.is_null(nan_is_null=True))
+        missing = int(gaps.sum())
+        wrong_among = cells.NOT_A_NUMBER if dates.is_typed(nested.values) else dates.NOT_A_DATE
+        refused[wrong_among] = nested.rows_with(~gaps)
         counts.update({"missing": missing, _type_name(nested.values): len(nested.values) - missing})
     formats = dates.fitting_formats(nested.values) if counts["date"] else None
     return Profile(counts, known, _words(column), formats), refused
@@ -307,30 +322,33 @@ def _words(column: pa.Array) -> collections.Counter[str] | None:
     return words
 
 
-def _kinds_of_text(column: pa.Array, decimal_mark: str, alone: bool) -> dict[str, np.ndarray]:
+def _kinds_of_text(column: pa.Array, batch: Batch, name: str) -> dict[str, np.ndarray]:
     words = pc.utf8_lower(pc.utf8_trim_whitespace(column)).fill_null("")
     blank = to_mask(pc.equal(words, ""))
     # A single letter is as likely to be a category: F and M, or N, E, S and W.
     spelled_out = [word for word in (*cells.TRUE, *cells.FALSE) if len(word) > 1]
     boolean = to_mask(pc.is_in(words, pa.array(spelled_out)))
-    numbers = cells.to_numbers(column, decimal_mark, alone)
+    numbers = cells.to_numbers(column, batch, name)
     none = np.zeros(len(column), bool)
     readable = ~np.isnan(numbers.values) & ~boolean
     infinite = np.isinf(numbers.values)
     whole = (numbers.values == np.floor(numbers.values)) & ~infinite
     text = numbers.refused.get(cells.NOT_A_NUMBER, none) & ~boolean
     date = text & dates.spelled_as(column, dates.ANY_ORDER) if text.any() else none
-    return {
+    kinds = {
         "infinite": infinite,
         "missing": blank,
         "marker": numbers.missing & ~blank,
         "boolean": boolean,
         "integer": readable & whole,
         "number": readable & ~whole,
-        "ambiguous": numbers.refused.get(cells.AMBIGUOUS, none),
+        "ambiguous": numbers.refused.get(cells.mark_complaint(batch), none),
         "date": date,
         "text": text & ~date,
     }
+    # Digits are codes where the file declares them as text, or where they keep a leading zero.
+    codes = to_mask(pc.match_substring_regex(words, r"^0\d")) | batch.style.declares_types
+    return kinds | {"text code" if batch.style.declares_types else "code": readable & codes}
 
 
 def _type_name(values: pa.Array) -> str:

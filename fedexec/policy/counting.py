@@ -117,6 +117,7 @@ class Counter:
 
     def __init__(self, listed: int) -> None:
         self.listed, self._observer = listed, reads.Observer()
+        self.dated = self._observer.dated
         self._kept: _Kept = weakref.WeakKeyDictionary()
         self._is_statistic = False
 

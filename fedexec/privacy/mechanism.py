@@ -117,12 +117,9 @@ class Mechanism:
             total = await runs.total(PeopleRows.join(request.fields, parts), self._cores)
         else:
             edges = _checked_edges(graph, request, asked.tensors())
-            kinds = {
-                c: "category" if isinstance(k, list) else k for c, k in request.columns.items()
-            }
 
             def read(client_id: str) -> PeopleRows:
-                table = self._site.readable_table(client_id, kinds)
+                table = self._site.readable_table(client_id, request.columns)
                 return _binned(table, request, edges, client_id)
 
             rows = _joined_bins(_draw(asked, read, permit))

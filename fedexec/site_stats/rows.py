@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 
 from fedexec.concurrency import cancellation
-from fedexec.data.convert.levels import level_key
 from fedexec.data.holdout import is_held_out
 from fedexec.errors import ArgumentError, DataError
 from fedexec.site_stats.expressions import Expression, evaluate, meeting
@@ -145,24 +144,11 @@ def select(table: pd.DataFrame, request: Request, place: int = 0) -> Selection:
 
 
 def _floats(column: pd.Series, kind: Any) -> np.ndarray:
+    """A category gives the position of its level."""
     if not isinstance(kind, list):
-        values = column.to_numpy(np.float64)
-        if np.isinf(values).any():
-            raise DataError(f"The column {column.name!r} holds an infinite value.")
-        return values
-    # A dictionary's levels come as they are written, and any others as their keys.
-    positions = {
-        spell(level): float(i) for spell in (level_key, str) for i, level in enumerate(kind)
-    }
-    found = [positions.get(level, -1.0) for level in column.cat.categories]
-    values = np.array([*found, np.nan])[column.cat.codes.to_numpy()]
-    if (strangers := values == -1).any():
-        raise DataError(
-            f"The column {column.name!r} holds a value that is not among the cohort's levels for "
-            "it. Add it to them in Cohort's columns.",
-            _detail=f"The value is {column.iloc[strangers.argmax()]!r}.",
-        )
-    return values
+        return column.to_numpy(np.float64)
+    codes = column.cat.codes.to_numpy()
+    return np.where(codes < 0, np.nan, codes)
 
 
 def check_rising(edges: np.ndarray) -> None:

@@ -162,10 +162,9 @@ def services(site: Site) -> SiteServices:
             raise ArgumentError(f"{service} takes a request, its parameters and a client's ID.")
         text, parameters, name = (argument.numpy() for argument in arguments)
         request, client_id = Request.from_json(text), name.decode(errors="replace")
-        wanted = {c: "category" if isinstance(k, list) else k for c, k in request.columns.items()}
         try:
             place, parameters = _place_in(parameters, request)
-            selection = select(site.table(client_id, wanted), request, place)
+            selection = select(site.table(client_id, request.columns), request, place)
             if service == FEATURES_SERVICE:
                 arrays = _examples(selection, request, parameters)
             else:

@@ -16,6 +16,7 @@ import pandas as pd
 from fedexec._tff import tff
 from fedexec.coordinator.factories import RemoteExecutorFactory
 from fedexec.coordinator.site_questions import ask_schema
+from fedexec.data.convert.levels import first_twins
 from fedexec.errors import ArgumentError, DataError
 from fedexec.site_stats.request import MAX_LEVELS
 
@@ -59,6 +60,8 @@ def _kind(name: str, value: Any) -> Kind:
             f"columns[{name!r}] must be float, bool, datetime.date or a list of up to "
             f"{MAX_LEVELS} different levels, not {value!r}."
         )
+    if twins := first_twins(map(str, levels)):
+        raise ArgumentError(f"In columns[{name!r}], no file could tell {twins} apart. Keep one.")
     return levels
 
 
@@ -85,16 +88,20 @@ def _shared(schema: pd.DataFrame) -> dict[str, Kind]:
         if lacking := workers - set(rows["worker"]):
             warn(f"The cohort leaves out {name}, which is not at {', '.join(sorted(lacking))}.")
             continue
-        differences += [_difference(rows, "type"), _difference(rows, "unit")]
+        # An empty column has no type. Text at a small site may be a category, and 0 and 1 booleans.
+        types = set(rows["type"]) - {None}
+        types = {min(types)} if types in ({"category", "text"}, {"boolean", "number"}) else types
+        differences += [_difference(rows, "type") if len(types) > 1 else None]
+        differences += [_difference(rows, "unit")]
         declared = [levels for levels in rows["levels"] if levels]
-        if set(rows["type"]) == {"category"} and declared:
+        if types == {"category"} and declared:
             kinds[name] = list(max(declared, key=len))
             if difference := _difference(rows, "levels"):
                 if all(set(levels) <= set(kinds[name]) for levels in declared):
                     warn(f"{difference}. The cohort takes {kinds[name]}.")
                 else:
                     differences.append(difference)
-        elif (kind := rows["type"].iloc[0]) in _KINDS.values():
+        elif (kind := min(types, default="")) in _KINDS.values():
             kinds[name] = kind
     _refuse(differences)
     if not kinds:

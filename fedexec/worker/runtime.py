@@ -134,7 +134,7 @@ class Runtime:
             ReferenceResolvingExecutor(FederatingExecutor(lambda _: strategy, eager)),
             guard,
             Masker(self.guard.credentials, self.guard.check_secure_peers),
-            clients,
+            counter,
         )
 
     def computation(self, digest: bytes, serialized: bytes | None) -> syntax.Function:

@@ -79,12 +79,13 @@ class Session(NamedValues):
     """Callers hold `lock` around its operations."""
 
     def __init__(
-        self, executor: Executor, guard: CallGuard, masker: secure_sums.Masker, clients: int
+        self, executor: Executor, guard: CallGuard, masker: secure_sums.Masker, counter: Counter
     ) -> None:
         super().__init__(executor)
         self.lock = threading.Lock()
         self.last_used = time.monotonic()
-        self._guard, self._masker, self._clients = guard, masker, clients
+        self._guard, self._masker, self._clients = guard, masker, counter.listed
+        self.dated = counter.dated
 
     async def compute(
         self, name: str, policy: Policy, entry: Entry, disposed: Iterable[str] = ()

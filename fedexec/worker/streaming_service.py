@@ -274,6 +274,7 @@ class _Coordinator:
         await session.replay(batch, lambda operation: given.pop(operation.name))
         value, type_ = await session.compute(batch.compute, policy, entry, batch.dispose)
         encoder = encoding.Encoder()
+        reply.dated.update(session.dated)
         reply.result.SetInParent()
         encoder.write(value, type_, reply.result)
         return encoder.blobs

@@ -129,7 +129,7 @@ def test_alpha_sets_the_label_skew(tmp_path, table, run, alpha, least, most):
 
 
 def test_a_split_by_column_keeps_ids_and_the_meaning_of_numbers(tmp_path, run):
-    path = write(tmp_path / "t.csv", "id;v\n007;1,234\nZoë;2,5\n1.50;3\n".encode("cp1252"))
+    path = write(tmp_path / "t.csv", "id;v\n007;1,234\nZoë;2,5\n1.50;3\n")
     assert (
         run("split", path, "--out", tmp_path / "o", "--sites", 2, "--client-column", "id")[0] == 0
     )
@@ -188,13 +188,22 @@ def test_check_names_infinite_cells(tmp_path, run):
     assert "'bo.npz', row 2, column 'x': the value is infinite" in "".join(lines)
 
 
-def test_check_owns_up_to_what_it_has_not_read(tmp_path, run):
+def test_check_shows_what_was_settled(tmp_path, run):
+    write_workbook(tmp_path / "ada.xlsx", about=[["Ward 7, March"]], data=[[], ["v"], [1], [2]])
+    write(tmp_path / "bo.csv", "Ward 8\nv;w\n1;2,5\n")
+    status, lines = run("check", tmp_path)
+    assert status == 0
+    assert "ada.xlsx sheet 'data', header in row 2" in lines
+    assert "bo.csv separator ';', header in row 2, decimal mark ','" in lines
+
+
+def test_check_fails_on_what_may_be_read_in_two_ways(tmp_path, run):
     write_workbook(tmp_path / "ada.xlsx", first=[["v"], [1], [2]], second=[["w"], [3]])
     write(tmp_path / "bo.txt", "v w\n1 2\n")
     write(tmp_path / "cy.json", '{"v": [1, 2], "w": [3, 4]}')
     status, lines = run("check", tmp_path)
-    assert (status, lines[-1]) == (0, "3 clients, 4 rows, 3 files not read in full.")
-    assert "--sheet" in lines[-4] and "--csv-separator" in lines[-3] and "one row" in lines[-2]
+    assert (status, lines[-1]) == (1, "3 clients, 0 rows, 3 problems.")
+    assert all(words in "".join(lines) for words in ("--sheet", "--csv-separator", "one row"))
 
 
 def test_tables_show_ids_as_they_are(tmp_path, run):

@@ -14,7 +14,7 @@ CLEAN = "name,age,dose,ill\nJosé,63,1.5,true\nZoë,41,0.25,false\n"
 EXPECTED = {"name": ["José", "Zoë"], "age": [63, 41], "dose": [1.5, 0.25], "ill": [True, False]}
 FORMS = {
     "clean": CLEAN,
-    **{e: CLEAN.encode(e) for e in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")},
+    **{e: CLEAN.encode(e) for e in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be")},
     "gzipped": gzip.compress(CLEAN.encode()),
     "tabs": CLEAN.replace(",", "\t"),
     "decimal commas": CLEAN.replace(",", ";").replace(".", ","),
@@ -39,47 +39,15 @@ def test_every_form_reads_as_the_clean_file(tmp_path, form):
     assert read_file(write(tmp_path / "c.CSV", FORMS[form]), SPEC) == EXPECTED
 
 
-def in_code_page(tmp_path, encoding, words):
-    content = "n,text\n" + "".join(f"1,{word}\n" for word in words.split())
-    return write(tmp_path / "c.csv", content.encode(encoding))
-
-
 @pytest.mark.parametrize(
-    "words",
-    [
-        "Müller Françoise Ångström 5€ Größe O’Brien",
-        "Søren José città così m³ µg été cœur Irène élève Forlì",
-        "Þórður Guðrún Ýr Sýr Jyväskylä",
-        "Conceição MAÇÃ limões nºde ¿Qué? Niño °C £5",
-    ],
+    "encoding, word",
+    [("cp1252", "Tromsø"), ("cp1250", "Dvořák"), ("cp1254", "Şahin"), ("cp932", "頭痛がします")],
 )
-def test_western_text_needs_no_flag(tmp_path, words):
-    path = in_code_page(tmp_path, "cp1252", words)
-    assert read_file(path, {"text": tf.string}) == {"text": words.split()}
-
-
-@pytest.mark.parametrize(
-    "encoding, words",
-    [
-        ("cp1250", "Čačak"),
-        ("cp1250", "Petrović"),
-        ("cp1250", "Dvořák Čeněk Růžička"),
-        ("cp1250", "Erdős Szűcs Kovács"),
-        ("cp1250", "Timişoara"),
-        ("cp1250", "Ból głowy Łódź Gorączka"),
-        ("cp1254", "Yılmaz Şahin Doğan İpek"),
-        ("cp1257", "Bērziņš Rīga Liepāja"),
-        ("cp1251", "Иван"),
-        ("cp1253", "Πονοκέφαλος"),
-        ("cp932", "頭痛がします 健康です"),
-    ],
-)
-def test_other_code_pages_are_named_and_not_guessed(tmp_path, encoding, words):
-    path, spec = in_code_page(tmp_path, encoding, words), {"text": tf.string}
-    with refused("row 2, column 'text'", "--encoding"):
-        read_file(path, spec)
-    assert read_file(path, spec, flags={"encoding": encoding}) == {"text": words.split()}
-    assert set(read_file(path, {"n": tf.int32})["n"]) == {1}
+def test_a_code_page_is_named_and_not_guessed(tmp_path, encoding, word):
+    path = write(tmp_path / "c.csv", f"n,text\n1,{word}\n".encode(encoding))
+    with refused("--encoding", "cp1252"):
+        read_file(path, {"text": tf.string})
+    assert read_file(path, {"text": tf.string}, flags={"encoding": encoding}) == {"text": [word]}
 
 
 @pytest.mark.parametrize("padding", [0, 999], ids=["early", "late"])
@@ -126,13 +94,6 @@ def test_tables_as_other_programs_write_them(tmp_path, content):
     spec = {"v": tf.int32, "w": tf.int32}
     found = read_file(write(tmp_path / "c.csv", content), spec, missing="drop")
     assert found == {"v": [5, 7], "w": [1, 3]}
-
-
-def test_an_infinite_cell_is_named_in_the_log(tmp_path, caplog):
-    path = write(tmp_path / "c.csv", "a,b\nNA,inf\n1,2\n3,Infinity\n")
-    found = read_file(path, {"x": tf.TensorSpec([2])}, columns={"x": ["a", "b"]}, missing="drop")
-    assert found == {"x": [[1, 2], [3, np.inf]]}
-    assert "row 4, column 'b': the value is infinite" in caplog.text
 
 
 def test_the_columns_of_a_vector_each_have_their_own_decimal_mark(tmp_path):
@@ -193,7 +154,7 @@ def test_a_bad_cell_is_named_and_not_quoted(tmp_path, content, dtype, reason):
         (f"{SECRET},1\n{SECRET},2\n", ["no such column"]),
         (f"{SECRET},1\n", ["no such column"]),
         ("a,b\nsome,words\nv,w\nmore,words\n", ["no such column"]),
-        ("a,b\n1,2\n\nv,w\n3,4\n", ["no such column"]),
+        ("a,b\n1,2\n\nv,w\n3,4\n", ["row 4", "another table"]),
         ("7,5\n3,4\n", ["--csv-columns"]),
         ("v,v\n1,2\n", ["several columns"]),
         ("n,v\na,2\nb,4\nTotal,6\n", ["row 4", "totals"]),
@@ -212,14 +173,12 @@ def test_a_broken_file_is_refused(tmp_path, content, phrases):
 @pytest.mark.parametrize(
     "content, expected",
     [
-        ("Report, by the lab\nv,w\n1,2\n", ["1"]),
+        ("Report, by the lab\n\nv,w\n1,2\n", ["1"]),
+        ('"Ward" 7\nv,w\n1,2\n', ["1"]),
         ("Site:,North\nDate:,2024\n\nv,w\n1,2\n", ["1"]),
-        ("A title\nv\n1\n2\n", ["1", "2"]),
-        ("A title\n\nv\nsome\nwords\n", ["some", "words"]),
+        ("A title\n\nv\n1\n2\n", ["1", "2"]),
         ("v,w\n\nsome,words\nmore,words\n", ["some", "more"]),
-        ("v,w\n\nsome,words\n1,2\n", ["some", "1"]),
         ("v,w\n,\n?,?\n1,2\n", ["?", "1"]),
-        ("v,w,\nsome,more,words\n1,2,\n", ["some", "1"]),
     ],
 )
 def test_the_header_among_rows_that_resemble_it(tmp_path, content, expected):
@@ -229,7 +188,7 @@ def test_the_header_among_rows_that_resemble_it(tmp_path, content, expected):
 def test_missing_values(tmp_path):
     rows = ["1,,x", "2,NA,x", "3,NaN,x", "4,null,x", "5,?,x", "6,-9.0,x", "7,8,"]
     path = write(tmp_path / "c.csv", "\n".join(["n,v,unasked", *rows]))
-    spec, flags = {"n": tf.int32, "v": tf.float32}, {"csv_missing": "-9"}
+    spec, flags = {"n": tf.int32, "v": tf.float32}, {"csv_missing": ["-9"]}
     assert read_file(path, spec, missing="drop", flags=flags) == {"n": [7], "v": [8]}
     assert read_file(path, spec, missing="drop") == {"n": [6, 7], "v": [-9, 8]}
     values = read_file(path, spec, missing="nan", flags=flags)["v"]
@@ -251,7 +210,7 @@ def test_csv_columns_suit_files_with_and_without_the_header(tmp_path):
 def test_text_and_large_integers_arrive_exactly(tmp_path):
     content = 'id,text,n\n007,"a, ""b""\r\nc",9007199254740993\nNA,,-9223372036854775808\n'
     spec = {"id": tf.string, "text": tf.string, "n": tf.int64}
-    assert read_file(write(tmp_path / "c.csv", content), spec) == {
+    assert read_file(write(tmp_path / "c.csv", content), spec, missing="nan") == {
         "id": ["007", "NA"],
         "text": ['a, "b"\r\nc', ""],
         "n": [2**53 + 1, -(2**63)],

@@ -47,7 +47,7 @@ WORDS = {
     "diagnosed": ["2024-02-01", "1969-12-31", ""],
 }
 WRITERS = {
-    "c.csv": lambda path: STORED.to_csv(path, sep=";", decimal=",", encoding="cp1252"),
+    "c.csv": lambda path: STORED.to_csv(path, sep=";", decimal=","),
     "c.xlsx": lambda path: STORED.to_excel(path, index=False),
     "c.parquet": STORED.to_parquet,
     "c.jsonl": lambda path: STORED.to_json(path, orient="records", lines=True),
@@ -89,7 +89,7 @@ def test_every_format_gives_the_studys_names_units_and_levels(tmp_path, name):
         site = open_site(tmp_path / name, dictionary=str(KEPT))
     numbers = read(site, "c", dict.fromkeys(NUMBERS, tf.float64), missing="nan")
     pd.testing.assert_frame_equal(pd.DataFrame(numbers), pd.DataFrame(NUMBERS, dtype=float))
-    assert read(site, "c", dict.fromkeys(WORDS, tf.string)) == WORDS
+    assert read(site, "c", dict.fromkeys(WORDS, tf.string), missing="nan") == WORDS
     assert read(site, "c", {"sex": tf.int32}, classes=["male", "female"]) == {"sex": [1, 0, 1]}
     assert len(site.people("c", None)) == 2
 
@@ -109,7 +109,7 @@ def test_nothing_else_can_be_read(site, column):
     with refused("dictionary has no such column"):
         read(site, "c", {"age": tf.int32}, holdout=0.5, holdout_by=column)
     with refused("dictionary has no such column"):
-        site.table("c", {column: "category"})
+        site.table("c", {column: ["a"]})
 
 
 def test_metadata_images_and_arrays_are_refused(site, tmp_path):
@@ -169,7 +169,7 @@ def test_codes_match_however_a_number_is_spelled(tmp_path):
         n={"type": "number", "missing": [-9, "refused"], "scale": 2, "offset": 1},
         c={"type": "category", "levels": {"1": "a", "2": "a", "NA": "America"}, "missing": ["9"]},
     )
-    frame = site.table("c", {"n": "number", "c": "category"})
+    frame = site.table("c", {"n": "number", "c": ["a", "America"]})
     np.testing.assert_equal(frame["n"].to_numpy(), [np.nan, np.nan, np.nan, 6])
     assert list(frame["c"].cat.categories) == ["a", "America"]
     assert list(frame["c"].cat.codes) == [0, 1, 0, -1]

@@ -53,7 +53,7 @@ def write_tfrecord(path, rows, compression=""):
                     feature.bytes_list.value.append(value.encode())
                 elif isinstance(value, float):
                     feature.float_list.value.append(value)
-                else:
+                elif value is not None:
                     feature.int64_list.value.extend(np.ravel(value).astype(int))
             writer.write(example.SerializeToString())
     return path
@@ -124,8 +124,8 @@ def test_npz_is_never_unpickled(tmp_path):
 
 def test_npz_arrays_must_agree_in_length(tmp_path):
     np.savez(tmp_path / "c.npz", x=[1, 2, 3], y=[1, 2])
-    with refused("column 'y'", "2 rows"):
-        read_file(tmp_path / "c.npz", {"x": tf.int32, "y": tf.int32})
+    with refused("several tables"):
+        read_file(tmp_path / "c.npz", {"x": tf.int32})
 
 
 def test_parquet_types(tmp_path):
@@ -210,7 +210,7 @@ def test_a_feature_whose_kind_varies_is_refused(tmp_path):
 def test_a_workbook_with_a_title_notes_and_a_hidden_sheet(tmp_path):
     data = [[], [None, "Ward 7"], [], [None, "ID", " Dose", "Ill"], [None, "007", 1.234, True]]
     data += [[], [None, 12, "2.5", "no"]]
-    notes = [["column", "meaning"], *[["dose", "in grams"]] * 20]
+    notes = [["column", "meaning"], ["id", "as on the card"], ["dose", "in grams"]]
     path = write_workbook(tmp_path / "c.xlsx", notes=notes, hidden=data, data=data)
     spec = {"id": tf.string, "dose": tf.float64, "ill": tf.bool}
     assert read_file(path, spec) == {"id": ["007", "12"], "dose": [1.234, 2.5], "ill": [1, 0]}
@@ -248,8 +248,9 @@ def test_a_gap_in_text_gives_the_same_rows_in_every_format(tmp_path, name, gap):
         getattr(frame, "to_excel" if name == "c.xlsx" else f"to_{name[2:]}")(path)
     spec = {"n": tf.int32, "t": tf.string}
     assert read_file(path, spec, missing="drop") == {"n": [1, 3], "t": ["a", "c"]}
-    for missing in ("error", "nan"):
-        assert read_file(path, spec, missing=missing) == {"n": [1, 2, 3], "t": ["a", "", "c"]}
+    assert read_file(path, spec, missing="nan") == {"n": [1, 2, 3], "t": ["a", "", "c"]}
+    with refused("column 't'", "is missing"):
+        read_file(path, spec)
 
 
 def test_a_missing_integer_is_not_advised_to_become_nan(tmp_path):

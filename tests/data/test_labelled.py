@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 from fedexec.cli.main import main
-from fedexec.data.readers import labelled, labelled_parser
+from fedexec.data.readers import apart, labelled, labelled_parser
 from tests.data.reading import open_site, read, read_file, refused, write
 
 FRAME = pd.DataFrame(
@@ -72,8 +72,9 @@ SHOWN_AS = {
     },
     "xport": {
         **dict.fromkeys(["DATE9.", "WORDDATE18.", "MONYY7.", "EURDFDD10.", "YYMMN6."], DAYS),
+        **dict.fromkeys(["YYQZ4.", "PDJULG4.", "PDJULI4."], DAYS),
         **dict.fromkeys(["DATETIME20.", "NLDATM30.", "E8601DN10.", "E8601DZ20."], DAYS * 86400),
-        **dict.fromkeys(["DTDATE9.", "DTMONYY7."], DAYS * 86400),
+        **dict.fromkeys(["DTDATE9.", "DTWEEKV9.", "DTMONYY7."], DAYS * 86400),
         **dict.fromkeys(["DOLLAR12.2", "TIME8."], 31),
     },
 }
@@ -103,7 +104,7 @@ def test_words_are_the_labels_and_numbers_the_codes(tmp_path, name):
     assert read(site, "c", {"sex": tf.string})["sex"] == ["male", "female"] * 2
     assert read(site, "c", {"sex": tf.int32}, classes=["female", "male"])["sex"] == [1, 0] * 2
     assert read(site, "c", {"sex": tf.int32}, classes=["1", "2"])["sex"] == [0, 1] * 2
-    assert list(site.table("c", {"sex": "category"})["sex"]) == ["male", "female"] * 2
+    assert list(site.table("c", {"sex": ["male", "female"]})["sex"]) == ["male", "female"] * 2
     assert {c.name: c.levels or c.type for c in site.schema.columns()} == {
         "sex": ["female", "male"],
         "age": "number",
@@ -125,7 +126,7 @@ def test_what_pandas_writes_for_stata(tmp_path):
     frame.to_stata(tmp_path / "c.dta")
     text = '{"version": 1, "columns": {"v": {"type": "number", "missing": [99.9]}}}'
     flags = {"dictionary": str(write(tmp_path / "d.json", text))}
-    assert read_file(tmp_path / "c.dta", {"c": tf.string}) == {"c": ["b", "", "a"]}
+    assert read_file(tmp_path / "c.dta", {"c": tf.string}, missing="nan") == {"c": ["b", "", "a"]}
     found = read_file(tmp_path / "c.dta", {"v": tf.int32}, flags=flags, missing="drop")
     assert found == {"v": [1, 2]}
 
@@ -163,6 +164,7 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, monkeypatch, name):
     write(path, path.read_bytes()[:-50])
     with refused("cut short"):
         read_file(path, spec)
+    monkeypatch.undo()
     monkeypatch.setitem(sys.modules, "pyreadstat", None)
     with refused("pip install pyreadstat"):
         read_file(path, spec)
@@ -171,6 +173,6 @@ def test_a_file_that_cannot_be_read_says_why(tmp_path, monkeypatch, name):
 @pytest.mark.slow
 def test_a_crash_of_the_parser_is_an_error(tmp_path, monkeypatch):
     no_core = "import os, resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))"
-    monkeypatch.setattr(labelled, "_PARSER", f"{no_core}; os.kill(os.getpid(), 11)")
-    with refused("crashed the parser"):
+    monkeypatch.setattr(apart, "_RUN", f"{no_core}; os.kill(os.getpid(), 11)")
+    with refused("stopped its parser"):
         read_file(write_labelled(tmp_path / "c.sav"), {"sex": tf.int32})

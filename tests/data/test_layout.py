@@ -55,13 +55,13 @@ def test_a_single_file_is_csv_and_is_named_after_the_worker_or_itself(tmp_path):
     [
         ("absent", {}, "neither"),
         (".", {"client_column": "v"}, "single file"),
-        ("c.jsonl", {"csv_missing": "-9"}, "CSV and Excel"),
+        ("c.jsonl", {"csv_missing": ["-9"]}, "CSV and Excel"),
         ("c.jsonl", {"sheet": "a"}, "for workbooks"),
         (".", {"encoding": "base64"}, "name of an encoding"),
         (".", {"csv_separator": ""}, "without quotes"),
         (".", {"csv_header_row": 0}, "counts from 1"),
         (".", {"csv_columns": "a,,a"}, "different names"),
-        (".", {"loader": "a:b", "csv_missing": "-9"}, "leave out"),
+        (".", {"loader": "a:b", "csv_missing": ["-9"]}, "leave out"),
     ],
 )
 def test_options_that_cannot_work_are_refused(tmp_path, name, options, phrase):

@@ -174,13 +174,14 @@ def test_a_cancelled_read_stops_and_leaves_nothing_behind(
     WRITERS[name](tmp_path / name)
     site, call, batches = open_site(tmp_path), Cancellation(), []
 
-    def cancel_after_one(batch, *arguments):
+    def cancel_after_one(batch, *arguments, read_field=examples.read_field):
         batches.append(batch)
+        found = read_field(batch, *arguments)
         call.cancel()
-        return ()
+        return found
 
     with monkeypatch.context() as patch, pytest.raises(Cancelled), call.applied():
-        patch.setattr(examples, "_doubtful_cells", cancel_after_one)
+        patch.setattr(examples, "read_field", cancel_after_one)
         read(site, "c", {"n": tf.int32})
     assert len(batches) == 1
     assert read(site, "c", {"n": tf.int32}) == {"n": list(range(150))}

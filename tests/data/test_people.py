@@ -118,17 +118,22 @@ def test_without_a_person_each_row_of_each_client_is_one(tmp_path, small_batches
 
 def test_a_table_needs_no_dictionary(tmp_path):
     site = open_site(write(tmp_path / "c.csv", "n,d,b,c\n1.5,1970-01-03,yes,None\n,,,NA\n2,,0,A\n"))
-    frame = site.table("c", {"N": "number", "d": "date", "b": "boolean", "c": "category"})
+    frame = site.table("c", {"N": "number", "d": "date", "b": "boolean", "c": ["A", "None"]})
     gap = np.nan
     expected = {"N": [1.5, gap, 2], "d": [2, gap, gap], "b": [1, gap, 0]}
     expected["c"] = pd.Categorical(["None", None, "A"])
     pd.testing.assert_frame_equal(frame.reset_index(drop=True), pd.DataFrame(expected))
-    assert site.table("c", {"d": "number"})["d"].iloc[0] == 2
-    for columns in ({"n": "date"}, {"c": "number"}, {"n": "boolean"}, {"other": "number"}):
+    for columns in (
+        {"n": "date"},
+        {"d": "number"},
+        {"c": "number"},
+        {"n": "boolean"},
+        {"other": "number"},
+    ):
         with refused(f"column {next(iter(columns))!r}"):
             site.table("c", columns)
     write(tmp_path / "c.csv", "n,c\n")
-    assert site.table("c", {"n": "number", "c": "category"}).shape == (0, 2)
+    assert site.table("c", {"n": "number", "c": ["A"]}).shape == (0, 2)
 
 
 def test_a_column_is_read_once_until_its_file_changes(tmp_path, monkeypatch):

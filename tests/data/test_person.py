@@ -82,7 +82,7 @@ def test_only_the_persons_column_is_hidden(data):
     for attempt in (
         lambda: read(site, "west", {" ID": tf.int32}),
         lambda: read(site, "west", {"age": tf.int32}, holdout=0.5, holdout_by="id"),
-        lambda: site.table("west", {"id": "category"}),
+        lambda: site.table("west", {"id": ["a"]}),
         lambda: site.readable_table("west", {"id": "number"}),
         lambda: metadata("id"),
     ):

@@ -55,7 +55,7 @@ def grids(draw, table, decimal_mark="."):
     grid = [[spell[name](row.get(name)) for name in names] for row in table]
     for _ in range(draw(st.integers(0, 2))):
         grid.insert(draw(st.integers(0, len(grid))), draw(either([], [""] * len(names))))
-    case = draw(either(str, str.upper, str.title, " {} ".format))
+    case = draw(either(str, str.upper, str.title, "{} ".format))
     title = draw(either([], [["Ward 7"]], [["Ward 7", *[""] * (len(names) - 1)], []]))
     return [*title, list(map(case, names)), *grid]
 
@@ -79,7 +79,7 @@ def test_text_tables(table, data):
         line = io.StringIO()
         csv.writer(line, delimiter=separator, quoting=quoting).writerow(row)
         text.write(line.getvalue().removesuffix("\r\n") + ending)
-    content = text.getvalue().encode(data.draw(either("utf-8", "utf-8-sig", "utf-16", "cp1252")))
+    content = text.getvalue().encode(data.draw(either("utf-8", "utf-8-sig", "utf-16")))
     name = data.draw(either("c.csv", "c.TSV", "c.txt", "c.csv.gz"))
     content = gzip.compress(content) if name.endswith(".gz") else content
     assert_reads_back(name, lambda path: write(path, content), table)

@@ -17,7 +17,8 @@ from fedexec.data.request import Request
 from tests.data.reading import open_site, read, read_file, refused, write
 
 # Cells as a column may have them, and how it may be asked for.
-NUMBERS = [tf.float64, tf.int64, tf.bool, tf.string, "number", "boolean", "category"]
+LEVELS = ["1", "7", "true", "2,5", "1.234", "männlich", "x", "y", "z"]
+NUMBERS = [tf.float64, tf.int64, tf.bool, tf.string, "number", "boolean", LEVELS]
 LISTS = [
     tf.TensorSpec(shape, kind) for shape in ([None], [None, None]) for kind in ("float32", "string")
 ]
@@ -29,11 +30,12 @@ COLUMNS = [
     ([True, False, None], NUMBERS),
     (["+nan", "nan", "1e3", "5"], NUMBERS),
     (["2024-01-31", "2024-02-01", "NaT"], [tf.float64, "number", "date"]),
-    (["männlich", "José", "x"], [tf.string, "category"]),
+    (["männlich", "José", "x"], [tf.string, LEVELS]),
     ([[1, 2], [3.0], [], None], LISTS),
     ([[[1], [2]], [[3, 4]], None], LISTS),
 ]
-ODD = ["pending", "0,987", "0,0", "0.5", 2.5, 3, True, None, "", [1], [[2], 3], "Čačak", "\udce8e"]
+ODD = ["pending", "0,987", "0,0", "0.5", 2.5, 3, True, None, "", [1], [[2], 3], "Čačak", 1e-7]
+ODD += ["Total", "2024-05-01", [True, 1.5], [None]]
 
 
 @pytest.fixture(autouse=True)
@@ -45,22 +47,18 @@ def text(cell):
     return "" if cell is None else cell if isinstance(cell, str) else json.dumps(cell)
 
 
-def valid(cell):
-    return text(cell).encode(errors="replace").decode()
-
-
 def delimited(separator):
     def save(path, rows):
         file = io.StringIO()
         writer = csv.writer(file, delimiter=separator)
         writer.writerows([rows[0], *(map(text, row.values()) for row in rows)])
-        write(path, file.getvalue().encode(errors="surrogateescape"))
+        write(path, file.getvalue().encode())
 
     return save
 
 
 def as_json(row):
-    return json.dumps(row, ensure_ascii=False).encode(errors="surrogateescape")
+    return json.dumps(row, ensure_ascii=False).encode()
 
 
 def json_lines(path, rows):
@@ -75,17 +73,17 @@ def workbook(path, rows):
     book = openpyxl.Workbook()
     book.active.append(list(rows[0]))
     for row in rows:
-        book.active.append([c if isinstance(c, (int, float)) else valid(c) for c in row.values()])
+        book.active.append([c if isinstance(c, (int, float)) else text(c) for c in row.values()])
     book.save(path)
 
 
 def parquet_of_text(path, rows):
-    parquet.write_table(pa.table({n: [valid(row[n]) for row in rows] for n in rows[0]}), path)
+    parquet.write_table(pa.table({n: [text(row[n]) for row in rows] for n in rows[0]}), path)
 
 
 def private_rows(site, client, name, asked):
     """From each row's `n` to its person and its value, as text so that NaN equals NaN."""
-    if isinstance(asked, str):
+    if isinstance(asked, (str, list)):
         table = site.readable_table(client, {"n": "number", name: asked})
         return {int(n): (who, repr(value)) for who, n, value in table.itertuples()}
     fields = example_fields({"a": tf.int32, "b": asked}, {"a": "n", "b": name}, None)[1]
@@ -157,26 +155,22 @@ def values(path, asked, **options):
     "cells, options, wanted",
     [
         ('b,a\n0,"1,234"\n0,"0,987"\n0,1.234\n0,"1,234.5"', {}, [0.987, 1.234, 1234.5]),
-        ("b;a\n0;1,234\n0;0,987\n0;1.234\n0;1.234,5", {}, [0.987, 1234.5]),
-        ("b;a\n0;1,234\n0;0.5\n0;1.234", {"csv_decimal": ","}, [1.234, 0.5]),
-        ("b\ta\n0\t1,234\n0\t0,5\n0\t1.234", {"csv_decimal": "."}, [0.5, 1.234]),
+        ("b;a\n0;1,234\n0;0,987\n0;1.234\n0;1.234,5", {}, [1.234, 0.987, 1234.5]),
+        ("b;a\n0;1,234\n0;0.5\n0;1.234", {"csv_decimal": ","}, [1.234, 1234]),
+        ("b\ta\n0\t1,234\n0\t0,5\n0\t1.234", {"csv_decimal": "."}, [1234, 1.234]),
         ("b,a\n0,2024-05-01\n0,2.5", {}, [2.5]),
     ],
 )
-def test_an_ambiguous_cell_is_settled_by_the_flags_or_left_out(tmp_path, cells, options, wanted):
+def test_an_ambiguous_cell_is_settled_by_the_separator_and_flags_or_left_out(
+    tmp_path, cells, options, wanted
+):
     assert values(write(tmp_path / "a.csv", cells), "number", **options) == wanted
-
-
-def test_text_that_is_not_utf8_needs_its_encoding(tmp_path):
-    path = write(tmp_path / "a.csv", "a,b\nmale,é\nmännlich,0\n".encode("cp1252"))
-    assert values(path, "category") == ["male"]
-    assert values(path, "category", encoding="cp1252") == ["male", "männlich"]
 
 
 def test_without_a_header_the_first_row_does_not_say_how_cells_are_spaced(tmp_path):
     for number, first in enumerate(["", "0,x\n"]):
         path = write(tmp_path / f"{number}.csv", first + '1, "y"\n2, z\n')
-        assert values(path, "category", csv_columns="b,a")[-2:] == ["y", "z"]
+        assert values(path, LEVELS, csv_columns="b,a")[-2:] == ["y", "z"]
 
 
 def test_a_key_that_one_record_spells_otherwise_hides_no_other(tmp_path):
@@ -198,18 +192,18 @@ def test_a_feature_that_a_record_lacks_is_the_same_in_every_batch(tmp_path, monk
 
 @pytest.mark.parametrize("options", [{}, {"client_column": "ward"}])
 def test_an_ordinary_read_settles_nothing_for_a_private_one(tmp_path, options):
-    site = open_site(write(tmp_path / "a.csv", "ward;a\nc;1,234\nc;0,5\n"), name="c", **options)
+    site = open_site(write(tmp_path / "a.csv", "ward\ta\nc\t1,234\nc\t0,5\n"), name="c", **options)
     assert read(site, "c", {"a": tf.float64}) == {"a": [1.234, 0.5]}
     assert site.table("c", {"a": "number"}).a.tolist() == [1.234, 0.5]
     assert site.readable_table("c", {"a": "number"}).a.tolist() == [0.5]
 
 
-def test_the_operator_can_see_which_rows_are_left_out(tmp_path, capsys):
-    check = ["data", "check", str(write(tmp_path / "a.csv", "b;a\n0;1,234\n0;0,5\n"))]
-    assert main(check) == 0
-    assert main([*check, "--private"]) == 1
-    assert "row 2, column 'a': the number's mark may be decimal" in capsys.readouterr().out
-    assert main([*check, "--private", "--csv-decimal", ","]) == 0
+@pytest.mark.parametrize("separator, is_needed", [("\t", True), (";", False)])
+def test_the_operator_is_told_which_flag_they_need(tmp_path, capsys, separator, is_needed):
+    path = write(tmp_path / "a.csv", "b;a\n0;1,234\n0;0,5\n".replace(";", separator))
+    for flags in ([], ["--csv-decimal", ","]):
+        assert main(["data", "check", str(path), *flags]) == 0
+        assert ("private sums need" in capsys.readouterr().out) == (is_needed and not flags)
 
 
 def test_the_decimal_mark_settles_an_ordinary_read_too(tmp_path):

@@ -134,7 +134,7 @@ def test_an_empty_cohort(federation):
 
 
 def test_a_value_outside_the_levels_is_not_dropped(federation):
-    with pytest.raises(DataError, match="'stage' holds a value that is not among") as raised:
+    with pytest.raises(DataError, match="'stage': it holds a value that is not among") as raised:
         Cohort(["cy"], {"stage": ["I", "II"]}).describe()
     assert raised.value.client_id == "cy"
     assert "III" not in str(raised.value)

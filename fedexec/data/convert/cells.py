@@ -1,4 +1,8 @@
-"""Turns a column of single values into one dtype, and says which values do not fit."""
+"""Turns a column's single values into one dtype, and says which do not fit.
+
+Every format, and every use of it, comes through here. A cell's value depends on no other cell.
+Each function takes the cells, and the batch and the name of the column that they are from.
+"""
 
 from __future__ import annotations
 
@@ -10,104 +14,147 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedexec.data.batches import Cells, is_bytes, is_text, plain, to_mask
-from fedexec.data.convert import dates, numerals
-from fedexec.data.convert.spelling import label_key, to_text, wrong_kind
+from fedexec.data.batches import Batch, Cells, is_bytes, is_text, plain, spell_floats, to_mask
+from fedexec.data.convert import dates, levels, numerals
+from fedexec.data.convert.spelling import has_lost_digits, to_text, wrong_kind
 from fedexec.data.request import FLOATS, Field
 
-AMBIGUOUS = (
-    "the number's mark may be decimal or may group thousands. Name the decimal mark with "
-    "--csv-decimal, or save the file with commas between cells, decimal points, and no thousands "
-    "separators."
+_AMBIGUOUS = (
+    "the number's mark may be decimal or may group thousands. Give a CSV file's decimal mark as "
+    "--csv-decimal, or write numbers with a decimal point and no grouping."
 )
+_OTHER_MARK = "the number's decimal mark is not that of --csv-decimal. Correct one of them."
 NOT_A_NUMBER = (
     "the value is not a number. Correct it; or name it with --csv-missing if it marks a missing "
     "value, or in `classes` if it is a label."
 )
 NOT_A_BOOLEAN = "the value is not true, false, yes, no, 1 or 0. Correct it."
-INFINITE = (
-    "the value is infinite, so training gets nothing from this client. Correct it, or name it "
-    "with --csv-missing."
+INFINITE = "the value is infinite. Correct it, or mark it as missing."
+_DATE_AMONG_NUMBERS = (
+    "the value is a date and not a number, as others in its column are. A spreadsheet may have "
+    "turned 1.5 into the first of May, or a date into its serial number. Correct them."
 )
+_LOST_DIGITS = "the value is a long number that has lost digits. Store it as text."
 TRUE = ("true", "yes", "t", "y")
 FALSE = ("false", "no", "f", "n")
 
-# Above this a float64 no longer tells neighbouring integers apart.
-_EXACT = 2**53
+# A spreadsheet keeps 15 digits of a number, and a float64 hardly more.
+_EXACT = 10**15
+_USUAL_GAPS = pa.array(["", "NA", "NaN", "?", "."])
 
 
-def convert(column: pa.Array, field: Field, decimal_mark: str, alone: bool) -> Cells:
-    """The last two are those of the column's `Batch`."""
+def as_meant(batch: Batch, name: str, field: Field) -> pa.Array:
+    """A column, with its file's labels in the place of its codes if the field is for words."""
+    if field.dtype == "string" or field.classes:
+        return levels.labelled(batch, name, field.classes)
+    return for_booleans(batch, name) if field.dtype == "bool" else batch.column(name)
+
+
+def for_booleans(batch: Batch, name: str) -> pa.Array:
+    """Labels that say yes and no count, whichever codes they have."""
+    said = {label.strip().lower() for label in batch.labels(name).values()} & {*TRUE, *FALSE}
+    return levels.labelled(batch, name) if said else batch.column(name)
+
+
+def convert(column: pa.Array, field: Field, batch: Batch, name: str) -> Cells:
     column = plain(column)
-    if pa.types.is_null(column.type):
-        column = column.cast(pa.string())
+    if column.null_count == len(column):  # An empty column has no type.
+        column = pa.nulls(len(column), pa.string())
     if field.dtype == "string":
         data = (column if is_bytes(column) else to_text(column)).cast(pa.large_binary())
         missing = data.is_null()
         if field.size in (1, len(field.columns)):  # A CSV file cannot tell empty text from none.
             missing = pc.or_kleene(missing, pc.equal(pc.binary_length(data), 0))
-        return Cells(data.fill_null(b"").to_numpy(zero_copy_only=False), to_mask(missing))
+        refused = {} if is_bytes(column) else {_LOST_DIGITS: has_lost_digits(column)}
+        values = data.fill_null(b"").to_numpy(zero_copy_only=False)
+        return Cells(values, to_mask(missing), refused)
+    if field.dtype == "bool":
+        return to_booleans(column, batch, name)
     if field.classes:
         labels = _to_classes(column, field)
+        # One of several fields that may be the label is so if its column holds names.
         if not field.numbers_too or (labels.values >= 0).any():
+            if field.numbers_too and numerals.NUMBER in batch.signs(name):
+                reason = "its column holds both numbers and the names of `classes`. Keep to one."
+                labels.refused[reason] = labels.values >= 0
             return dataclasses.replace(labels, values=labels.values.astype(field.dtype))
-    if field.dtype == "bool":
-        return to_booleans(column, alone)
-    numbers = _to_numbers_or_days(column, decimal_mark, alone)
+    numbers = _to_numbers_or_days(column, batch, name, widen=field.dtype == "float64")
     if field.dtype in FLOATS:
         return _to_floats(numbers, field.dtype)
-    return _to_integers(numbers, column, field.dtype, decimal_mark, alone)
+    return _to_integers(numbers, column, field.dtype, batch, name)
 
 
-def _to_numbers_or_days(column: pa.Array, decimal_mark: str, alone: bool) -> Cells:
+def _to_numbers_or_days(column: pa.Array, batch: Batch, name: str, widen: bool) -> Cells:
     if dates.is_typed(column):
         return dates.to_days(column)
-    numbers = to_numbers(column, decimal_mark, alone)
-    # A date among numbers is a mistake, as when a spreadsheet has taken 1.5 for the first of May.
-    has_no_number = numbers.refused and np.isnan(numbers.values).all()
-    if has_no_number and not alone and dates.spelled_as(column, dates.ANY_ORDER).any():
-        return dates.to_days(column)
-    return numbers
+    numbers = to_numbers(column, batch, name, widen)
+    if not numbers.refused.get(NOT_A_NUMBER, np.False_).any():
+        return numbers
+    is_date = dates.spelled_as(to_text(column), f"{dates.ANY_ORDER}|^NaT$")
+    if not is_date.any():
+        return numbers
+    days = dates.to_days(pc.if_else(is_date, to_text(column), None))
+    refused = {reason: mask & ~is_date for reason, mask in numbers.refused.items()}
+    if numerals.NUMBER in batch.signs(name):
+        refused[_DATE_AMONG_NUMBERS] = ~days.missing
+    missing = numbers.missing | (is_date & days.missing)
+    return Cells(np.where(is_date, days.values, numbers.values), missing, refused | days.refused)
 
 
-def to_numbers(column: pa.Array, decimal_mark: str, alone: bool) -> Cells:
-    """Numbers in the type that they are stored in, or as float64 if they are text."""
-    if is_bytes(column) or pa.types.is_decimal(column.type):
+def to_numbers(column: pa.Array, batch: Batch, name: str, widen: bool = True) -> Cells:
+    """Integers stay so. With `widen` other numbers are float64, and as their owner sees them."""
+    if column.null_count == len(column) or is_bytes(column):
         column = to_text(column)
     if is_text(column):
-        return _parse_numbers(column, decimal_mark, alone)
+        return _parse_numbers(column, batch, name)
+    if pa.types.is_decimal(column.type):
+        column = to_text(column).cast(pa.float64())
     if pa.types.is_floating(column.type):
         values = column.to_numpy(zero_copy_only=False)
+        if widen and values.dtype != np.float64:  # A plain cast makes 5.7 less than 5.7.
+            shown = spell_floats(column).cast(pa.float64()).to_numpy(zero_copy_only=False)
+            values = np.where(values == np.floor(values), values, shown)
         return Cells(values, np.isnan(values))
     if pa.types.is_boolean(column.type):
         column = column.cast(pa.uint8())
     if not pa.types.is_integer(column.type):
         raise wrong_kind(column, "numbers")
-    if not column.null_count:
-        return Cells(column.to_numpy(), np.zeros(len(column), bool))
     return Cells(column.fill_null(0).to_numpy(), to_mask(column.is_null()))
 
 
-def to_booleans(column: pa.Array, alone: bool) -> Cells:
+def to_booleans(column: pa.Array, batch: Batch, name: str) -> Cells:
     if is_text(column) or is_bytes(column):
         column = _with_digits_for(to_text(column), TRUE, FALSE)
-    numbers = to_numbers(column, ".", alone)
+    numbers = to_numbers(column, batch, name, widen=False)
     refused = ~numbers.missing & (numbers.values != 0) & (numbers.values != 1)
     return Cells(numbers.values == 1, numbers.missing, {NOT_A_BOOLEAN: refused})
 
 
-def _parse_numbers(column: pa.Array, decimal_mark: str, alone: bool) -> Cells:
-    if decimal_mark == ".":
+def respell(column: pa.Array, batch: Batch, name: str) -> numerals.Numerals:
+    def shown() -> str:
+        if not batch.style.points_are_decimal:
+            return batch.decimal_mark(name)
+        commas = to_mask(pc.match_substring(column, ",")).any()
+        return "." + (batch.decimal_mark(name) if commas else "")
+
+    return numerals.respell(column, batch.style.stated_mark, shown)
+
+
+def mark_complaint(batch: Batch) -> str:
+    return _OTHER_MARK if batch.style.stated_mark else _AMBIGUOUS
+
+
+def _parse_numbers(column: pa.Array, batch: Batch, name: str) -> Cells:
+    if batch.style.points_are_decimal:
         with contextlib.suppress(pa.ArrowInvalid):  # Most columns are clean, and need one cast.
-            values = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
-            # Arrow knows more spellings of NaN than the code below, to which one cell can lead.
-            spells_nan = alone and np.isnan(values).sum() > column.null_count
-            if not (spells_nan or np.isinf(values).any()):
+            filled = pc.if_else(pc.is_in(column, _USUAL_GAPS), None, column)
+            values = filled.cast(pa.float64()).to_numpy(zero_copy_only=False)
+            if np.isfinite(values).sum() + filled.null_count == len(values):
                 return Cells(values, np.isnan(values))
-    parsed = numerals.respell(_with_digits_for(column, ("true",), ("false",)), decimal_mark, alone)
+    parsed = respell(_with_digits_for(column, ("true",), ("false",)), batch, name)
     values = parsed.floats
     refused = {
-        AMBIGUOUS: parsed.ambiguous,
+        mark_complaint(batch): parsed.ambiguous,
         NOT_A_NUMBER: parsed.unreadable,
         _too_large("float64"): np.isinf(values) & ~to_mask(pc.match_substring(parsed.text, "inf")),
     }
@@ -124,52 +171,36 @@ def _to_floats(numbers: Cells, dtype: str) -> Cells:
     with np.errstate(over="ignore"):
         values = numbers.values.astype(dtype)
     values[numbers.missing] = np.nan
-    overflowed = np.isinf(values) & ~np.isinf(numbers.values)
-    return Cells(values, numbers.missing, {_too_large(dtype): overflowed, **numbers.refused})
+    infinite = np.isinf(numbers.values)
+    refused = {_too_large(dtype): np.isinf(values) & ~infinite, **numbers.refused}
+    return dataclasses.replace(numbers, values=values, refused=refused | {INFINITE: infinite})
 
 
-def _to_integers(
-    numbers: Cells, column: pa.Array, dtype: str, decimal_mark: str, alone: bool
-) -> Cells:
+def _to_integers(numbers: Cells, column: pa.Array, dtype: str, batch: Batch, name: str) -> Cells:
     limits = np.iinfo(dtype)
     values, refused = numbers.values, dict(numbers.refused)
     if values.dtype.kind == "f":
         values = np.where(np.isnan(values), 0, values).astype(np.float64)
         reason = f"the value is not a whole number, as {dtype} needs. Correct it or ask for floats."
         refused[reason] = values != np.floor(values)
-        rounded = np.flatnonzero(np.isfinite(values) & (np.abs(values) >= _EXACT))
-        if len(rounded) and limits.bits == 64:
-            if pa.types.is_floating(column.type):
-                reason = "the value is stored as a float that has lost digits. Store integers."
-                refused[reason] = np.abs(values) >= _EXACT
-            else:
-                digits = numerals.respell(to_text(column).take(rounded), decimal_mark, alone).text
-                values = values.astype(object)
-                values[rounded] = list(map(decimal.Decimal, digits.to_pylist()))
-                refused[reason][rounded] = [v != v.to_integral_value() for v in values[rounded]]
+        long = np.isfinite(values) & (np.abs(values) >= _EXACT)
+        if long.any() and limits.bits == 64:
+            digits = respell(to_text(column).filter(long), batch, name).text.to_pylist()
+            refused[_LOST_DIGITS], values = long.copy(), values.astype(object)
+            refused[_LOST_DIGITS][long] = ["e" in number for number in digits]
+            values[long] = list(map(decimal.Decimal, digits))
+            refused[reason][long] = [v != v.to_integral_value() for v in values[long]]
     outside = (values < limits.min) | (values > limits.max)
     if outside.any():
-        refused[_too_large(dtype)] = outside
+        refused = {_too_large(dtype): outside, **refused}
         values = np.where(outside, 0, values)
-    return Cells(values.astype(dtype, copy=False), numbers.missing, refused)
+    return dataclasses.replace(numbers, values=values.astype(dtype, copy=False), refused=refused)
 
 
 def _to_classes(column: pa.Array, field: Field) -> Cells:
-    """Numbers the labels, with -1 for a missing one and -2 for an unknown one."""
-    numbers = {label_key(name): number for number, name in enumerate(field.classes)}
-
-    def number(label: str) -> int:
-        label = label_key(label)
-        for spelling in (label, label.removesuffix(".0")):
-            if spelling in numbers:
-                return numbers[spelling]
-        return -1 if label.lower() in numerals.MISSING else -2
-
-    encoded = to_text(column).fill_null("").dictionary_encode()
-    distinct = np.array([number(label) for label in encoded.dictionary.to_pylist()], np.int64)
-    values = distinct[encoded.indices.to_numpy()]
+    found = levels.positions(column, field.classes)
     reason = "the label is not one of `classes`. Add it there, or correct it."
-    return Cells(values, values == -1, {reason: values == -2})
+    return Cells(found, found == levels.MISSING, {reason: found == levels.UNKNOWN})
 
 
 def _too_large(dtype: str) -> str:

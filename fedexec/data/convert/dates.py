@@ -6,14 +6,16 @@ import contextlib
 import datetime
 import math
 import re
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedexec.data.batches import Cells, is_text, to_mask
+from fedexec.data.batches import Cells, is_bytes, is_text, to_mask
 from fedexec.data.convert.numerals import MISSING
-from fedexec.data.convert.spelling import to_text
+from fedexec.data.convert.spelling import local_clock, to_text
+from fedexec.errors import DataError
 
 AMBIGUOUS = (
     "the date does not start with its year, so its day and month are ambiguous. Write it as "
@@ -91,10 +93,8 @@ def is_whole_date(format_: str) -> bool:
 def to_days(column: pa.Array, format_: str | None = None) -> Cells:
     """Floats, in which a time of day is a fraction."""
     if is_typed(column):
-        if getattr(column.type, "tz", None):
-            # Arrow's own local_timestamp forgets summer time after 2037.
-            column = pa.array(column.to_pandas().dt.tz_localize(None))
-        stamps = column.to_numpy(zero_copy_only=False)
+        column = local_clock(column) if pa.types.is_timestamp(column.type) else column
+        stamps = column.to_numpy(zero_copy_only=False).astype("datetime64[us]")
         days = (stamps - np.datetime64(0, "D")) / np.timedelta64(1, "D")
         return Cells(days, np.isnan(days))
     encoded = pc.utf8_trim_whitespace(to_text(column)).fill_null("").dictionary_encode()
@@ -112,6 +112,33 @@ def to_days(column: pa.Array, format_: str | None = None) -> Cells:
     return Cells(days[rows], missing[rows], {why: mask[rows] for why, mask in refused.items()})
 
 
+def to_moments(days: Cells) -> pa.Array:
+    micros = np.rint(np.nan_to_num(days.values) * (_DAY / _DAY.resolution)).astype(np.int64)
+    return pa.array(micros, pa.timestamp("us"), mask=days.missing)
+
+
+def holds_dates(column: pa.Array) -> bool | None:
+    """Of a column that is read as numbers, so that any value tells. None if it has no value."""
+    if not (is_text(column) or is_bytes(column)):
+        return None if to_mask(column.is_null(nan_is_null=True)).all() else is_typed(column)
+    cells = ((cell.as_py() or "").strip() for cell in to_text(column).unique())
+    first = next((cell for cell in cells if cell.lower() not in (*MISSING, "nat")), None)
+    return None if first is None else _YEAR_FIRST.match(first) is not None
+
+
+def require_alike(known: dict[str, bool], found: Mapping[str, bool]) -> None:
+    """Adds to what a call knows of which columns hold dates, and which other numbers.
+
+    Nothing marks 45322 as a day of Excel's, except that another client has dates in its place.
+    """
+    for name, is_date in found.items():
+        if known.setdefault(name, is_date) != is_date:
+            raise DataError(
+                f"The column {name!r} holds dates at some clients and plain numbers at others, "
+                "which may count from another day. Have every site save its dates as 2024-01-31."
+            )
+
+
 def _parse(cell: str, format_: str | None) -> float:
     if format_ is not None:
         with contextlib.suppress(ValueError):
@@ -123,5 +150,5 @@ def _parse(cell: str, format_: str | None) -> float:
         year, month, day, hour, minute, second = (int(part or 0) for part in match.groups()[:6])
         with contextlib.suppress(ValueError):
             moment = datetime.datetime(year, month, day, hour, minute, second)
-            return (moment - _EPOCH) / _DAY + float(match[7] or 0) / _DAY.total_seconds()
+            return (moment - _EPOCH + datetime.timedelta(seconds=float(match[7] or 0))) / _DAY
     return math.nan

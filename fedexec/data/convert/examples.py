@@ -11,20 +11,18 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from absl import logging
 
 from fedexec._tff import tf
 from fedexec.concurrency import cancellation
 from fedexec.data import holdout
-from fedexec.data.batches import Batch, is_text, to_mask
-from fedexec.data.convert import cells, levels, shapes
-from fedexec.data.convert.spelling import GARBLED, garbled
+from fedexec.data.batches import Batch, is_list, is_text, to_mask
+from fedexec.data.convert import cells, dates, shapes
 from fedexec.data.faults import Fault
 from fedexec.data.request import FLOATS, Field, Request
 from fedexec.graphs.speed.columns import dataset_of_rows
 
-_EMPTY_TEXT = 'the text is missing, and is read as empty. missing="drop" leaves out such rows.'
+# Every reply names the columns that may hold dates, so a wider vector is taken to hold none.
+_MOST_DATES = 200
 
 
 @dataclass(frozen=True)
@@ -77,51 +75,35 @@ def with_people(
 ) -> Iterator[tuple[list[Values], np.ndarray]]:
     """The same, each beside the person of every example."""
     rows_before, sides = 0, holdout.Holdout(request, client_id)
-    warned: set[str] = set()
-
-    def warn(fault: Fault) -> None:
-        if fault.reason not in warned:
-            warned.add(fault.reason)
-            logging.warning("%s", fault.to_note(client_id, None))
-
     for batch in batches:
         count = len(batch.rows)
         keep = np.ones(count, bool)
         fields = []
         for field in request.fields:
-            values, missing = _read_field(batch, field, request.missing)
+            values, missing = read_field(batch, field, request.missing)
             fields.append(values)
             keep &= ~missing
         keep &= sides.keeps(batch, rows_before)
         people = holdout.people_of(batch, client_id, rows_before)[keep]
         rows_before += count
-        for note in (*batch.notes, *_doubtful_cells(batch, request, fields, keep)):
-            warn(note)
         yield fields if keep.all() else [values.keep(keep) for values in fields], people
     sides.finish()
 
 
-def _doubtful_cells(
-    batch: Batch, request: Request, fields: Sequence[Values], keep: np.ndarray
-) -> Iterator[Fault]:
-    """The first cell of each field that is passed on, though it is unlikely to be meant."""
-    for field, values in zip(request.fields, fields):
-        if field.dtype in FLOATS:
-            reason, marked = cells.INFINITE, np.isinf(values.data).reshape(-1)
-        elif field.dtype == "string" and request.missing == "error":
-            reason, marked = _EMPTY_TEXT, (values.data == b"").reshape(-1)
-        else:
-            continue
-        if not marked.any():
-            continue
-        sizes = values.shapes.prod(axis=1) if values.shapes is not None else field.size or 1
-        owners = np.repeat(np.arange(len(keep)), sizes)
-        if len(places := np.flatnonzero(marked & keep[owners])):
-            name = field.columns[places[0] % len(field.columns)]
-            yield batch.fault_at(owners[places[0]], reason, name)
+def noting_dates(
+    batches: Iterable[Batch], request: Request, dated: dict[str, bool]
+) -> Iterator[Batch]:
+    """Passes batches on, and fills `dated` for `dates.require_alike`."""
+    numeric = (f for f in request.fields if f.dtype not in ("string", "bool") and not f.classes)
+    names = [name for f in numeric if f.size == len(f.columns) <= _MOST_DATES for name in f.columns]
+    for batch in batches:
+        for name in set(names) - dated.keys():
+            if (is_date := dates.holds_dates(batch.column(name))) is not None:
+                dated[name] = is_date
+        yield batch
 
 
-def _read_field(batch: Batch, field: Field, missing: str) -> tuple[Values, np.ndarray]:
+def read_field(batch: Batch, field: Field, missing: str) -> tuple[Values, np.ndarray]:
     """Returns a field's values, and a mask of the rows to drop."""
     if len(field.columns) == 1:
         return _Column(batch, field.columns[0]).read(field, field.shape, missing)
@@ -135,19 +117,17 @@ def _read_together(
     batch: Batch, field: Field, missing: str
 ) -> tuple[np.ndarray, np.ndarray] | None:
     """Converts many columns as one. It gives `None` where one of them needs its own reading."""
-    if field.classes or batch.files or batch.decimal_mark != ".":
-        return None
-    if field.dtype in ("string", "bool") and any(map(batch.labels, field.columns)):
+    if field.classes or batch.files or any(map(batch.labels, field.columns)):
         return None
     columns = [batch.column(name) for name in field.columns]
     if any(column.type != columns[0].type or pa.types.is_nested(column.type) for column in columns):
         return None
-    joined = pa.concat_arrays(columns)
-    # What a comma means is settled for each column by itself.
-    if is_text(joined) and to_mask(pc.match_substring(joined, ",")).any():
-        return None
-    rows = np.tile(batch.rows, len(columns))
-    one = dataclasses.replace(batch, table=pa.table({"": joined}), rows=rows)
+
+    def signs(name: str | None) -> frozenset[str]:
+        raise Fault("Each column shows its own.")
+
+    joined, rows = pa.table({"": pa.concat_arrays(columns)}), np.tile(batch.rows, len(columns))
+    one = dataclasses.replace(batch, table=joined, rows=rows, signs=signs)
     with contextlib.suppress(Fault):
         values, gaps = _Column(one, "").read(field, (), missing)
         shape = (len(columns), len(batch.rows))
@@ -173,14 +153,9 @@ class _Column:
         self, field: Field, shape: tuple[int | None, ...], missing: str
     ) -> tuple[Values, np.ndarray]:
         cancellation.current().check()
-        if words := field.dtype == "string" or field.classes:
-            self._cells = levels.labelled(self._batch, self._name, field.classes)
-        elif field.dtype == "bool":
-            self._cells = levels.for_booleans(self._batch, self._name)
+        self._cells = cells.as_meant(self._batch, self._name, field)
         nested = shapes.unnest(self._as_lists(field, shape))
         self._refuse(nested.uneven, shapes.UNEVEN)
-        if words and self._batch.garbled and is_text(nested.values):
-            self._refuse(nested.rows_with(garbled(self._batch, nested.values)), GARBLED)
         fitted, misfit = shapes.fit(nested.shapes, shape)
         # A tf.train.Example has no null, only an empty list.
         absent = nested.absent | (misfit & (nested.sizes == 0))
@@ -192,13 +167,13 @@ class _Column:
                 "Change the spec, with None for a size that varies.",
             )
         with self._batch.about(self._name):
-            converted = cells.convert(
-                nested.values, field, self._batch.decimal_mark, self._batch.alone
-            )
-        for reason, refused in converted.refused.items():
-            self._refuse(nested.rows_with(refused), reason)
-
+            converted = cells.convert(nested.values, field, self._batch, self._name)
         gaps = absent | nested.rows_with(converted.missing)
+        for reason, refused in converted.refused.items():
+            if reason == cells.INFINITE and missing == "drop":
+                gaps |= nested.rows_with(refused)
+            else:
+                self._refuse(nested.rows_with(refused), reason)
         if missing != "drop":
             self._refuse_gaps(gaps, absent, field, shape, missing)
             gaps = np.zeros_like(gaps)
@@ -215,26 +190,30 @@ class _Column:
         shape: tuple[int | None, ...],
         missing: str,
     ) -> None:
-        """Missing text stays, as empty text, and so does a missing float under `"nan"`."""
+        """Under `"nan"` a missing float is NaN, and missing text is empty."""
         reason = 'the value is missing. Fill it in, or pass missing="drop"'
-        if missing == "nan":
-            reason = f'the value is missing, and {field.name!r} holds no NaN. Pass missing="drop"'
         # An image without a label is no empty cell.
-        is_text_cell = field.dtype == "string" and not self._batch.files
-        if not is_text_cell and field.dtype not in FLOATS:
-            self._refuse(gaps, f"{reason}.")
-        if None in shape or is_text_cell:
+        has_gaps = field.dtype in FLOATS or (field.dtype == "string" and not self._batch.files)
+        if missing == "nan" and not has_gaps:
+            reason = f'the value is missing, and {field.name!r} holds no NaN. Pass missing="drop"'
+        if None in shape:
             self._refuse(absent, f"{reason}.")
-        if missing == "error" and not is_text_cell:
-            self._refuse(gaps, f'{reason} or "nan".')
+        if not has_gaps:
+            self._refuse(gaps, f"{reason}.")
+        if missing == "error":
+            empty = ", which makes it empty text" * (field.dtype == "string")
+            self._refuse(gaps, f'{reason} or "nan"{empty}.')
 
     def _as_lists(self, field: Field, shape: tuple[int | None, ...]) -> pa.Array:
         if all(size == 1 for size in shape):
             return self._cells
-        if pa.types.is_null(self._cells.type):
-            return pa.nulls(len(self._cells), pa.list_(pa.null()))
-        if not is_text(self._cells) or field.dtype == "string":
+        if is_list(self._cells):
             return self._cells
+        if not is_text(self._cells) or field.dtype == "string":
+            # Each value is a list of one, so that a gap is the same whatever its column holds.
+            present = np.append(0, np.cumsum(to_mask(self._cells.is_valid())))
+            values, absent = self._cells.drop_null(), self._cells.is_null()
+            return pa.LargeListArray.from_arrays(present, values, mask=absent)
         lists, unclear = shapes.split_lists(self._cells)
         self._refuse(unclear, "its commas may be decimal. Write a list as [1, 2.5] or as 1 2.5.")
         return lists

@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
 from fedexec.concurrency import cancellation
 from fedexec.data import holdout
-from fedexec.data.batches import Batch, is_text, name_key
+from fedexec.data.batches import Batch, to_mask
 from fedexec.data.convert import cells, dates, levels
-from fedexec.data.convert.spelling import GARBLED, garbled
 from fedexec.data.request import Field
-from fedexec.data.sources.source import Table
 
-KINDS = ("number", "date", "boolean", "category")
-_INFINITE = "the value is infinite. Correct it, or mark it as missing."
+KINDS = ("number", "date", "boolean")
+_A_DATE = (
+    "the value is a date and not a number, and another site may count its days otherwise. Declare "
+    "the column as datetime.date."
+)
+_NOT_A_LEVEL = (
+    "it holds a value that is not among the cohort's levels for it. Add it to them in Cohort's "
+    "columns."
+)
 
-# A column's name, and the kind that it is read as.
-Wanted = tuple[str, str]
+# A column's name, and the kind that it is read as: one of `KINDS`, or a category's levels.
+Wanted = tuple[str, str | tuple[str, ...]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,61 +49,49 @@ class Columns:
         return pd.DataFrame(arrays, pd.Index(self.people, copy=False), copy=False)
 
 
-def read_columns(table: Table, wanted: Sequence[Wanted], client_id: str) -> Columns:
+def read_columns(batches: Iterable[Batch], wanted: Sequence[Wanted], client_id: str) -> Columns:
     """Raises a `Fault` at a bad cell."""
     people, rows_before = [np.empty(0, np.uint64)], 0
-    parts: dict[Wanted, list] = {column: [] for column in wanted}
-    for batch in table.read([Field.any(name) for name, _ in wanted] or None):
+    parts: dict[Wanted, list[np.ndarray]] = {column: [np.empty(0, np.int8)] for column in wanted}
+    for batch in batches:
         for name, kind in wanted:
             cancellation.current().check()
-            alone = batch.single_values(name)
             with batch.about(name):
-                if kind != "category":
-                    parts[name, kind].append(_floats(alone, name, kind))
-                else:
-                    parts[name, kind].append(_words(alone, name, name_key(name) in table.levels))
+                parts[name, kind].append(_values(batch.single_values(name), name, kind))
         people.append(holdout.people_of(batch, client_id, rows_before))
         rows_before += len(batch.rows)
     arrays = {
-        (name, kind): _categorical(found, table.levels.get(name_key(name)))
-        if kind == "category"
-        else _joined([np.empty(0), *found])
+        (name, kind): _joined([np.empty(0), *found])
+        if isinstance(kind, str)
+        else pd.Categorical.from_codes(_joined(found), list(kind))
         for (name, kind), found in parts.items()
     }
     return Columns(_joined(people), arrays)
 
 
-def _floats(batch: Batch, name: str, kind: str) -> np.ndarray:
-    column = levels.for_booleans(batch, name) if kind == "boolean" else batch.column(name)
-    if kind == "date":
-        return np.floor(batch.accepted(dates.to_days(column), name).values)
-    dtype = "bool" if kind == "boolean" else "float64"
-    field = Field(name=name, dtype=dtype, shape=(), columns=(name,))
-    found = batch.accepted(cells.convert(column, field, batch.decimal_mark, batch.alone), name)
-    values = np.where(found.missing, np.nan, found.values)
-    batch.refuse(np.isinf(values), _INFINITE, name)
-    return values
+def stored_fields(wanted: Sequence[Wanted]) -> list[Field] | None:
+    """What to ask of a reader. Where only the rows are to be counted, any columns will do."""
+    return [Field.any(name) for name, _ in wanted] or None
 
 
-def _words(batch: Batch, name: str, declared: bool) -> tuple[list[str | None], np.ndarray]:
-    """A batch's distinct levels, with `None` for a gap, and each row's position among those."""
+def _values(batch: Batch, name: str, kind: str | tuple[str, ...]) -> np.ndarray:
     column = batch.column(name)
-    if declared:
-        encoded = column.dictionary_encode(null_encoding="encode")
-        return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
-    if batch.garbled and is_text(column):
-        batch.refuse(garbled(batch, column), GARBLED, name)
-    keys, rows = levels.distinct(levels.labelled(batch, name))
-    return [None if levels.is_marker(key) else key for key in keys], rows
-
-
-def _categorical(
-    parts: Sequence[tuple[list[str | None], np.ndarray]], declared: Sequence[str] | None
-) -> pd.Categorical:
-    names = declared or sorted({word for words, _ in parts for word in words if word is not None})
-    numbers = {name: number for number, name in enumerate([None, *names], -1)}
-    codes = [np.array([numbers[word] for word in words], np.int32)[rows] for words, rows in parts]
-    return pd.Categorical.from_codes(np.concatenate([np.empty(0, np.int32), *codes]), names)
+    if not isinstance(kind, str):
+        positions = levels.positions(levels.labelled(batch, name, kind), kind)
+        batch.refuse(positions == levels.UNKNOWN, _NOT_A_LEVEL, name)
+        return positions
+    if kind == "date":
+        found = dates.to_days(column)
+    elif kind == "boolean":
+        found = cells.to_booleans(cells.for_booleans(batch, name), batch, name)
+    else:
+        batch.refuse(to_mask(column.is_valid()) & dates.is_typed(column), _A_DATE, name)
+        found = cells.to_numbers(column, batch, name)
+        if found.refused:
+            batch.refuse(dates.spelled_as(column, dates.ANY_ORDER), _A_DATE, name)
+    values = np.where(batch.accepted(found, name).missing, np.nan, found.values)
+    batch.refuse(np.isinf(values), cells.INFINITE, name)
+    return values
 
 
 def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from fedexec.data.batches import Batch
-from fedexec.data.convert import cells, numerals
+from fedexec.data.convert import numerals
 from fedexec.data.convert.spelling import label_key, to_text
 
 MISSING, UNKNOWN = -1, -2
@@ -37,9 +37,12 @@ def distinct(column: pa.Array) -> tuple[list[str], np.ndarray]:
     return list(map(level_key, encoded.dictionary.to_pylist())), encoded.indices.to_numpy()
 
 
-def positions(column: pa.Array, keys: Sequence[str]) -> np.ndarray:
-    """Each cell's position among some keys, or else `MISSING` or `UNKNOWN`."""
-    known = {key: position for position, key in enumerate(keys)}
+def positions(column: pa.Array, levels: Sequence[str]) -> np.ndarray:
+    """Each cell's position among some levels, or else `MISSING` or `UNKNOWN`.
+
+    A level outranks a spelling of a gap, such as NA.
+    """
+    known = {level_key(level): position for position, level in enumerate(levels)}
     found, rows = distinct(column)
     numbers = [known.get(key, MISSING if is_marker(key) else UNKNOWN) for key in found]
     return np.array(numbers, np.int32)[rows]
@@ -61,8 +64,10 @@ def labelled(batch: Batch, name: str, expected: Collection[str] = ()) -> pa.Arra
     return pa.array([labels.get(key, key) or None for key in found], pa.string()).take(rows)
 
 
-def for_booleans(batch: Batch, name: str) -> pa.Array:
-    """Labels that say yes and no count, whichever codes they have."""
-    words = {label.strip().lower() for label in batch.labels(name).values()}
-    says_yes_or_no = words & {*cells.TRUE, *cells.FALSE}
-    return labelled(batch, name) if says_yes_or_no else batch.column(name)
+def first_twins(levels: Iterable[str]) -> str | None:
+    """Names two levels that no cell could tell apart, if there are any."""
+    seen: dict[str, str] = {}
+    for level in levels:
+        if (other := seen.setdefault(level_key(level), level)) != level:
+            return f"{other!r} and {level!r}"
+    return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import string
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,8 @@ MISSING = (
     # The errors that Excel writes to a CSV file. In a workbook they are missing too.
     *("#div/0!", "#value!", "#num!", "#ref!", "#name?", "#null!"),
 )
+
+NUMBER = "number"
 
 _PLAIN = r"^[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf|infinity)$"
 _SPACES = r"[ '\x{a0}\x{202f}\x{2019}]"
@@ -47,42 +50,47 @@ class Numerals:
         return self.text.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
 
-def respell(cells: pa.Array, decimal_mark: str, alone: bool) -> Numerals:
+def respell(cells: pa.Array, stated: str, shown: Callable[[], str]) -> Numerals:
     """Rewrites each number with a decimal point and no grouping.
 
-    A lone mark before three digits is never taken to group thousands. It is a decimal mark where
-    the column or the file shows that it is one, and otherwise ambiguous. If each cell is read
-    `alone`, the column shows nothing.
+    Args:
+        stated: The decimal mark, if a flag names it. Only then may a lone mark group thousands.
+        shown: Gives the marks that may be taken as decimal in `1.234` and `1,234`.
     """
-    text = pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(cells)), "\u2212", "-")
+    text = _tidied(cells)
     missing = to_mask(pc.or_kleene(text.is_null(), pc.is_in(text, pa.array(MISSING))))
-    readable = _matches(text, _PLAIN)
-    ambiguous = np.zeros(len(text), bool)
-    if decimal_mark != "." or not (readable | missing).all():
-        either, point_style, comma_style = _styles(text)
-        point, comma = _has(text, "."), _has(text, ",")
-        marks = {decimal_mark} if alone else _marks(text) or {decimal_mark}
-        ambiguous = either & ((point & (marks != {"."})) | (comma & (marks != {","})))
-        comma_style &= ~(either & point)
-        point_style &= ~(either & comma)
+    either, point_style, comma_style = _styles(text)
+    point, comma = _has(text, "."), _has(text, ",")
+    if stated:
+        ambiguous = point & ~comma_style if stated == "," else comma & ~point_style
+        ambiguous &= point_style | comma_style | _matches(text, _PLAIN)
+        as_commas = comma_style & (stated == ",")
+    else:
+        marks = shown() if either.any() else ""
+        ambiguous = either & ~(point & ("." in marks)) & ~(comma & ("," in marks))
+        as_commas = comma_style & ~(either & point)
+    if not (_matches(text, _PLAIN) & ~(as_commas & point) | missing).all():
         digits = pc.replace_substring_regex(text, _SPACES, "")
-        as_comma = pc.replace_substring(pc.replace_substring(digits, ".", ""), ",", ".")
         text = pc.if_else(point_style, pc.replace_substring(digits, ",", ""), text)
-        text = pc.if_else(comma_style, as_comma, text)
-        readable = _matches(text, _PLAIN) & ~ambiguous
+        with_point = pc.replace_substring(pc.replace_substring(digits, ".", ""), ",", ".")
+        text = pc.if_else(as_commas, with_point, text)
+    readable = _matches(text, _PLAIN) & ~ambiguous
     text = pc.if_else(readable, pc.utf8_ltrim(text, "+"), None)
     return Numerals(text, ~(readable | missing | ambiguous), ambiguous)
 
 
-def decimal_marks(cells: pa.Array) -> set[str]:
-    """The marks that some cell uses in a way that can only be decimal."""
-    return _marks(pc.utf8_lower(pc.utf8_trim_whitespace(cells)))
-
-
-def _marks(text: pa.Array) -> set[str]:
+def signs(cells: pa.Array) -> set[str]:
+    """`NUMBER` if there is one, and each mark that can only be decimal in some cell."""
+    text = _tidied(cells)
     either, point_style, comma_style = _styles(text)
     styles = {".": point_style, ",": comma_style}
-    return {mark for mark, style in styles.items() if (style & ~either & _has(text, mark)).any()}
+    marks = {mark for mark, style in styles.items() if (style & ~either & _has(text, mark)).any()}
+    numbers = (point_style | comma_style | _matches(text, _PLAIN)) & _matches(text, r"\d")
+    return marks | ({NUMBER} if numbers.any() else set())
+
+
+def _tidied(cells: pa.Array) -> pa.Array:
+    return pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(cells)), "\u2212", "-")
 
 
 def _styles(text: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -8,41 +8,31 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedexec.data.batches import Batch, is_list, is_text, to_mask
+from fedexec.data.batches import Batch, is_list, is_text, spell_floats, to_mask
 from fedexec.data.faults import Fault
 
-GARBLED = (
-    "the file is not UTF-8, and its words do not show what it is. Name its encoding with "
-    "--encoding, such as cp1250 or cp1252, or save it as UTF-8."
-)
 # As Excel saves a long number.
-_ROUNDED = r"^-?\d[.,]\d+[eE]\+\d+$"
-
-
-def garbled(batch: Batch, text: pa.Array) -> np.ndarray:
-    """The cells of a garbled batch that cannot be relied on."""
-    if batch.alone:
-        return to_mask(pc.match_substring(text, "\ufffd"))
-    return to_mask(pc.invert(pc.string_is_ascii(text)))
+_ROUNDED = r"^\s*-?\d([.,]\d+)?[eE]\+(1[1-9]|[2-9]\d|\d{3})\s*$"
 
 
 def to_text(column: pa.Array) -> pa.Array:
     if pa.types.is_floating(column.type):
-        return _spell_floats(column)
+        return spell_floats(column)
+    if pa.types.is_timestamp(column.type):
+        moments = local_clock(column).cast(pa.large_string())
+        return pc.replace_substring_regex(moments, r"( 00:00:00)?(\.0+)?$", "")
     try:
-        return column if is_text(column) else column.cast(pa.large_string())
+        text = column if is_text(column) else column.cast(pa.large_string())
     except pa.ArrowException as error:
         raise wrong_kind(column, "text") from error
+    if pa.types.is_decimal(column.type):  # Its zeros are those of the type, and not of the value.
+        return pc.replace_substring_regex(text, r"^(0)E.*|(\.\d*[1-9])0+$|\.0+$", r"\1\2")
+    return text
 
 
-def _spell_floats(column: pa.Array) -> pa.Array:
-    """Writes whole numbers out while they are exact, as labels and IDs need. NaN is missing."""
-    values = column.to_numpy(zero_copy_only=False)
-    exact = np.abs(values) < 2.0 ** (np.finfo(values.dtype).nmant + 1)
-    whole = exact & (values == np.floor(values))
-    text = pa.array(values, mask=np.isnan(values)).cast(pa.large_string())
-    digits = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.large_string())
-    return pc.if_else(whole, digits, text)
+def local_clock(column: pa.Array) -> pa.Array:
+    """Timestamps without their time zone. Arrow's own way forgets summer time after 2037."""
+    return pa.array(column.to_pandas().dt.tz_localize(None)) if column.type.tz else column
 
 
 def label_key(label: str) -> str:
@@ -64,13 +54,11 @@ def read_ids(batch: Batch, column: str, owner: str) -> pa.Array:
     with batch.about(column):
         ids = pc.utf8_trim_whitespace(to_text(cells)).fill_null("")
     batch.refuse(
-        _is_rounded(cells, ids),
+        has_lost_digits(cells),
         f"the {owner}'s ID is a long number that has lost digits, so that two may be the same. "
         "Store IDs as text.",
         column,
     )
-    if batch.garbled:
-        batch.refuse(garbled(batch, ids), GARBLED, column)
     return ids
 
 
@@ -81,8 +69,9 @@ def client_ids(batch: Batch, column: str) -> pa.Array:
     return ids
 
 
-def _is_rounded(cells: pa.Array, ids: pa.Array) -> np.ndarray:
+def has_lost_digits(cells: pa.Array) -> np.ndarray:
+    """Marks the numbers that are too long for the way in which they are stored."""
     if not pa.types.is_floating(cells.type):
-        return to_mask(pc.match_substring_regex(ids, _ROUNDED))
+        return to_mask(pc.match_substring_regex(to_text(cells), _ROUNDED))
     values = cells.to_numpy(zero_copy_only=False)
-    return np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1)
+    return np.isfinite(values) & (np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1))

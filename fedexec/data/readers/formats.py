@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import functools
 import importlib
 import os
@@ -151,7 +150,7 @@ def read_stored(
         raise Fault("it is not a regular file. Put the data itself there.")
     for batch in importlib.import_module(f"{__package__}.{reader}").read(path, options, fields):
         cancellation.current().check()
-        yield dataclasses.replace(batch, alone=options.alone)
+        yield batch
 
 
 def is_stray(name: str) -> bool:

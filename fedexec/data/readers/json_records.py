@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import functools
-import io
 import itertools
 import json
 import re
@@ -16,39 +13,38 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.json
 
 from fedexec.concurrency import cancellation
-from fedexec.data.batches import Batch, from_objects, name_key, rows_per_batch, spelled, wanted_keys
+from fedexec.data.batches import Batch, Style, from_objects, name_key, rows_per_batch, wanted_keys
 from fedexec.data.data_options import DataOptions
-from fedexec.data.faults import Fault, Unread, check_limit, describe, reading
-from fedexec.data.readers.text import TextFile
+from fedexec.data.faults import Fault, check_limit, describe, quote, reading
+from fedexec.data.readers import text
 from fedexec.data.request import Field
 from fedexec.limits import Limits
 
-# How many lines of a block show Arrow the keys and their types.
-_SAMPLE_LINES = 64
 # Where records have keys of their own, a batch ends before it has this many cells for each value.
 _CELLS_PER_VALUE = 16
 # The column that gets the names of LEAF's users.
 _USER = "user"
+_ROW_OR_TABLE = (
+    "it may be one row or a whole table. Save a table as an array of objects, as pandas does with "
+    'orient="records", and a single row as .jsonl.'
+)
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
 def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> Iterator[Batch]:
-    text, wanted = TextFile(path, options), wanted_keys(fields)
+    wanted, parser, before = wanted_keys(fields), _Parser(options.limits()), 0
     with reading("JSON"):
-        batches: Iterable[Batch]
-        if _is_document(text, may_be_object=bool(re.search(r"(?i)\.json(\.gz)?$", path.name))):
-            document = _document(text, options)
-            notes = _table_doubts(document)
-            records = enumerate(_table_records(document, options), 1)
-            batches = _to_batches(records, wanted, options.alone)
-            batches = (dataclasses.replace(batch, notes=notes) for batch in batches)
-        else:
-            batches = _read_lines(text, _Parser(options.limits()), wanted, options.alone)
-        yield from map(text.with_doubts, batches)
+        if _is_document(path, options):
+            records = _table_records(_document(path, options), options)
+            yield from _to_batches(enumerate(records, 1), wanted)
+            return
+        for lines in text.blocks(path, options):
+            filled = (pair for pair in enumerate(lines, before + 1) if not pair[1].isspace())
+            yield from _to_batches(((n, parser.parse(line, n)) for n, line in filled), wanted)
+            before += len(lines)
 
 
 def read_metadata(
@@ -57,107 +53,63 @@ def read_metadata(
     """The object as a table of one row."""
     if not path.is_file():
         raise Fault("it is not a regular file. Put the metadata itself there.")
-    text = TextFile(path, options)
     with reading("JSON"):
-        yield from map(text.with_doubts, _to_batches([(1, _document(text, options))], None))
+        yield from _to_batches([(1, _document(path, options))], None)
 
 
-def _is_document(text: TextFile, may_be_object: bool) -> bool:
+def _is_document(path: Path, options: DataOptions) -> bool:
     """Whether the file is one value, and not an object on each of several lines."""
-    blocks = text.blocks("expanded_bytes" if may_be_object else "line_bytes")
-    lines = (match[0] for block in blocks for match in re.finditer(rb"\S[^\r\n]*", block))
-    first, second = next(lines, b"").rstrip(), next(lines, b"")
-    if first.startswith(b"["):
+    may_be_object = bool(re.search(r"(?i)\.json(\.gz)?$", path.name))
+    blocks = text.blocks(path, options, "expanded_bytes" if may_be_object else "line_bytes")
+    lines = filter(None, map(str.strip, itertools.chain.from_iterable(blocks)))
+    first, second = next(lines, ""), next(lines, "")
+    if first.startswith("["):
         return True
-    return may_be_object and bool(first) and not (first.endswith(b"}") and second[:1] == b"{")
+    return may_be_object and bool(first) and not (first.endswith("}") and second[:1] == "{")
 
 
-def _document(text: TextFile, options: DataOptions) -> Any:
-    limits, content = options.limits(), bytearray()
-    for piece in text.pieces():
-        content += piece
-        check_limit(limits, "expanded_bytes", len(content), "its size")
-    return _Parser(limits).parse(bytes(content), 1)
+def _document(path: Path, options: DataOptions) -> Any:
+    limits, parts, size = options.limits(), [], 0
+    for lines in text.blocks(path, options, "expanded_bytes"):
+        parts.append("".join(lines))
+        check_limit(limits, "expanded_bytes", size := size + len(parts[-1]), "its size")
+    return _Parser(limits).parse("".join(parts), 1)
 
 
-def _read_lines(
-    text: TextFile, parser: _Parser, wanted: set[str] | None, alone: bool
-) -> Iterator[Batch]:
-    lines_before = 0
-    for block in text.blocks():
-        every = block.splitlines()
-        filled = np.fromiter(map(bool, map(bytes.strip, every)), bool, len(every))
-        rows = lines_before + 1 + np.flatnonzero(filled)
-        lines_before += len(every)
-        lines = list(itertools.compress(every, filled))
-        records = ((row, parser.parse(line, row)) for row, line in zip(map(int, rows), lines))
-        sample = list(itertools.islice(records, _SAMPLE_LINES))
-        table = None
-        if len(lines) > len(sample) and not alone:
-            table = _parse_alike(block, lines, next(_to_batches(sample, None)).table.schema)
-        if table is None:
-            yield from _to_batches(itertools.chain(sample, records), wanted, alone)
-        else:
-            yield Batch(table, rows)
-
-
-def _parse_alike(block: bytes, lines: list[bytes], schema: pa.Schema) -> pa.Table | None:
-    """The quick way, for lines that all have the schema's keys and types. Otherwise `None`.
-
-    Arrow is never left to infer. It would round long integers, respell dates, make a column for
-    every stray key, and return an invalid table for a list that starts with null.
-    """
-    if not 0 < len(schema) * len(lines) <= len(block) or any(line[:1] != b"{" for line in lines):
-        return None
-    with contextlib.suppress(pa.ArrowException):
-        table = pyarrow.json.read_json(
-            io.BytesIO(block),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
-            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
-        )
-        table.validate(full=True)
-        if table.num_rows == len(lines) and all(map(_is_exact, table.columns)):
-            return table
-    return None
-
-
-def _is_exact(column: pa.ChunkedArray) -> bool:
-    while pa.types.is_list(column.type):
-        column = pc.list_flatten(column)
-        if pa.types.is_null(column.type):
-            return False
-    return not pa.types.is_floating(column.type) or (pc.max(pc.abs(column)).as_py() or 0) < 2**53
-
-
-def _to_batches(
-    values: Iterable[tuple[int, Any]], wanted: set[str] | None, alone: bool = False
-) -> Iterator[Batch]:
+def _to_batches(values: Iterable[tuple[int, Any]], wanted: set[str] | None) -> Iterator[Batch]:
     """Takes each row's number and value, and keeps the `wanted` keys, or all for `None`.
 
-    If cells are read `alone`, all values are text, and only rows of one form share a batch.
+    Records share a batch only if they spell each key alike and nest its lists as deep. Otherwise
+    one would change what another's value is.
     """
     rows: list[int] = []
     records: list[dict[str, Any]] = []
     names: dict[str, Any] = {}
-    count, call = 0, cancellation.current()
-    forms, form, last_form = _Forms(wanted), None, None
-    to_column = _to_text_column if alone else from_objects
+    # For each key: how the batch spells it, and the depth of its values unless all are null.
+    forms: dict[str, tuple[str, int | None]] = {}
+    count, call, key_of = 0, cancellation.current(), functools.lru_cache(2**12)(name_key)
 
     def batch() -> Batch:
-        kept = [name for name in names if wanted is None or name_key(name) in wanted]
-        columns = {name: to_column([record.get(name) for record in records]) for name in kept}
-        return Batch(pa.table(columns), np.array(rows))
+        columns = {name: from_objects([record.get(name) for record in records]) for name in names}
+        return Batch(pa.table(columns), np.array(rows), Style())
+
+    def fits(key: str, form: tuple[str, int | None]) -> bool:
+        name, depth = forms.get(key, form)
+        return name == form[0] and (depth == form[1] or None in (depth, form[1]))
 
     for row, value in values:
         call.check()
         record = _to_record(value, row)
-        columns = 0 if wanted else len(names) + sum(name not in names for name in record)
-        sparse = (len(rows) + 1) * columns > _CELLS_PER_VALUE * (count + len(record)) + 4096
-        if alone:
-            form, last_form = forms.of(record), form
-        if rows and (sparse or form != last_form or len(rows) >= rows_per_batch(0)):
+        if wanted is not None:
+            record = {name: cell for name, cell in record.items() if key_of(name) in wanted}
+        own = {key_of(name): (name, _list_depth(cell)) for name, cell in record.items()}
+        new = own.items() - forms.items()
+        sparse = (len(rows) + 1) * (len(names) + len(new)) > _CELLS_PER_VALUE * count + 4096
+        full = len(rows) >= rows_per_batch(0) or (sparse and wanted is None)
+        if rows and (full or not all(itertools.starmap(fits, new))):
             yield batch()
-            rows, records, names, count = [], [], {}, 0
+            rows, records, names, forms, count, new = [], [], {}, {}, 0, set(own.items())
+        forms.update(pair for pair in new if pair[1][1] is not None or pair[0] not in forms)
         rows.append(row)
         records.append(record)
         names.update(record)
@@ -166,45 +118,14 @@ def _to_batches(
         yield batch()
 
 
-class _Forms:
-    """Tells apart the records whose values could not share columns without changing them."""
-
-    def __init__(self, wanted: set[str] | None) -> None:
-        self._wanted, self._key = wanted, functools.cache(name_key)
-        self._first_spellings: dict[str, str] = {}
-
-    def of(self, record: dict[str, Any]) -> dict[str, int]:
-        """The depth of each list, and of each value whose key has several spellings."""
-        keys = {name: self._key(name) for name in record}
-        repeats_a_key = len(set(keys.values())) < len(keys)
-        return {
-            name: depth
-            for name, key in keys.items()
-            if self._wanted is None or key in self._wanted
-            if (depth := _list_depth(record[name]))
-            or repeats_a_key
-            or self._first_spellings.setdefault(key, name) != name
-        }
-
-
-def _list_depth(cell: Any) -> int:
-    if not isinstance(cell, list):
-        return 0
-    return 1 + (max(map(_list_depth, cell)) if list in map(type, cell) else 0)
-
-
-def _to_text_column(cells: list[Any]) -> pa.Array:
-    """Takes cells of one depth. A value that stands beside lists is none, and so is missing."""
-
-    def spell(cell: Any, depth: int) -> Any:
-        if depth < 2 and isinstance(cell, list) == bool(depth):
-            return spelled(cell)
-        return [spell(part, depth - 1) for part in cell] if isinstance(cell, list) else None
-
-    depth, kind = _list_depth(cells[0]), pa.string()
-    for _ in range(depth):
-        kind = pa.list_(kind)
-    return pa.array([spell(cell, depth) for cell in cells], kind)
+def _list_depth(cell: Any) -> int | None:
+    if type(cell) is not list:
+        return None if cell is None else 0
+    if list not in map(type, cell):
+        return 1
+    # One whose parts differ in depth is no tensor, and keeps apart from those that are.
+    depths = set(map(_list_depth, cell)) - {None}
+    return 1 + (depths.pop() or 0) if len(depths) == 1 else -100
 
 
 def _table_records(document: Any, options: DataOptions) -> Iterable[Any]:
@@ -218,9 +139,15 @@ def _table_records(document: Any, options: DataOptions) -> Iterable[Any]:
     data = document.get("data")
     if isinstance(data, list) and isinstance(document.get("columns"), list):
         return _under_names(document["columns"], data)
-    if isinstance(data, list) and data and all(isinstance(row, dict) for row in data):
-        return data
+    if tables := [name for name, member in document.items() if _is_records(member)]:
+        if len(tables) > 1:
+            detail = f"They are {', '.join(map(quote, tables[:20]))}."
+            raise Fault("it holds several tables. Give each a file of its own.", detail=detail)
+        return document[tables[0]]
     members = list(document.values())
+    lengths = {len(member) if isinstance(member, list) else 0 for member in members}
+    if len(members) > 1 and len(lengths) == 1 and min(lengths) > 1:
+        raise Fault(_ROW_OR_TABLE)
     if not all(isinstance(member, dict) for member in members):
         return [document]
     labels = members[0].keys()
@@ -229,26 +156,15 @@ def _table_records(document: Any, options: DataOptions) -> Iterable[Any]:
         raise Fault('its rows cannot be told from its columns. Save it with orient="records".')
     if by_column:
         return ({name: cells[label] for name, cells in document.items()} for label in labels)
-    return members if _is_index(document) else [document]
+    if _is_index(document):
+        return members
+    if len(members) > 1 and all(member.keys() == labels for member in members):
+        raise Fault(_ROW_OR_TABLE)
+    return [document]
 
 
-def _table_doubts(document: Any) -> tuple[Fault, ...]:
-    """Says so if an object that is taken for one row may be a table."""
-    if not isinstance(document, dict) or len(document) < 2 or "columns" in document:
-        return ()
-    members = list(document.values())
-    if all(isinstance(member, list) for member in members):
-        alike = len(set(map(len, members))) == 1 and len(members[0]) > 1
-    elif all(isinstance(member, dict) for member in members):
-        indexed = _is_index(document) or _is_index(members[0])
-        alike = not indexed and all(member.keys() == members[0].keys() for member in members)
-    else:
-        return ()
-    reason = (
-        "it is read as one row, but may be a whole table. Save a table as an array of objects, "
-        'as pandas does with orient="records", and a single row as .jsonl.'
-    )
-    return (Unread(reason),) if alike else ()
+def _is_records(member: Any) -> bool:
+    return isinstance(member, list) and bool(member) and all(isinstance(r, dict) for r in member)
 
 
 def _is_index(labels: Iterable[str]) -> bool:
@@ -288,12 +204,12 @@ class _Parser:
         self._limits, self._call = limits, cancellation.current()
         self._decoder = json.JSONDecoder(object_pairs_hook=self._to_object)
 
-    def parse(self, text: bytes, row: int) -> Any:
+    def parse(self, line: str, row: int) -> Any:
         """`row` is the number of the text's first line."""
-        if text.count(b"[") + text.count(b"{") > self._limits.json_depth:
-            check_limit(self._limits, "json_depth", _depth(text), "its nesting", row=row)
+        if line.count("[") + line.count("{") > self._limits.json_depth:
+            check_limit(self._limits, "json_depth", _depth(line.encode()), "its nesting", row=row)
         try:
-            return self._decoder.decode(text.decode())
+            return self._decoder.decode(line)
         except RecursionError:
             raise Fault("it is nested too deep for Python. Flatten it.", row=row) from None
         except ValueError as error:
@@ -312,8 +228,8 @@ class _Parser:
         return members
 
 
-def _depth(text: bytes) -> int:
-    whole = pa.array([text], pa.large_binary())
+def _depth(content: bytes) -> int:
+    whole = pa.array([content], pa.large_binary())
     bare = pc.replace_substring_regex(whole, r'(?s)"(?:[^"\\]|\\.)*"', "")[0].as_py()
     steps = np.frombuffer(bare.translate(_STEPS, _NOT_BRACKETS), np.int8)
     return int(steps.cumsum(dtype=np.int32).max(initial=0))

@@ -28,31 +28,38 @@ def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> It
         contextlib.ExitStack() as stack,
     ):
         stored = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-        arrays = [
-            _Array(name, stack.enter_context(archive.open(f"{name}.npy")), limits)
-            for name in Header(stored).select(fields)
-        ]
-        if fields is None:
-            arrays = [array for array in arrays if array.shape]
-        count = _row_count(arrays)
+        every = [_Array(name, stack.enter_context(archive.open(f"{name}.npy"))) for name in stored]
+        columns = {array.name: array for array in every if array.shape}
+        count = _row_count(list(columns.values()))
+        advice = "An array of a single value is no column." * (len(columns) < len(every))
+        arrays = [columns[name] for name in Header(list(columns), advice).select(fields)]
+        for array in arrays:
+            array.check(limits)
         row_bytes = sum(array.row_bytes for array in arrays)
         check_limit(limits, "row_bytes", row_bytes, "the size of a row")
         step = rows_per_batch(row_bytes, len(arrays))
         for start in range(0, max(count, 1), step):
             size = min(step, count - start)
-            columns = {array.name: from_numpy(array.take(size)) for array in arrays}
-            yield Batch.following(start, pa.table(columns))
+            taken = {array.name: from_numpy(array.take(size)) for array in arrays}
+            yield Batch.following(start, pa.table(taken))
 
 
 class _Array:
     """Reads an array a few rows at a time, which `np.load` cannot."""
 
-    def __init__(self, name: str, file: IO[bytes], limits: Limits) -> None:
+    def __init__(self, name: str, file: IO[bytes]) -> None:
         self.name = name
         self._file = file
         first = npy.read_magic(file) == (1, 0)
         read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
-        self.shape, by_column, self._dtype = read_header(file)
+        # In Fortran's order, which pandas often leaves, no row is complete before the end.
+        self.shape, self._whole, self._dtype = read_header(file)
+        # An empty list takes room too.
+        self.row_bytes = math.prod(max(1, size) for size in self.shape[1:]) * self._dtype.itemsize
+        self._rest: np.ndarray | None = None
+
+    def check(self, limits: Limits) -> None:
+        name = self.name
         if self._dtype.kind not in "biufSUMm":
             raise Fault(
                 "it holds Python objects, records or complex numbers, and nothing is unpickled. "
@@ -61,12 +68,7 @@ class _Array:
             )
         if self._dtype.kind == "f" and self._dtype.itemsize > 8:
             raise Fault("it holds long doubles. Store float64.", column=name)
-        # An empty list takes room too.
-        self.row_bytes = math.prod(max(1, size) for size in self.shape[1:]) * self._dtype.itemsize
-        # In Fortran's order, which pandas often leaves, no row is complete before the end.
-        self._whole = by_column
-        self._rest: np.ndarray | None = None
-        if by_column:
+        if self._whole:
             size = math.prod(self.shape) * self._dtype.itemsize
             check_limit(limits, "expanded_bytes", size, "an array in Fortran's order", column=name)
 
@@ -86,13 +88,10 @@ class _Array:
 def _row_count(arrays: Sequence[_Array]) -> int:
     if not arrays:
         raise Fault("it holds no arrays. Save them with np.savez(file, x=..., y=...).")
-    for array in arrays:
-        if not array.shape:
-            raise Fault("it is one value, not one for each example.", column=array.name)
-        if array.shape[0] != arrays[0].shape[0]:
-            raise Fault(
-                f"it has {array.shape[0]} rows, but {arrays[0].name!r} has {arrays[0].shape[0]}. "
-                "Give each array one row for each example.",
-                column=array.name,
-            )
-    return arrays[0].shape[0]
+    if len(counts := {array.shape[0] for array in arrays}) > 1:
+        raise Fault(
+            "its arrays differ in length, so it holds several tables. Give each a file of its own, "
+            "such as train.npz and test.npz.",
+            detail=", ".join(f"{array.name!r} has {array.shape[0]} rows" for array in arrays[:20]),
+        )
+    return counts.pop()

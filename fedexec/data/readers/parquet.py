@@ -44,7 +44,13 @@ def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> It
 
 def _open(stream: IO[bytes]) -> parquet.ParquetFile:
     try:
-        return parquet.ParquetFile(stream, page_checksum_verification=True, **_IN_PIECES)
+        return parquet.ParquetFile(
+            stream,
+            page_checksum_verification=True,
+            # In nanoseconds, Spark's and Hive's 9999-12-31 would wrap round to 1816.
+            coerce_int96_timestamp_unit="us",
+            **_IN_PIECES,
+        )
     except OSError as error:
         if "too deeply nested" not in str(error):
             raise

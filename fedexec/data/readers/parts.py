@@ -88,10 +88,7 @@ class PartsFolder:
                 continue  # Spark writes an empty part without even a header.
             # A partition's value is data, and stays at the site.
             file = f"{self._name}/{'*/' * len(values)}{as_text(path.name)}".removeprefix("./")
-            options = self._options
-            if name_key(options.client_column or "") in map(name_key, values):
-                options = options.replace(client_column=None)
-            read = functools.partial(formats.read_stored, path, self.reader, options)
+            read = functools.partial(formats.read_stored, path, self.reader, self._options)
             try:
                 for batch in read(_without(fields, values)):
                     for name, value in values.items():

@@ -14,24 +14,24 @@ import pyarrow as pa
 
 from fedexec._tff import tf
 from fedexec.concurrency import cancellation
-from fedexec.data.batches import BATCH_BYTES, Batch, name_key, rows_per_batch, wanted_keys
+from fedexec.data.batches import BATCH_BYTES, Batch, Style, name_key, rows_per_batch, wanted_keys
 from fedexec.data.data_options import DataOptions
-from fedexec.data.faults import Fault, Unread, check_limit, reading
+from fedexec.data.faults import Fault, check_limit, reading
 from fedexec.data.readers.in_memory import from_tensor, iterate
 from fedexec.data.request import Field
 from fedexec.limits import Limits
 
 _DTYPES = {"float_list": tf.float32, "int64_list": tf.int64, "bytes_list": tf.string}
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-_SEQUENCES = "its records are SequenceExamples, of which only the context is read."
+_SEQUENCES = "Its records are SequenceExamples, of which only the context is read."
 
 
 def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> Iterator[Batch]:
     with reading("a TFRecord file of tf.train.Example"):
-        yield from _batches(path, options.limits(), wanted_keys(fields), options.alone)
+        yield from _batches(path, options.limits(), wanted_keys(fields))
 
 
-def _batches(path: Path, limits: Limits, wanted: set[str] | None, alone: bool) -> Iterator[Batch]:
+def _batches(path: Path, limits: Limits, wanted: set[str] | None) -> Iterator[Batch]:
     compression = _compression(path)
     longest = _longest_record(path, compression, limits)
     if longest is None:
@@ -40,31 +40,26 @@ def _batches(path: Path, limits: Limits, wanted: set[str] | None, alone: bool) -
     dataset = tf.data.TFRecordDataset(tf.constant(os.fsencode(path)), compression)
     dataset = dataset.batch(rows_per_batch(longest))
     # A feature that a record lacks must not depend on which others share its batch.
-    everywhere = {}
-    for records in iterate(dataset) if alone else ():
-        everywhere.update(_kinds(_merged(records)))
+    kinds, words = {}, ""
+    for merged in map(_merged, iterate(dataset)):
+        kinds.update({name: f.WhichOneof("kind") for name, f in merged.context.feature.items()})
+        words = _SEQUENCES if merged.feature_lists.feature_list else words
+    if not kinds:
+        raise Fault("its records have no features. Write each as a tf.train.Example.")
     for records in iterate(dataset):
-        merged = _merged(records)
-        if not merged.context.feature:
-            raise Fault("its records have no features. Write each as a tf.train.Example.")
         columns = {
             name: _column(records, name, kind)
-            for name, kind in sorted({**everywhere, **_kinds(merged)}.items())
+            for name, kind in sorted(kinds.items())
             if wanted is None or name_key(name) in wanted
         }
         rows = rows_before + 1 + np.arange(len(records))
-        notes = (Unread(_SEQUENCES),) if merged.feature_lists.feature_list else ()
-        yield Batch(pa.table(columns), rows, notes=notes)
+        yield Batch(pa.table(columns), rows, Style(words, words, declares_types=True))
         rows_before += len(records)
 
 
 def _merged(records: tf.Tensor) -> Any:
     """Protocol buffers merge when they are joined, so one parse names every feature."""
     return tf.train.SequenceExample.FromString(b"".join(records.numpy()))
-
-
-def _kinds(merged: Any) -> dict[str, str | None]:
-    return {name: feature.WhichOneof("kind") for name, feature in merged.context.feature.items()}
 
 
 def _compression(path: Path) -> str:

@@ -9,7 +9,7 @@ from fedexec.data.dictionary import DictionaryFile, is_person_column
 from fedexec.data.faults import located
 from fedexec.data.readers import formats
 from fedexec.data.readers.formats import is_table
-from fedexec.data.readers.grid import given_columns
+from fedexec.data.readers.header import given_columns
 from fedexec.data.sources.described import DescribedSource
 from fedexec.data.sources.files import Folder, SingleFile
 from fedexec.data.sources.people import PeopleSource
@@ -47,20 +47,7 @@ def choose_source(options: DataOptions, *, name: str | None, cache_bytes: int) -
             "--person is the --client-column, whose values coordinators see. Cut the file by "
             "another column, or pass --person client."
         )
-    return _source(options, dictionary_file(options), name, cache_bytes)
-
-
-def with_cells_alone(
-    source: Source, options: DataOptions, *, name: str | None, cache_bytes: int
-) -> Source:
-    """The same data for private sums. It shares nothing that was parsed, only the dictionary."""
-    file = source.file if isinstance(source, DescribedSource) else None
-    return _source(options.cells_alone(), file, name, cache_bytes)
-
-
-def _source(
-    options: DataOptions, file: DictionaryFile | None, name: str | None, cache_bytes: int
-) -> Source:
+    file = dictionary_file(options)
     person, stored = options.person, _stored_source(options, name, cache_bytes)
     if file is not None:
         return DescribedSource(stored, file)
@@ -81,7 +68,7 @@ def _stored_source(options: DataOptions, name: str | None, cache_bytes: int) -> 
     given_columns(options)
     if options.loader is not None:
         for option in ("client_column", *FILE_OPTIONS):
-            if getattr(options, option) is not None:
+            if getattr(options, option):
                 raise ArgumentError(
                     f"--loader reads its own data, so leave out {options.spell(option)}."
                 )
@@ -110,7 +97,7 @@ def check_file_options(path: Path, options: DataOptions) -> None:
     """Refuses the options that a single file's format has no use for."""
     given_columns(options)
     for option in FILE_OPTIONS:
-        if getattr(options, option) is None or path.is_dir():
+        if not getattr(options, option) or path.is_dir():
             continue
         readers, kinds = _APPLIES_TO.get(option, (formats.GRIDS, "CSV and Excel files"))
         with located(None, path.name):

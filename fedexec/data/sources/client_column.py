@@ -9,19 +9,26 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedexec.concurrency import cancellation
-from fedexec.data.bad_rows import BadRows
 from fedexec.data.batches import BadCells, Batch, Header, merged, to_mask
 from fedexec.data.consistent_read import Snapshot, read_steadily
 from fedexec.data.convert.spelling import client_ids
 from fedexec.data.data_options import DataOptions
-from fedexec.data.faults import located
+from fedexec.data.faults import Fault, located
 from fedexec.data.readers.formats import as_text
 from fedexec.data.request import Field
 from fedexec.data.sources.files import data_table
-from fedexec.data.sources.source import Catalogue, Table, has_changed, require_train, unknown_client
+from fedexec.data.sources.source import (
+    Catalogue,
+    Fields,
+    Table,
+    has_changed,
+    require_train,
+    unknown_client,
+)
 from fedexec.errors import DataError, facts
 
 # What Arrow keeps for each column of a batch, beside its values.
@@ -34,6 +41,17 @@ def _without_others_keys(batch: Batch, width: int) -> Batch:
         return batch
     used = [n for n, cells in enumerate(batch.table.columns) if cells.null_count < len(cells)]
     return dataclasses.replace(batch, table=batch.table.select(used))
+
+
+def _with_ids(batch: Batch, column: str) -> tuple[Batch, pa.Array]:
+    """Leaves out the rows that are no client's, and keeps a doubt about the first."""
+    batch = batch.with_columns([column])  # A record may lack the key.
+    while True:
+        try:
+            return batch, client_ids(batch, column)
+        except BadCells as fault:
+            doubt = batch.doubt or Fault(fault.reason, fault.row, column, fault.detail, fault.file)
+            batch = dataclasses.replace(batch.take(np.flatnonzero(~fault.mask)), doubt=doubt)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +73,7 @@ class _Contents:
 
     Attributes:
         parts: Those with rows of each client, by its number. `None` if it is too large to keep.
+        doubt: About a row that could be any client's, or nobody's.
     """
 
     table: Table
@@ -62,6 +81,7 @@ class _Contents:
     parts: Mapping[int, list[_Part]] | None = None
     names: Sequence[str] = ()
     error: DataError | None = None
+    doubt: Fault | None = None
     rows: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
@@ -74,7 +94,9 @@ class CutFile:
         self._options = options
         self._lock = threading.Lock()
         self._contents = self._parse_steadily()
-        self._catalogue = Catalogue.of(self._contents.numbers, self._contents.rows.__getitem__)
+        if self._contents.doubt:
+            raise self._contents.doubt.to_error(None, self._name)
+        self._catalogue = self._list_clients()
 
     def catalogue(self) -> Catalogue:
         self._current()
@@ -92,7 +114,7 @@ class CutFile:
         with located(client_id, self._name):
             require_train(split)
 
-        def read(fields: Sequence[Field] | None) -> Iterator[Batch]:
+        def read(fields: Fields) -> Iterator[Batch]:
             if contents.parts is None:
                 return merged(self._scan(contents.table, client_id, fields))
             # Where rows name their own columns, this client's may lack one that others have.
@@ -104,17 +126,18 @@ class CutFile:
                 return (_without_others_keys(batch, len(contents.names)) for batch in own)
             return (batch.with_columns(names) for batch in own)
 
-        return Table(self._name, read, contents.table.is_current, contents.table.watched)
+        def with_doubt(fields: Fields) -> Iterator[Batch]:
+            return (dataclasses.replace(batch, doubt=contents.doubt) for batch in read(fields))
+
+        return Table(self._name, with_doubt, contents.table.is_current, contents.table.watched)
 
     def metadata(self, client_id: str) -> Table | None:
         return None
 
-    def _scan(
-        self, table: Table, client_id: str, fields: Sequence[Field] | None
-    ) -> Iterator[Batch]:
-        for batch in table.read(fields and [*fields, Field.any(self._column)]):
-            own = to_mask(pc.equal(client_ids(batch, self._column), client_id))
-            yield batch.take(np.flatnonzero(own))
+    def _scan(self, table: Table, client_id: str, fields: Fields) -> Iterator[Batch]:
+        for stored in table.stored(fields and [*fields, Field.any(self._column)]):
+            batch, ids = _with_ids(stored, self._column)
+            yield batch.take(np.flatnonzero(to_mask(pc.equal(ids, client_id))))
 
     def _current(self) -> _Contents:
         # Another call may be parsing the file, and this one must still be able to stop.
@@ -124,12 +147,11 @@ class CutFile:
             if has_changed(self._contents.table):
                 # The old rows go first, so that two versions are never in memory together.
                 self._contents = dataclasses.replace(self._contents, parts=None)
-                broken = Table(self._name, self._contents.table.read, self._watch())
+                broken = Table(self._name, self._contents.table.stored, self._watch())
                 try:
                     self._contents = self._parse_steadily()
-                    self._catalogue = Catalogue.of(
-                        self._contents.numbers, self._contents.rows.__getitem__
-                    )
+                    if not self._contents.doubt:
+                        self._catalogue = self._list_clients()
                 except DataError as error:
                     # The catalogue stays: a broken file must not look like a site without clients.
                     bare = DataError(facts(error).message, _detail=facts(error).detail)
@@ -143,37 +165,20 @@ class CutFile:
         return Snapshot([self._path, *inside]).is_current
 
     def _parse_steadily(self) -> _Contents:
-        return read_steadily(None, self._find, self._parse)
+        return read_steadily(None, lambda: data_table(self._path, self._options), self._parse)
 
-    def _find(self) -> Table:
-        table = data_table(self._path, self._options)
-        if not self._options.alone:
-            return table
-        return dataclasses.replace(table, read=lambda fields: self._with_ids(table.read(fields)))
-
-    def _with_ids(self, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """Leaves out the rows that are no client's."""
-        bad_rows = BadRows()
-        for batch in batches:
-            while len(batch.rows):
-                try:
-                    client_ids(batch.with_columns([self._column]), self._column)
-                except BadCells as fault:
-                    bad_rows.add(int(fault.mask.sum()), fault)
-                    batch = batch.take(np.flatnonzero(~fault.mask))
-                else:
-                    yield batch
-                    break
-        bad_rows.log(f"the file {self._name!r}")
+    def _list_clients(self) -> Catalogue:
+        return Catalogue.of(self._contents.numbers, self._contents.rows.__getitem__)
 
     def _parse(self, table: Table) -> _Contents:
         numbers: dict[str, int] = {}
         names: dict[str, None] = {}
         parts: dict[int, list[_Part]] = collections.defaultdict(list)
-        nbytes, rows = 0, collections.Counter[str]()
-        for batch in table.read(None):
-            names.update(dict.fromkeys(batch.table.column_names))
-            ids = client_ids(batch, self._column).dictionary_encode()
+        nbytes, rows, doubt = 0, collections.Counter[str](), None
+        for stored in table.stored(None):
+            names.update(dict.fromkeys(stored.table.column_names))
+            batch, ids = _with_ids(stored, self._column)
+            doubt, ids = doubt or batch.doubt, ids.dictionary_encode()
             present = ids.dictionary.to_pylist()
             rows.update(dict(zip(present, np.bincount(ids.indices.to_numpy()).tolist())))
             distinct = [numbers.setdefault(id_, len(numbers)) for id_ in present]
@@ -187,5 +192,7 @@ class CutFile:
             part = _Part(batch.take(order), owners[order])
             for number in distinct:
                 parts[number].append(part)
+        if names:
+            Header(list(names), stored.style.advice).find(self._column)
         kept = parts if nbytes <= self._cache_bytes else None
-        return _Contents(table, numbers, kept, list(names), rows=rows)
+        return _Contents(table, numbers, kept, list(names), rows=rows, doubt=doubt)

@@ -5,22 +5,22 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedexec.data import holdout
-from fedexec.data.batches import Batch, Cells, NoSuchColumn, is_text, name_key
-from fedexec.data.convert import cells, dates, levels
-from fedexec.data.convert.spelling import GARBLED, garbled, to_text
+from fedexec.data.batches import Batch, Cells, NoSuchColumn, Style, name_key
+from fedexec.data.convert import cells, dates, levels, numerals
+from fedexec.data.convert.spelling import to_text
 from fedexec.data.data_options import CLIENT, ROW, person_column
 from fedexec.data.dictionary import Column, Dictionary, DictionaryFile
 from fedexec.data.faults import Fault, Unread
 from fedexec.data.request import Field
 from fedexec.data.sources.people import hide_column
-from fedexec.data.sources.source import Catalogue, Source, Table, has_changed
+from fedexec.data.sources.source import Catalogue, Fields, Source, Table, Translate, has_changed
 
 # With a dictionary, that is where these are mended.
 _REASONS = {
@@ -58,13 +58,8 @@ class DescribedSource:
         def is_current() -> bool:
             return self.file.still_is(dictionary) and not has_changed(stored)
 
-        return dataclasses.replace(
-            stored,
-            read=functools.partial(_read, stored, dictionary, client_id),
-            read_with=functools.partial(_read, stored, dictionary, client_id),
-            is_current=is_current if stored.is_current else None,
-            levels={key: c.levels for key, c in dictionary.columns.items() if c.levels},
-        )
+        view = functools.partial(_view, stored, dictionary, client_id)
+        return dataclasses.replace(stored, view=view, is_current=stored.is_current and is_current)
 
     def metadata(self, client_id: str) -> Table | None:
         self.file.current()
@@ -76,13 +71,10 @@ class DescribedSource:
         )
 
 
-def _read(
-    stored: Table,
-    dictionary: Dictionary,
-    client_id: str,
-    fields: Sequence[Field] | None,
-    apply: Callable[..., Iterable[Batch]] = lambda batch, step: [step(batch)],
-) -> Iterator[Batch]:
+@contextlib.contextmanager
+def _view(
+    stored: Table, dictionary: Dictionary, client_id: str, fields: Fields
+) -> Iterator[tuple[Fields, Translate]]:
     columns, named = _select(dictionary, fields), _person_in(stored, dictionary)
     person = person_column(named)
     sources = [column.source for column in columns] + ([person] if person else [])
@@ -93,13 +85,11 @@ def _read(
             with batch.about(column.source):
                 translated[column.name] = _translate(batch, column)
         people = holdout.people_named(batch, named, client_id)
-        return Batch(
-            pa.table(translated), batch.rows, part=batch.part, notes=batch.notes, people=people
-        )
+        style = Style(batch.style.words, declares_types=True)
+        return Batch(pa.table(translated), batch.rows, style, part=batch.part, people=people)
 
     try:
-        for batch in stored.read(list(map(Field.any, dict.fromkeys(sources)))):
-            yield from apply(batch, described)
+        yield list(map(Field.any, dict.fromkeys(sources))), described
     except Fault as fault:
         _rename(fault, columns, person)
         raise
@@ -109,12 +99,12 @@ def _person_in(stored: Table, dictionary: Dictionary) -> str | None:
     """A dictionary's "row" or "client" names a column if there is one, as any other word does."""
     if dictionary.person in (ROW, CLIENT) and "person" in dictionary.model_fields_set:
         with contextlib.suppress(NoSuchColumn):
-            next(iter(stored.read([Field.any(dictionary.person)])), None)
+            stored.require(dictionary.person)
             return dictionary.person.title()
     return dictionary.person
 
 
-def _select(dictionary: Dictionary, fields: Sequence[Field] | None) -> list[Column]:
+def _select(dictionary: Dictionary, fields: Fields) -> list[Column]:
     known = dictionary.columns
     if fields is None:
         return list(known.values())
@@ -158,14 +148,12 @@ def _translate(batch: Batch, column: Column) -> pa.Array:
     elif column.codes:
         stored = levels.labelled(batch, name, column.codes)
     elif column.type == "boolean":
-        stored = levels.for_booleans(batch, name)
+        stored = cells.for_booleans(batch, name)
     if column.missing:
         gaps = levels.is_among(batch.column(name), column.missing)
         if batch.labels(name):
             gaps |= levels.is_among(levels.labelled(batch, name), column.missing)
         stored = pc.if_else(gaps, None, stored)
-    if batch.garbled and is_text(stored) and (column.codes or column.type == "text"):
-        batch.refuse(garbled(batch, stored), GARBLED, name)
     if column.type == "text":
         return to_text(stored)
     if column.codes:
@@ -173,12 +161,11 @@ def _translate(batch: Batch, column: Column) -> pa.Array:
         batch.refuse(positions == levels.UNKNOWN, _NOT_A_LEVEL, name)
         return pa.array(column.codes.values()).take(pa.array(positions, mask=positions < 0))
     if column.type == "boolean":
-        found = _accepted(batch, cells.to_booleans(stored, batch.alone), name)
+        found = _accepted(batch, cells.to_booleans(stored, batch, name), name)
         return pa.array(found.values, mask=found.missing)
     if column.type == "date":
         found = batch.accepted(dates.to_days(stored, column.format), name)
-        days = np.floor(np.nan_to_num(found.values)).astype(np.int32)
-        return pa.array(days, pa.date32(), mask=found.missing)
+        return dates.to_moments(found)
     return _numbers(batch, stored, column)
 
 
@@ -189,11 +176,9 @@ def _accepted(batch: Batch, found: Cells, name: str) -> Cells:
 
 
 def _numbers(batch: Batch, stored: pa.Array, column: Column) -> pa.Array:
-    found = _accepted(
-        batch, cells.to_numbers(stored, batch.decimal_mark, batch.alone), column.source
-    )
+    found = _accepted(batch, cells.to_numbers(stored, batch, column.source), column.source)
     values = found.values.astype(np.float64)
     # A code of 0 also stands for 0,00 and 0e0.
-    codes = cells.to_numbers(pa.array(column.missing, pa.string()), ".", alone=False).values
+    codes = numerals.respell(pa.array(column.missing, pa.string()), "", lambda: ".").floats
     missing = found.missing | np.isin(values, codes)
     return pa.array(values * column.scale + column.offset, mask=missing)

@@ -20,6 +20,7 @@ from fedexec.data.readers.formats import as_text, is_stray, is_table, list_entri
 from fedexec.data.readers.images import ImageFolder
 from fedexec.data.readers.json_records import read_metadata
 from fedexec.data.readers.parts import PartsFolder
+from fedexec.data.settled import with_signs
 from fedexec.data.sources.source import Catalogue, Table, has_changed, require_train, unknown_client
 
 # A guess is not worth a walk through a million images.
@@ -194,7 +195,8 @@ def data_table(path: Path, options: DataOptions) -> Table:
 
 def _file_table(path: Path, name: str, options: DataOptions, default: str | None = None) -> Table:
     read = functools.partial(formats.read, path, formats.reader_for(path, default), options)
-    return Table(name, read, Snapshot([path, *formats.catalogs(path)]).is_current)
+    snapshot = Snapshot([path, *formats.catalogs(path)])
+    return Table(name, with_signs(read, (snapshot.version, options)), snapshot.is_current)
 
 
 def _folder_table(path: Path, name: str, root: Path, options: DataOptions) -> Table:
@@ -208,7 +210,8 @@ def _folder_table(path: Path, name: str, root: Path, options: DataOptions) -> Ta
     snapshot = Snapshot(folder.paths)
     if kind(path, root, options).paths != folder.paths:
         return Table(name, folder.read, lambda: False)
-    return Table(name, folder.read, snapshot.is_current, len(snapshot))
+    read = with_signs(folder.read, (snapshot.version, options))
+    return Table(name, read, snapshot.is_current, len(snapshot))
 
 
 def _holds_parts(path: Path) -> bool:

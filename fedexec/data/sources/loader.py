@@ -19,6 +19,7 @@ from fedexec.data.batches import Batch
 from fedexec.data.faults import Fault, describe, located
 from fedexec.data.readers import in_memory
 from fedexec.data.request import Field
+from fedexec.data.settled import with_signs
 from fedexec.data.sources.source import Catalogue, Table, require_train, unknown_client
 from fedexec.errors import ArgumentError
 
@@ -68,7 +69,8 @@ class Loader:
         elif "/" in split or "\\" in split or "\0" in split or split.startswith("."):
             # The split comes from the network, and a loader is likely to put it in a path.
             raise Fault(f"{split!r} is a path, not the name of a split such as 'train'.")
-        return Table(None, functools.partial(self._read, originals[client_id], split), None)
+        read = functools.partial(self._read, originals[client_id], split)
+        return Table(None, with_signs(read, None), None)
 
     def metadata(self, client_id: str) -> Table | None:
         return None

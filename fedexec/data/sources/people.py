@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from fedexec.data import holdout
 from fedexec.data.batches import Batch, NoSuchColumn
@@ -12,7 +13,7 @@ from fedexec.data.data_options import person_column
 from fedexec.data.dictionary import is_person_column
 from fedexec.data.faults import Fault, quote
 from fedexec.data.request import Field
-from fedexec.data.sources.source import Catalogue, Source, Table
+from fedexec.data.sources.source import Catalogue, Fields, Source, Table, Translate
 
 
 def hide_column(fault: Fault) -> None:
@@ -25,7 +26,7 @@ def column_lacking(stored: Source, column: str) -> str | None:
     """Says so if the first rows of the first client lack a column."""
     try:
         client_id = stored.catalogue().ids[0]
-        next(iter(stored.table(client_id, "train").read([Field.any(column)])), None)
+        stored.table(client_id, "train").require(column)
     except NoSuchColumn as fault:
         return f"the client {client_id!r} has no column {column!r}. {fault.detail}"
     except Exception:  # Any other fault can be mended while the worker runs, and a call names it.
@@ -47,26 +48,19 @@ class PeopleSource:
 
     def table(self, client_id: str, split: str) -> Table:
         stored = self.stored.table(client_id, split)
-        read = functools.partial(self._read, stored, client_id)
-        return dataclasses.replace(stored, read=read, read_with=read)
+        return dataclasses.replace(stored, view=functools.partial(self._view, client_id))
 
     def metadata(self, client_id: str) -> Table | None:
-        if (stored := self.stored.metadata(client_id)) is None:
-            return None
-
-        def read(fields: Sequence[Field] | None) -> Iterator[Batch]:
+        @contextlib.contextmanager
+        def view(fields: Fields) -> Iterator[tuple[Fields, Translate]]:
             self._check(fields)
-            return map(self._without_ids, stored.read(fields))
+            yield fields, self._without_ids
 
-        return dataclasses.replace(stored, read=read)
+        stored = self.stored.metadata(client_id)
+        return stored and dataclasses.replace(stored, view=view)
 
-    def _read(
-        self,
-        stored: Table,
-        client_id: str,
-        fields: Sequence[Field] | None,
-        apply: Callable[..., Iterable[Batch]] = lambda batch, step: [step(batch)],
-    ) -> Iterator[Batch]:
+    @contextlib.contextmanager
+    def _view(self, client_id: str, fields: Fields) -> Iterator[tuple[Fields, Translate]]:
         self._check(fields)
         if fields is not None and self._column is not None:
             fields = [*fields, Field.any(self._column)]
@@ -76,8 +70,7 @@ class PeopleSource:
             return dataclasses.replace(self._without_ids(batch), people=people)
 
         try:
-            for batch in stored.read(fields):
-                yield from apply(batch, with_people)
+            yield fields, with_people
         except Fault as fault:
             if self._is_hidden(fault.column):
                 hide_column(fault)
@@ -91,7 +84,7 @@ class PeopleSource:
     def _is_hidden(self, name: str | None) -> bool:
         return is_person_column(name, self._person)
 
-    def _check(self, fields: Sequence[Field] | None) -> None:
+    def _check(self, fields: Fields) -> None:
         names = (name for field in fields or () for name in field.columns)
         if name := next(filter(self._is_hidden, names), None):
             raise Fault(

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -30,27 +33,54 @@ class Catalogue:
         return cls(ordered, hashlib.sha256(repr(ordered).encode()).hexdigest()[:32], size_of)
 
 
+Fields = Sequence[Field] | None
+Translate = Callable[[Batch], Batch]
+# From the fields that are asked for to the stored ones, and the step that makes those of these.
+View = Callable[[Fields], contextlib.AbstractContextManager[tuple[Fields, Translate]]]
+
+
+def _as_stored(fields: Fields) -> contextlib.AbstractContextManager[tuple[Fields, Translate]]:
+    return contextlib.nullcontext((fields, lambda batch: batch))
+
+
+def _strictly(batch: Batch, translate: Translate) -> Iterable[Batch]:
+    if batch.doubt is not None:
+        raise dataclasses.replace(batch.doubt, file=batch.doubt.file or batch.part)
+    return [translate(batch)]
+
+
 @dataclass(frozen=True)
 class Table:
     """One split of one client, or its metadata, as it was when it was looked up.
 
     Attributes:
         file: Its name in errors, relative to the site's data.
-        read: Yields the rows with the columns that some fields need, or with all for `None`.
+        stored: Yields the rows with at least the columns that some fields need, or with all for
+            `None`. The fields only save work: they change nothing in the rows.
         is_current: Whether it is unchanged. Where that cannot be known there is no such function,
             and nothing is cached.
         watched: The number of paths that `is_current` remembers.
-        levels: Those that a dictionary declares for each category, by the key of its name.
-        read_with: Like `read`, where a dictionary translates the rows. Its second argument is given
-            each stored batch and the function that translates one, and yields what is to be read.
+        view: What a dictionary or `--person` makes of the stored rows.
     """
 
     file: str | None
-    read: Callable[[Sequence[Field] | None], Iterator[Batch]]
+    stored: Callable[[Fields], Iterator[Batch]]
     is_current: Callable[[], bool] | None
     watched: int = 1
-    levels: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    read_with: Callable[..., Iterator[Batch]] | None = None
+    view: View = _as_stored
+
+    def read(
+        self, fields: Fields, each: Callable[[Batch, Translate], Iterable[Batch]] = _strictly
+    ) -> Iterator[Batch]:
+        """The rows as studies see them. A private sum has its own way with `each` batch."""
+        with self.view(fields) as (stored_fields, translate):
+            for batch in self.stored(stored_fields):
+                yield from each(batch, translate)
+
+    def require(self, column: str) -> None:
+        """Raises `NoSuchColumn` unless it stores one of that name."""
+        for batch in itertools.islice(self.stored([Field.any(column)]), 1):
+            batch.column(column)
 
 
 def has_changed(table: Table) -> bool:

@@ -49,6 +49,7 @@ class Observer:
             the ID of the client whose data it is, and whether that gave any (None: cannot tell).
         people: While it is a list, it gets each read's position, and the people behind it.
         answers: While it is a list, it gets each client's answer for a statistic or features.
+        dated: Whether each column that it has read as numbers holds dates.
         refuses_statistics: Whether a statistic's site call is an error.
         stop: Cancels the call that it is running.
     """
@@ -59,6 +60,7 @@ class Observer:
         self.seen: set[tuple[int, str, bool | None]] | None = None
         self.people: list[tuple[int, Any]] | None = None
         self.answers: list[Any] | None = None
+        self.dated: dict[str, bool] = {}
         self.refuses_statistics = False
         _observers[self.number] = self
 

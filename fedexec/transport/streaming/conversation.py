@@ -38,6 +38,8 @@ class Traffic:
     # Whether the connection ended before that answer, and what trouble the worker had reported.
     interrupted: bool = False
     distress: str = ""
+    # Whether each column that the worker has read as numbers holds dates.
+    dated: dict[str, bool] = dataclasses.field(default_factory=dict)
     # Set for each attempt by the default stack, which merges the workers' results in order.
     place: PlaceInWindow | None = None
 
@@ -100,6 +102,7 @@ class Conversation:
         if isinstance(reply, FedexecError):
             raise type(reply)(facts(reply).message, worker=self._name())
         traffic.bytes_received += reply.size
+        traffic.dated.update(reply.message.dated)
         traffic.unanswered = False
         if reply.refusal is not None:
             self._cancel(message)  # Or the rest of the reply would still be sent.

@@ -7,7 +7,14 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Message(_message.Message):
-    __slots__ = ("id", "hello", "batch", "result", "error", "missing", "catalogue", "cancel", "release", "schema", "budget", "proposal", "decision", "waiting_bytes", "fetch", "reads_shared", "distress", "catalogue_version", "hold_over", "shared")
+    __slots__ = ("id", "hello", "batch", "result", "error", "missing", "catalogue", "cancel", "release", "schema", "budget", "proposal", "decision", "waiting_bytes", "fetch", "reads_shared", "distress", "catalogue_version", "dated", "hold_over", "shared")
+    class DatedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: bool
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[bool] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
     BATCH_FIELD_NUMBER: _ClassVar[int]
@@ -26,6 +33,7 @@ class Message(_message.Message):
     READS_SHARED_FIELD_NUMBER: _ClassVar[int]
     DISTRESS_FIELD_NUMBER: _ClassVar[int]
     CATALOGUE_VERSION_FIELD_NUMBER: _ClassVar[int]
+    DATED_FIELD_NUMBER: _ClassVar[int]
     HOLD_OVER_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
     id: int
@@ -46,9 +54,10 @@ class Message(_message.Message):
     reads_shared: bool
     distress: str
     catalogue_version: str
+    dated: _containers.ScalarMap[str, bool]
     hold_over: int
     shared: SharedBlobs
-    def __init__(self, id: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., result: _Optional[_Union[Value, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., missing: _Optional[bool] = ..., catalogue: _Optional[_Union[Catalogue, _Mapping]] = ..., cancel: _Optional[bool] = ..., release: _Optional[int] = ..., schema: _Optional[_Union[Schema, _Mapping]] = ..., budget: _Optional[_Union[Budget, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., waiting_bytes: _Optional[int] = ..., fetch: _Optional[bool] = ..., reads_shared: _Optional[bool] = ..., distress: _Optional[str] = ..., catalogue_version: _Optional[str] = ..., hold_over: _Optional[int] = ..., shared: _Optional[_Union[SharedBlobs, _Mapping]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., batch: _Optional[_Union[Batch, _Mapping]] = ..., result: _Optional[_Union[Value, _Mapping]] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., missing: _Optional[bool] = ..., catalogue: _Optional[_Union[Catalogue, _Mapping]] = ..., cancel: _Optional[bool] = ..., release: _Optional[int] = ..., schema: _Optional[_Union[Schema, _Mapping]] = ..., budget: _Optional[_Union[Budget, _Mapping]] = ..., proposal: _Optional[_Union[Proposal, _Mapping]] = ..., decision: _Optional[_Union[Decision, _Mapping]] = ..., waiting_bytes: _Optional[int] = ..., fetch: _Optional[bool] = ..., reads_shared: _Optional[bool] = ..., distress: _Optional[str] = ..., catalogue_version: _Optional[str] = ..., dated: _Optional[_Mapping[str, bool]] = ..., hold_over: _Optional[int] = ..., shared: _Optional[_Union[SharedBlobs, _Mapping]] = ...) -> None: ...
 
 class SharedBlobs(_message.Message):
     __slots__ = ("process", "file", "name", "receipt", "sizes")

@@ -1,0 +1,302 @@
+"""A file is one table, whoever asks and whatever was asked before."""
+
+import datetime
+import itertools
+import json
+
+import numpy as np
+import openpyxl
+import pandas as pd
+import pyarrow as pa
+import pyreadstat
+import pytest
+import tensorflow as tf
+import tensorflow_federated as tff
+from pyarrow import parquet
+
+import fedexec
+from fedexec.data import settled
+from fedexec.stats.columns import settle
+from tests.data.reading import open_site, read, read_file, refused, write
+from tests.data.test_formats import json_lines, write_workbook
+from tests.data.test_limits import write_archive
+from tests.data.test_on_workers import at_clients
+
+AGE = {"age": tf.float64}
+PEOPLE = [["id", "age"], [1, 50], [2, 60], [3, 70]]
+
+
+def write_grid(path, rows, merged=()):
+    if path.suffix == ".csv":
+        pd.DataFrame(rows, dtype=object).to_csv(path, header=False, index=False)
+        return path
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row)
+    for cells in merged:
+        book.active.merge_cells(cells)
+    book.save(path)
+    return path
+
+
+@pytest.fixture(params=["c.csv", "c.xlsx"])
+def grid(request, tmp_path):
+    return lambda rows, merged=(): write_grid(tmp_path / request.param, rows, merged)
+
+
+def test_two_sheets_are_never_joined(tmp_path):
+    labs = [["id", "sbp"], [3, 140], [2, 130], [1, 120]]
+    path = write_workbook(tmp_path / "c.xlsx", Patients=PEOPLE, Labs=labs)
+    site = open_site(path)
+    for names in (["age"], ["sbp"], ["age", "sbp"]):
+        with refused("2 of its sheets", "--sheet"):
+            site.table("c", dict.fromkeys(names, "number"))
+    site = open_site(path, sheet="labs")
+    assert site.table("c", {"sbp": "number"})["sbp"].tolist() == [140, 130, 120]
+    with refused("no such column"):
+        site.table("c", {"age": "number", "sbp": "number"})
+
+
+@pytest.mark.parametrize(
+    "book",
+    [
+        [["variable", "meaning"], ["id", "number"], ["age", "years"]],
+        [["no.", "variable", "meaning"], [1, "id", "number"], [2, "age", "years"]],
+    ],
+)
+def test_a_code_book_is_no_second_table_in_any_order(tmp_path, book):
+    path = write_workbook(tmp_path / "c.xlsx", Codes=book, Data=PEOPLE)
+    for asks_schema in (False, True):
+        site = open_site(path)
+        if asks_schema:
+            assert [column.name for column in site.schema.columns()] == ["id", "age"]
+        assert site.table("c", {"age": "number"})["age"].tolist() == [50, 60, 70]
+
+
+def test_other_formats_with_several_tables_are_refused(tmp_path):
+    write(tmp_path / "a.json", json.dumps({"data": [{"age": 1}], "labs": [{"sbp": 2}]}))
+    np.savez(tmp_path / "b.npz", age=[1, 2, 3], sbp=[1, 2])
+    pyreadstat.write_xport(pd.DataFrame({"age": [1.0]}), str(path := tmp_path / "c.xpt"))
+    write(path, path.read_bytes() + path.read_bytes()[240:])
+    for path in tmp_path.iterdir():
+        with refused("several tables"):
+            read_file(path, AGE)
+
+
+@pytest.mark.parametrize(
+    "rows, phrase",
+    [
+        ([*PEOPLE, [], ["id", "sbp"], [1, 120]], "another table"),
+        ([*PEOPLE, *PEOPLE], "another table"),
+        ([["id", "age", None, "id", "sbp"], [1, 50, None, 2, 120]], "side by side"),
+    ],
+)
+def test_two_tables_in_one_grid_are_refused(grid, rows, phrase):
+    with refused(phrase):
+        read_file(grid(rows), {"id": tf.string})
+
+
+def test_a_header_of_two_rows_is_read(grid):
+    top = [["ID", "Pressure", None], [None, "sbp", "dbp"]]
+    path = grid([*top, [1, 120, 80], [2, 130, 85]], ["A1:A2", "B1:C1"])
+    spec = dict.fromkeys(["id", "sbp", "dbp"], tf.int32)
+    assert read_file(path, spec) == {"id": [1, 2], "sbp": [120, 130], "dbp": [80, 85]}
+
+
+@pytest.mark.parametrize(
+    "top, flags",
+    [
+        ([["ID", "Age", "Pressure", None], [None, None, "sbp", "dbp"]], {}),
+        ([["ID", "Age", "Pressure", None], [None, None, 1, 2]], {}),
+        (
+            [["ID", "Age", "SBP", "DBP"], [None, "years", "mmHg", "mmHg"]],
+            {"csv_columns": "i,age,s,d"},
+        ),
+    ],
+    ids=["names", "visits", "units"],
+)
+def test_the_second_row_of_a_header_is_never_a_person(grid, top, flags):
+    path = grid([*top, [1, 50, 120, 80], [2, 60, 130, 85]])
+    with refused("row 2", "--csv-header-row"):
+        read_file(path, AGE, missing="drop")
+    assert read_file(path, AGE, flags={"csv_header_row": 2, **flags}) == {"age": [50, 60]}
+
+
+NAMED = [["name", "age"], ["ada", 50], ["bo", 60], ["cy", 70]]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [*NAMED, ["Total", 180], [], ["Source: lab"]],
+        [*NAMED, ["Mean", 60]],
+        [*NAMED, ["Average", 60]],
+        [*NAMED, ["Total (n=3)", 180]],
+        [*NAMED, ["Gesamt:", 180]],
+        [*NAMED, [None, 180]],
+        [*NAMED, ["All patients", 180]],
+        [NAMED[0], ["Total", 180], *NAMED[1:]],
+        [*NAMED[:3], ["Ward 1 Total", 110], ["cy", 70], ["di", 80]],
+        [*NAMED[:3], ["Subtotal", 110], ["cy", 70], ["di", 80], ["Subtotal", 150], ["ed", 1]],
+        [*PEOPLE, ["Zusammen", 180]],
+        [*PEOPLE, ["Median", 61], [4, 61]],
+        [*NAMED, [], ["Exported from the registry"]],
+        [*NAMED, ["* corrected"]],
+        [*PEOPLE, ["Ward 2"], [4, 80]],
+    ],
+)
+def test_totals_and_notes_are_not_people(grid, rows):
+    with refused("would pass for a person"):
+        open_site(grid(rows), name="c").table("c", {"age": "number"})
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [["Total", 50], ["Partial", 60], ["Subtotal", 70], ["Total", 80]],
+        [["Good", 50], ["Poor", 60], ["Average", 71]],
+        [["Max", 50], ["Al", 50], ["Sam", 100]],
+        [["ada", 50], ["bo", 60], [], ["cy", None]],
+        [["ada", 0], ["bo", 0], ["cy", 0], [None, 0]],
+    ],
+)
+def test_people_who_merely_resemble_them_are_read(tmp_path, rows):
+    path = write_grid(tmp_path / "c.csv", [["kind", "age"], *rows])
+    assert len(read_file(path, AGE, missing="nan")["age"]) == len(list(filter(None, rows)))
+
+
+def test_a_total_fails_every_client_of_a_cut_file(tmp_path):
+    path = write_grid(tmp_path / "all.csv", NAMED)
+    site = open_site(path, client_column="name")
+    write_grid(path, [*NAMED, ["Total", 180]])
+    with refused("row 5", "totals"):
+        read(site, "ada", AGE)
+    assert site.catalogue().ids == ["ada", "bo", "cy"]
+
+
+def test_a_merged_cell_is_in_every_row_that_shows_it(tmp_path):
+    rows = [["Trial 7"], ["arm", "age"], ["drug", 50], [None, 60], [None, 70], ["none", 80], []]
+    path = write_grid(tmp_path / "c.xlsx", rows, ["A1:B1", "A3:A5", "A6:A7", "B6:B7"])
+    found = read_file(path, {"arm": tf.string, **AGE})
+    assert found == {"arm": ["drug"] * 3 + ["none"], "age": [50, 60, 70, 80]}
+
+
+def test_merged_cells_that_cannot_be_seen_are_refused(tmp_path):
+    cell = '<table:table-cell table:number-rows-spanned="3"/>'
+    write_archive(tmp_path / "c.ods", {"content.xml": cell})
+    with refused("merged", ".xlsx"):
+        read_file(tmp_path / "c.ods", AGE)
+
+
+FAR = 400  # Rows between two cells, which are then in different batches.
+
+
+@pytest.mark.parametrize(
+    "separator, first, last, expected",
+    [
+        (";", "1,234", "0,5", 1.234),
+        (";", "1.234", "0.5", 1.234),
+        ("\t", "1.234", "0,5", None),
+        (",", "1.234", '"0,5"', None),
+        (",", "2024-05-01", "1.5", None),
+    ],
+)
+def test_the_whole_file_decides_and_not_a_cells_neighbours(
+    tmp_path, small_batches, separator, first, last, expected
+):
+    for cells in itertools.permutations([f"a{separator}{first}\n", f"b{separator}{last}\n"]):
+        content = f"id{separator}v\n" + (f"z{separator}NA\n" * FAR).join(cells)
+        path = write(tmp_path / "c.csv", content)
+        for client, site in [("c", open_site(path)), ("a", open_site(path, client_column="id"))]:
+            if expected:
+                assert expected in read(site, client, {"v": tf.float64}, missing="drop")["v"]
+                continue
+            with refused("column 'v'"):
+                read(site, client, {"v": tf.float64}, missing="drop")
+
+
+def test_that_is_worked_out_once_for_each_version(tmp_path, monkeypatch):
+    scans = []
+    monkeypatch.setattr(settled, "_scan", lambda b, scan=settled._scan: scans.append(1) or scan(b))
+    site = open_site(path := write(tmp_path / "c.csv", "v;w\n1,234;2,345\n0,5;1\n"))
+    assert read(site, "c", {"v": tf.float64})["v"][0] == 1.234
+    assert site.table("c", {"w": "number"})["w"].iloc[0] == 2.345
+    assert len(list(site.schema.columns())) == 2 and len(scans) == 1
+    write(path, "v;w\n1,234;2,345\n0.5;1\n")
+    with refused("--csv-decimal"):
+        read(site, "c", {"v": tf.float64})
+
+
+@pytest.mark.parametrize("mark, expected", [(",", [1234, 1.234]), (".", [1.234, 1234])])
+def test_the_flag_settles_both_marks(tmp_path, mark, expected):
+    path, flags = write(tmp_path / "c.csv", "n;v\n1;1.234\n2;1,234\n"), {"csv_decimal": mark}
+    assert read_file(path, {"v": tf.float64}, flags=flags) == {"v": expected}
+    with refused("not that of --csv-decimal"):
+        read_file(write(path, "n;v\n1;0.5\n2;0,5\n"), {"v": tf.float64}, flags=flags)
+
+
+def test_a_label_among_codes_is_refused_wherever_it_stands(tmp_path, small_batches):
+    path = write(tmp_path / "c.csv", "n,kind\n" + "1,1\n" * FAR + "1,\n" * FAR + "1,ill\n")
+    with refused("column 'kind'", "both numbers and"):
+        read_file(path, {"n": tf.int32, "kind": tf.int32}, classes=["ill", "well"], missing="drop")
+
+
+def test_a_key_is_one_column_however_a_record_spells_it(tmp_path):
+    path = write(tmp_path / "c.jsonl", json_lines([{"age": 1}, {"Age": 2}, {"age": 3}]))
+    assert read_file(path, AGE) == {"age": [1, 2, 3]}
+
+
+def types_at(path):
+    return {column.name: column.type for column in open_site(path).schema.columns()}
+
+
+def test_an_empty_column_has_no_type_and_a_declared_one_wins(tmp_path):
+    frame = pd.DataFrame({"icd": ["4019", "4280", "V3000"], "zip": ["10115"] * 3, "seen": np.nan})
+    frame.to_parquet(tmp_path / "c.parquet")
+    assert types_at(tmp_path / "c.parquet") == {"icd": "text", "zip": "category", "seen": ""}
+    write(tmp_path / "c.csv", "icd,n,seen\n4019,1,\n0389,2,NA\nV3000,3,\n")
+    assert types_at(tmp_path / "c.csv") == {"icd": "text", "n": "number", "seen": ""}
+    parquet.write_table(pa.table({"v": pa.nulls(2, pa.date32())}), tmp_path / "d.parquet")
+    for kind in ("number", "date", "boolean", ["a"]):
+        assert open_site(tmp_path / "d.parquet").table("d", {"v": kind})["v"].isna().all()
+
+
+@pytest.fixture(scope="module")
+def sites(tmp_path_factory):
+    root = tmp_path_factory.mktemp("sites")
+    for name in ("east", "west"):
+        write(root / name / f"{name}.csv", "age\n1\n")
+    cluster = fedexec.LocalCluster([root / "east", root / "west"], threads=1)
+    with cluster, fedexec.connect(cluster.addresses):
+        yield root
+
+
+def test_a_cohort_takes_an_empty_columns_type_from_the_other_sites(sites):
+    write(sites / "east/east.csv", "age,seen,sex,ill\n50,2024-01-31,f,yes\n60,2024-02-02,f,no\n")
+    pd.DataFrame({"age": [70], "seen": [np.nan], "sex": ["f"], "ill": [1]}).to_csv(
+        sites / "west/west.csv", index=False
+    )
+    kinds = {"age": "number", "seen": "date", "sex": ["f"], "ill": "boolean"}
+    assert settle(["east", "west"], None) == kinds
+    assert fedexec.stats.Cohort(["east", "west"]).describe().loc["age", "mean"] == 60
+
+
+@pytest.mark.parametrize("other", ["west/west", "east/ward"])
+@pytest.mark.parametrize("day", [45322, 1706659200000])
+def test_a_day_is_never_pooled_with_another_count_of_days(sites, other, day):
+    write(sites / "east/east.csv", "n,day\n1,2024-01-31\n")
+    path, clients = write(sites / f"{other}.csv", f"n,day\n1,{day}\n"), ["east", other[5:]]
+    for kind in (float, datetime.date):
+        with pytest.raises(fedexec.DataError, match="date"):
+            fedexec.stats.Cohort(clients, {"day": kind}).describe()
+    data = fedexec.client_dataset({"day": tf.float64}, missing="drop")
+
+    @at_clients
+    @tff.tensorflow.computation(np.str_)
+    def total(client):
+        return data(client).reduce(np.float64(0), lambda total, row: total + row["day"])
+
+    with pytest.raises(fedexec.DataError, match="dates at some clients"):
+        total(clients)
+    write(path, "n,day\n1,\n")
+    assert total(clients) == [19753, 0]
