@@ -169,10 +169,6 @@ def _read_split(client_id: str, name: str, table: Table) -> Split:
     for column in split.columns.values():
         # Where rows name their own keys, some batches may lack one.
         column.profile.counts["missing"] += max(0, split.rows - column.rows)
-    if len(split.columns) == 1 and _is_several(*split.columns.values()):
-        raise Fault(
-            "it is read as one column of text, and seems to have more. Pass --csv-separator."
-        )
     return split
 
 
@@ -183,12 +179,6 @@ def _marks(values: pa.Array, batch: Batch) -> Iterator[str]:
                 yield f"decimal mark {batch.style.stated_mark or mark!r}"
             else:
                 yield f"decimal mark {mark!r} (private sums need it as --csv-decimal)"
-
-
-def _is_several(column: Column) -> bool:
-    """Whether the only column looks like several, with a separator that is not guessed."""
-    cell = next((cell for _, cell, _ in column.suspects.get(cells.NOT_A_NUMBER, ())), "")
-    return any(0 < column.name.count(mark) == cell.count(mark) for mark in " :~^#¦")
 
 
 def _note(split: Split, name: str, batch: Batch, position: int) -> None:

@@ -112,8 +112,9 @@ def test_a_header_of_two_rows_is_read(grid):
             [["ID", "Age", "SBP", "DBP"], [None, "years", "mmHg", "mmHg"]],
             {"csv_columns": "i,age,s,d"},
         ),
+        ([["ID", "Age", "SBP", "DBP"], ["-"] * 4], {"csv_columns": "i,age,s,d"}),
     ],
-    ids=["names", "visits", "units"],
+    ids=["names", "visits", "units", "dashes"],
 )
 def test_the_second_row_of_a_header_is_never_a_person(grid, top, flags):
     path = grid([*top, [1, 50, 120, 80], [2, 60, 130, 85]])

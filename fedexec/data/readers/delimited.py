@@ -127,6 +127,10 @@ def _separator(lines: list[str], options: DataOptions) -> str:
     present = [separator for separator in _SEPARATORS if separator in start]
     if len(present) == 1 and present != [","]:
         return present[0] if merit(present[0])[1] > 0.5 else ","
+    filled = list(filter(str.strip, start.splitlines()))
+    counts = ({line.count(mark) for line in filled} for mark in " :~^#¦")
+    if not (present or given) and len(filled) > 1 and any(len(c) == 1 and c != {0} for c in counts):
+        raise Fault("it may have one column or several. Pass --csv-separator.")
     best = max(present, key=merit, default=",")
     one_column = _ONE_COLUMN_OF_DECIMALS.fullmatch(start[: 2**12].rstrip(",\r\n"))
     return ";" if best == "," and one_column and given is None else best

@@ -97,12 +97,12 @@ class _Grid:
         return numerals.respell(self.columns[place], "", lambda: self._mark).floats
 
     def is_header(self, index: int) -> bool:
-        """Whether it has no number, and different words where others have numbers."""
+        """Whether it has no number, and words where others have numbers. One may be a typo."""
         row = self.row(index)
         if any(map(NUMBER.fullmatch, row)):
             return False
-        words = {c for place, c in enumerate(row) if _is_word(c) and self.is_numeric(place)}
-        return len(words) > 1
+        words = sum(_is_word(cell) and self.is_numeric(place) for place, cell in enumerate(row))
+        return words > bool(row[0])
 
     def is_copy_of_header(self, index: int) -> bool:
         return len(self.names) > 1 and self.row(index) == self.names

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -22,7 +21,6 @@ from fedexec.data.request import Field
 from fedexec.limits import Limits
 
 _DTYPES = {"float_list": tf.float32, "int64_list": tf.int64, "bytes_list": tf.string}
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _SEQUENCES = "Its records are SequenceExamples, of which only the context is read."
 
 
@@ -84,42 +82,19 @@ def _checksum(data: bytes) -> bytes:
 
 def _longest_record(path: Path, compression: str, limits: Limits) -> int | None:
     """Walks the file first: TensorFlow takes records of any size, and may overlook a cut."""
-    longest, start, data = None, 0, b""
-    for block in _unpacked(path) if compression else _stored(path):
-        data += block
-        while start + 8 <= len(data):
-            length = int.from_bytes(data[start : start + 8], "little")
-            if longest is None or length > longest:
-                longest = length
-                if length < 2**40:  # Anything longer is damage, which shows as a cut.
-                    check_limit(limits, "row_bytes", length, "the size of a record")
-            start += length + 16
-        passed = min(start, len(data))
-        start, data = start - passed, data[passed:]
-    if start or data:
-        raise EOFError("The last record is not whole.")
+    longest = None
+    # Arrow's gzip takes zlib's format too.
+    with open(path, "rb") as stored:
+        file = pa.input_stream(stored, "gzip" if compression else None, BATCH_BYTES)
+        while head := file.read(8):
+            cancellation.current().check()
+            length = int.from_bytes(head, "little")
+            if length < 2**40:  # Anything longer is damage.
+                check_limit(limits, "row_bytes", length, "the size of a record")
+            if length >= 2**40 or len(file.read(length + 8)) < length + 8:
+                raise EOFError("The last record is not whole.")
+            longest = max(longest or 0, length)
     return longest
-
-
-def _stored(path: Path) -> Iterator[bytes]:
-    with open(path, "rb") as file:
-        while block := file.read(BATCH_BYTES):
-            cancellation.current().check()
-            yield block
-
-
-def _unpacked(path: Path) -> Iterator[bytes]:
-    stream = zlib.decompressobj(_GZIP_OR_ZLIB)
-    for block in _stored(path):
-        while block:
-            cancellation.current().check()
-            if stream.eof:  # Gzipped files may be joined.
-                stream = zlib.decompressobj(_GZIP_OR_ZLIB)
-            yield stream.decompress(block, BATCH_BYTES)
-            block = stream.unused_data if stream.eof else stream.unconsumed_tail
-    yield stream.flush()
-    if not stream.eof:
-        raise EOFError("The compressed data is not whole.")
 
 
 def _column(records: tf.Tensor, name: str, likely_kind: str | None) -> pa.Array:
