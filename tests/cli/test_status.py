@@ -21,7 +21,8 @@ def status(command):
     """Returns the exit status, and the JSON for each worker."""
 
     def ask(*arguments):
-        code, output = command("status", "--json", "--timeout", PATIENCE, *arguments)
+        patient = () if "--timeout" in arguments else ("--timeout", PATIENCE)
+        code, output = command("status", "--json", *patient, *arguments)
         report = json.loads(output)
         assert report["version"] == 1
         return code, report["workers"]

@@ -29,7 +29,8 @@ def get(port, path, host="127.0.0.1"):
 
 class WatchedWorker(Worker):
     def __init__(self, launcher, folder, name, *flags):
-        super().__init__(launcher, folder, name, "--metrics-port", 0, *flags)
+        any_port = () if "--metrics-port" in flags else ("--metrics-port", 0)
+        super().__init__(launcher, folder, name, *any_port, *flags)
 
     def get(self, path):
         return get(metrics_port(self.process), path)

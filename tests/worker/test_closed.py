@@ -174,7 +174,7 @@ def test_a_worker_does_not_start_on_a_guess(start, home, words, message):
         "budget": {"budget": {"epsilon": 1, "delta": 1e-6}},
     }.items():
         (home / name).write_text(json.dumps({"version": 1, **content}))
-    worker = start(f"--data clinic {words}")
+    worker = start(words if "--data" in words else f"--data clinic {words}")
     assert worker.exit_code() == 1
     assert re.search(message, worker.output)
     assert not (home / "xdg").exists()
