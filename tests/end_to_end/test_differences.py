@@ -15,14 +15,6 @@ INTS, NUMBERS = at_clients(np.int32), tff.SequenceType(np.int64)
 add = local(lambda a, b: a + b, np.int32, np.int32)
 
 
-def test_every_worker_starts_an_aggregate_from_its_zero(on):
-    same = local(lambda x: x, np.int32)
-    from_100 = federated(lambda values: tff.federated_aggregate(values, 100, add, add, same), INTS)
-    for stack, expected in {"stock": 103, "one_worker": 103, "default": 203}.items():
-        with on(stack):
-            assert from_100([1, 2]) == expected
-
-
 def test_mappings_match_by_key_and_not_by_position(on):
     epochs = mapped(local(lambda m: m["epochs"], OrderedDict(size=np.int32, epochs=np.int32)))
     for stack, expected in {"stock": [20], "default": [1]}.items():

@@ -13,7 +13,7 @@ import numpy as np
 
 from fedexec._tff import Executor, ExecutorValue, tff
 from fedexec.errors import ComputationError, FedexecError, facts
-from fedexec.executors.strategies import plan, secure_sums
+from fedexec.executors.strategies import plan, secure_sums, zeros
 from fedexec.executors.strategies.stage_program import StageProgram
 from fedexec.executors.strategies.strategy import Stage, Strategy
 from fedexec.language import builders, syntax, values
@@ -22,10 +22,9 @@ from fedexec.language import builders, syntax, values
 class FederatedComposingStrategy(Strategy):
     """Sends each stage to every group as one computation, and merges the partial aggregates.
 
-    Every group starts an aggregate from its zero, so the zero must be the identity of `merge`.
-
     Raises:
-        ComputationError: From `compute`, if a group answers for another number of clients.
+        ComputationError: From `compute`, if a group answers for another number of clients, or if
+            an aggregate's zero, from which every group starts, is not neutral under its `merge`.
     """
 
     masks_secure_sums = True
@@ -108,6 +107,8 @@ class FederatedComposingStrategy(Strategy):
             for task in tasks.values():
                 task.cancel()
             await asyncio.gather(*tasks.values(), return_exceptions=True)
+        for node in stage.aggregates if len(groups) > 1 else ():
+            await zeros.check_neutral(self._server, node, results[node])
         return results
 
     async def _exchange_keys(self, stage: Stage, children: Sequence[Executor]) -> None:

@@ -45,7 +45,9 @@ def _map(placement: Any) -> Callable[[plan.Node], plan.Node]:
 def _aggregate(argument: plan.Node) -> plan.Node:
     value, *rest = _parts(argument, 5)
     zero, accumulate, merge, report = map(_shared, rest)
-    return _call(report, plan.Aggregate(value, zero, accumulate, merge), tff.SERVER)
+    total = plan.Aggregate(value, zero, accumulate, merge)
+    total.report = report
+    return _call(report, total, tff.SERVER)
 
 
 def _select(argument: plan.Node, result: tff.Type) -> plan.Node:

@@ -123,6 +123,9 @@ class Sink(Node):
 
 
 class Aggregate(Sink):
+    # The function that its value is for. It is no input, since no group of clients runs it.
+    report: Node | None = None
+
     def __init__(self, value: Node, zero: Node, accumulate: Node, merge: Node) -> None:
         super().__init__(value, zero, accumulate, merge)
         self.type = accumulate.type.parameter[0]

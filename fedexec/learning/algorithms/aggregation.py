@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
+from fedexec.executors.strategies.zeros import KEEPS_GROUPS_APART
 from fedexec.learning.keras.adapters import KerasAdapter
 from fedexec.learning.keras.tracing import specs_of
 
@@ -188,4 +189,5 @@ class Rows:
 
 
 def _join(first: Any, second: Any) -> Any:
-    return tf.nest.map_structure(lambda *both: tf.concat(both, axis=0), first, second)
+    with tf.name_scope(KEEPS_GROUPS_APART):
+        return tf.nest.map_structure(lambda *both: tf.concat(both, axis=0), first, second)
