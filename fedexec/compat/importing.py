@@ -13,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from fedexec.compat import patches, stand_ins, tensorflow_setup
+from fedexec.compat import equality, patches, stand_ins, tensorflow_setup
 
 # Surrounds the running of one module's code.
 Adaptation = Callable[[ModuleType], AbstractContextManager]
@@ -30,6 +30,7 @@ _ADAPTATIONS: dict[str, Sequence[Adaptation]] = {
         tensorflow_setup.require_version,
         tensorflow_setup.warn_of_keras_3,
         stand_ins.without_jax_and_vizier,
+        equality.compare_values,
     ],
     f"{_TFF}.aggregators.primitives": [patches.mark_assertion_as_used],
     f"{_TFF}.common_libs.py_typecheck": [tensorflow_setup.explain_type_errors],
