@@ -6,7 +6,6 @@ import collections
 import dataclasses
 import difflib
 import itertools
-import warnings
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
@@ -110,10 +109,7 @@ def find_ids(fields: Sequence[Field], catalogue: Catalogue, *, checked: bool) ->
     # A worker cannot notice that it was meant to be another that has a client of the same name.
     if checked and all(are_one_site(w) for other in rivals for w in other.holders if w):
         return first
-    if any(not other.unknown and (other.is_distinct or not first.is_distinct) for other in rivals):
-        raise UnknownClientError(first.doubt)
-    warnings.warn(f"{first.doubt} This call takes {first.field}.", RuntimeWarning, stacklevel=1)
-    return first
+    raise UnknownClientError(first.doubt)
 
 
 def _disagree(one: Lookup, other: Lookup) -> bool:

@@ -120,14 +120,13 @@ def test_two_fields_that_lead_to_different_sites_are_an_error(epochs, both, conn
     assert with_fields(site_value, named)(rows(**named)) == [1, 100]
 
 
-def test_a_likely_guess_warns_and_one_that_the_site_confirms_does_not(both, connect, recwarn):
+def test_a_likely_guess_is_taken_only_if_the_site_confirms_it(both, connect, recwarn):
     connect(*both)
     columns = {"patient": [1, 2], "epochs": [1, 1]}
     examples = fedexec.client_dataset({"x": tf.float32})
     read = with_fields(lambda c: examples(tf.as_string(c["patient"])).get_single_element(), columns)
     assert read(rows(**columns)) == [{"x": 1}, {"x": 100}]
     assert not [each for each in recwarn if each.category is RuntimeWarning]
-    with pytest.warns(RuntimeWarning, match="This call takes 'patient'"):
-        assert with_fields(site_value, columns)(rows(**columns)) == [1, 100]
-    with pytest.warns(RuntimeWarning, match="'epochs' or in 'patient'"):
-        with_fields(site_value, columns)(rows(patient=[1, 3], epochs=[1, 1]))
+    for patients in ([1, 2], [1, 3]):
+        with pytest.raises(fedexec.UnknownClientError, match="could be in .*'epochs'.*client_id"):
+            with_fields(site_value, columns)(rows(patient=patients, epochs=[1, 1]))
