@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import psutil
 from absl import logging
@@ -23,13 +24,16 @@ STOP_SECONDS = 60.0
 EXIT_STUCK = 70
 # A call is suspect once it has taken this many times the memory that is still free.
 _MOST_TIMES_FREE = 3
+# One turn in this many is kept for coordinators that have none, since a call may take hours.
+_KEPT_FREE = 8
 
 
 @dataclasses.dataclass(eq=False)
 class _Call:
+    coordinator: Hashable
     stop: Cancellation
     warn: Callable[[str], object]
-    started: float = dataclasses.field(default_factory=time.monotonic)
+    started: float = 0.0
     stopped: float | None = None
     overdue: bool = False
     # The worker's size when the call was first seen running alone.
@@ -42,7 +46,8 @@ class Calls:
         self._limits, self._caches = limits, Caches(limits)
         self._changed = threading.Condition()
         self._running: set[_Call] = set()
-        self._waiting = 0
+        # The coordinator that has gone longest without a turn comes first.
+        self._waiting: dict[Hashable, collections.deque[_Call]] = {}
         self._draining = False
 
     @property
@@ -52,24 +57,24 @@ class Calls:
     @property
     def load(self) -> tuple[int, int]:
         """How many calls are running, and how many are waiting."""
-        return len(self._running), self._waiting
+        return len(self._running), sum(map(len, list(self._waiting.values())))
 
     @contextlib.contextmanager
-    def admitted(self, stop: Cancellation, warn: Callable[[str], object] = bool) -> Iterator[None]:
+    def admitted(
+        self, coordinator: Hashable, stop: Cancellation, warn: Callable[[str], object] = bool
+    ) -> Iterator[None]:
         """Waits for a turn, and runs the block under `stop`. Refuses if too many are waiting.
 
         `warn` tells the call's coordinator that the call may be about to end the worker.
         """
-        with stop.calling(self._notify), self._changed:
-            if not self._has_room():
-                self._limits.check(
-                    "waiting_calls", self._waiting + 1, "The number of waiting calls"
-                )
-            self._waiting += 1
-            self._changed.wait_for(lambda: stop.cancelled or self._has_room())
-            self._waiting -= 1
-            self._running.add(call := _Call(stop, warn))
+        call = _Call(coordinator, stop, warn)
         try:
+            with stop.calling(self._notify), self._changed:
+                self._waiting.setdefault(coordinator, collections.deque()).append(call)
+                self._hand_out_turns()
+                if call not in self._running:
+                    self._check_room_to_wait(coordinator)
+                self._changed.wait_for(lambda: stop.cancelled or call in self._running)
             with stop.applied(), self._caches.applied():
                 stop.check()
                 yield
@@ -81,10 +86,40 @@ class Calls:
                 "it with the worker's --limit call_seconds=N."
             ) from None
         finally:
-            with self._changed:
+            self._end(call)
+
+    def _hand_out_turns(self) -> None:
+        """Each goes to the coordinator that has the fewest."""
+        while self._waiting:
+            held = collections.Counter(call.coordinator for call in self._running)
+            coordinator, most = min(self._waiting, key=held.__getitem__), self._limits.running_calls
+            if len(self._running) >= most - (most // _KEPT_FREE if held[coordinator] else 0):
+                return
+            call = self._waiting[coordinator].popleft()
+            call.started = time.monotonic()
+            self._running.add(call)
+            self._send_to_back(coordinator)
+            self._changed.notify_all()
+
+    def _check_room_to_wait(self, coordinator: Hashable) -> None:
+        """Another's backlog does not keep out a coordinator's first call."""
+        lengths, own = list(map(len, self._waiting.values())), len(self._waiting[coordinator])
+        if own > 1 or own == max(lengths):
+            self._limits.check("waiting_calls", sum(lengths), "The number of waiting calls")
+
+    def _end(self, call: _Call) -> None:
+        with self._changed:
+            if call in self._running:
                 self._running.remove(call)
-                self.last_ended = time.monotonic()
-                self._changed.notify_all()
+            else:
+                self._waiting[call.coordinator].remove(call)
+            self._send_to_back(call.coordinator)
+            self.last_ended = time.monotonic()
+            self._hand_out_turns()
+
+    def _send_to_back(self, coordinator: Hashable) -> None:
+        if calls := self._waiting.pop(coordinator, None):
+            self._waiting[coordinator] = calls
 
     def enforce_deadlines(self) -> None:
         now = time.monotonic()
@@ -133,9 +168,6 @@ class Calls:
             self._running or self._waiting or between_requests()
         ):
             time.sleep(0.02)
-
-    def _has_room(self) -> bool:
-        return len(self._running) < self._limits.running_calls
 
     def _notify(self) -> None:
         with self._changed:

@@ -194,16 +194,17 @@ class _Coordinator:
         request, guard = received.message, self._runtime.guard
         reply, proposals = Message(id=request.id), self._runtime.proposals
         warn = functools.partial(self._warn, request.id)
+        turn = self._runtime.calls.admitted(self._mark, self._running[request.id], warn)
         try:
             if request.HasField("schema"):
                 guard.check_schema(guard.admit(self._caller))
                 # Without a dictionary all of the data is read, so it counts as a call.
-                with self._runtime.calls.admitted(self._running[request.id], warn):
+                with turn:
                     self._describe(reply)
                     self._send(reply, entry)
             elif request.HasField("proposal"):
                 policy = guard.admit(self._caller)
-                with self._runtime.calls.admitted(self._running[request.id], warn):
+                with turn:
                     reply.decision.CopyFrom(proposals.receive(received, policy, entry))
                     self._send(reply, entry)
             elif request.HasField("decision"):  # Not logged: one who waits asks again and again.
@@ -217,7 +218,7 @@ class _Coordinator:
                 self._send(reply, entry, known_catalogue=request.catalogue.version)
             else:
                 # The reply is queued before the call counts as ended, so a shutdown waits for it.
-                with session.lock, self._runtime.calls.admitted(self._running[request.id], warn):
+                with session.lock, turn:
                     work = self._run(received, session, reply, guard.admit(self._caller), entry)
                     self._send(reply, entry, finish(work))
         except Missing:

@@ -102,7 +102,7 @@ class TffService:
 
     def _run(self, request: Any, visit: _Visit, work: Callable[[Session], Coroutine]) -> Any:
         session = self._sessions[request.executor.id]
-        with session.lock, self._runtime.calls.admitted(visit.stop):
+        with session.lock, self._runtime.calls.admitted(visit.entry.address, visit.stop):
             try:
                 return finish(work(session))
             finally:
