@@ -5,14 +5,19 @@ from __future__ import annotations
 import contextlib
 import re
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from fedexec._tff import tf
 from fedexec.cache import Cache
 from fedexec.errors import ComputationError, FedexecError
+from fedexec.graphs.nodes import GraphDef, all_nodes
 
 _TICKET = re.compile(r"fedexec-error-[0-9a-f]{32}")
 _NODE = re.compile(r"\{\{node ([^}]+)\}\}")
+_OWN = "fedexec: "
+# Which check failed is something that a graph can tell, so it has only a few to choose from.
+_MOST_OWN = 16
 
 # Bounded, because a graph may swallow an error, and nobody then comes for it.
 _waiting: Cache[FedexecError] = Cache(1024)
@@ -32,11 +37,36 @@ def carried() -> Iterator[None]:
         raise tf.errors.InternalError(None, None, ticket) from None
 
 
-def translate(error: tf.errors.OpError, ops_by_node: Mapping[str, str]) -> FedexecError:
-    """TensorFlow's own text may quote data, so only the op and the status are the message."""
+def check(condition: tf.Tensor, message: str, *details: Any) -> Any:
+    """An assertion whose `message` may leave a site. Its `details` stay there."""
+    return tf.debugging.Assert(condition, [_OWN + message, *details])
+
+
+def messages_of_checks(graph: GraphDef) -> set[str]:
+    """They are constants, which the coordinator wrote, so no computed text passes for one."""
+    constants = (node.attr["value"].tensor for node in all_nodes(graph) if node.op == "Const")
+    texts = {t.string_val[0] for t in constants if len(t.string_val) == 1}
+    own = {text.decode(errors="replace") for text in texts if text.startswith(_OWN.encode())}
+    return own if len(own) <= _MOST_OWN else set()
+
+
+def translate(
+    error: tf.errors.OpError, ops_by_node: Mapping[str, str], checks: Iterable[str] = ()
+) -> FedexecError:
+    """TensorFlow's own text may quote data, so only the op and the status are the message.
+
+    Args:
+        checks: The graph's `messages_of_checks`.
+    """
     for ticket in _TICKET.findall(error.message):
         if (carried_error := _waiting.pop(ticket)) is not None:
             return carried_error
+    unescaped = error.message.replace("\\", "")
+    for message in checks:
+        _, found, rest = unescaped.partition("[" + message.replace("\\", "") + "]")
+        if found:
+            details = rest.partition("\n")[0].strip()
+            return ComputationError(message.removeprefix(_OWN), _detail=details)
     status = type(error).__name__.removesuffix("Error")
     op = _failed_op(error.message, ops_by_node)
     return ComputationError(

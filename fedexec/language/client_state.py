@@ -15,6 +15,7 @@ import numpy as np
 
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
+from fedexec.graphs import failures
 from fedexec.graphs.site_calls import site_call
 from fedexec.language import datasets
 from fedexec.language.arguments import to_type
@@ -126,7 +127,7 @@ def next_version(version: tf.Tensor) -> tf.Tensor:
 
 def previous_version(version: tf.Tensor) -> tf.Tensor:
     message = "update needs the version of a round. Call advance at the server first."
-    with tf.control_dependencies([tf.debugging.Assert(tf.size(version) > 1, [message])]):
+    with tf.control_dependencies([failures.check(tf.size(version) > 1, message)]):
         return version[:-1]
 
 

@@ -50,6 +50,7 @@ class LoadedGraph:
         self._plain: LoadedGraph | None = None
         self._op_call = calling_thread.OpCall(main) if straight else None
         self._ops_by_node = {node.name: node.op for node in all_nodes(graph)}
+        self._checks = failures.messages_of_checks(graph)
         self.size = estimated_bytes(graph)
         added: list[str] = []
         weakref.finalize(self, _unload, added, self._op_call).atexit = False
@@ -74,8 +75,8 @@ class LoadedGraph:
                 plain._run(inputs)
             except tf.errors.OpError as again:
                 if type(again) is type(failure):
-                    raise failures.translate(again, plain._ops_by_node) from None
-        raise failures.translate(failure, self._ops_by_node)
+                    raise failures.translate(again, plain._ops_by_node, plain._checks) from None
+        raise failures.translate(failure, self._ops_by_node, self._checks)
 
     def _run(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         # A manager for each run, since TensorFlow cancels all that share one when a run fails.

@@ -10,6 +10,7 @@ import numpy as np
 from fedexec._tensorflow import flatten_with_tuple_paths
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
+from fedexec.graphs import failures
 from fedexec.language.arguments import conform, to_type
 from fedexec.language.values import CheckedClients
 from fedexec.learning.keras.tracing import specs_of, unconverted
@@ -105,9 +106,11 @@ class ClientFormat:
             return tf.cast(default, dtype)
         field = metadata[name] if isinstance(metadata, Mapping) else getattr(metadata, name)
         value = tf.cast(field, dtype)
-        check = tf.debugging.Assert(
+        check = failures.check(
             tf.logical_and(value >= least, value <= dtype.max),
-            [f"The metadata's {name} must be finite and at least {least}, but is", value],
+            f"The metadata's {name} must be finite and at least {least}.",
+            "It is",
+            value,
         )
         with tf.control_dependencies([check]):
             return tf.identity(value)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from fedexec._tff import tf
 from fedexec.errors import ArgumentError
+from fedexec.graphs import failures
 from fedexec.learning.keras.tracing import eager_variables, unconverted, with_python_control_flow
 
 Preprocess = Callable[[tf.data.Dataset, Any], tf.data.Dataset]
@@ -43,9 +44,9 @@ def prepare(
                 f"examples.map(...), but returned a {type(examples).__name__}."
             )
     _as_batch(examples.element_spec)
-    check = tf.debugging.Assert(
+    check = failures.check(
         tf.not_equal(examples.cardinality(), tf.data.INFINITE_CARDINALITY),
-        ["The client's examples never end. Leave out repeat(), or follow it with take()."],
+        "The client's examples never end. Leave out repeat(), or follow it with take().",
     )
     # A graph may run op by op, and an endless loop that came first would never reach the check.
     with tf.control_dependencies([check]):

@@ -12,6 +12,7 @@ import numpy as np
 
 from fedexec._tff import tf
 from fedexec.errors import ArgumentError
+from fedexec.graphs import failures
 from fedexec.graphs.nodes import function_attrs, functions_by_name
 from fedexec.learning.keras import loss_options
 from fedexec.learning.keras.adapters import KerasAdapter
@@ -188,7 +189,7 @@ class Objective:
             f"Pass batch_size={size}, and leave out the remainder with preprocess=lambda examples, "
             f"metadata: examples.batch({size}, drop_remainder=True).unbatch()."
         )
-        with tf.control_dependencies([tf.debugging.Assert(tf.equal(batch.size, size), [message])]):
+        with tf.control_dependencies([failures.check(tf.equal(batch.size, size), message)]):
             return tf.nest.map_structure(lambda t: t if t is None else tf.identity(t), batch)
 
     def _check_batched_once(self, batch: Batch) -> None:
@@ -236,7 +237,7 @@ def _specs(tensors: Any) -> Any:
 def _if_one_client(value: tf.Tensor, clients: tf.Tensor, reason: str, or_nan: bool) -> tf.Tensor:
     if or_nan and value.dtype.is_floating:
         return tf.where(clients <= 1, value, tf.constant(np.nan, value.dtype))
-    with tf.control_dependencies([tf.debugging.Assert(clients <= 1, [reason])]):
+    with tf.control_dependencies([failures.check(clients <= 1, reason)]):
         return tf.identity(value)
 
 
