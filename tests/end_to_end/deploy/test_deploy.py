@@ -143,3 +143,13 @@ def test_no_worker_is_root_or_can_write_to_its_data():
     assert all(v.endswith(":ro") for service in SERVICES.values() for v in service["volumes"][:2])
     assert settings("DynamicUser") + settings("ProtectSystem") == ["yes", "strict"]
     assert not settings("ReadWritePaths")
+
+
+def test_the_image_and_the_service_have_every_reader():
+    root = DEPLOY.parent
+    extras = re.findall(r'^ +"(\w+)": \[', (root / "setup.py").read_text(), re.MULTILINE)
+    readers = ",".join(sorted(set(extras) - {"notebook", "ray"}))
+    assert f'".[{readers}]"' in DOCKERFILE
+    assert (
+        f'/opt/fedexec/bin/pip install ".[{readers}]"' in (root / "docs/deployment.md").read_text()
+    )
