@@ -66,12 +66,13 @@ class Assignment:
                 try:
                     worker.wait_until_alive(self._started)
                 except WorkerUnavailableError as error:
-                    self.lost[worker] = error
+                    self.lost[worker] = _unraised(error)
             if len(self.lost) == already:
                 return
 
     def do_without(self, late: Iterable[Connection], error: FedexecError) -> None:
         """Clients that are late on a second worker too are to blame themselves, and are dropped."""
+        error = _unraised(error)
         for worker in late:
             own = self._clients_on(worker)
             if not worker.alive:
@@ -151,6 +152,11 @@ class Assignment:
         else:
             return chosen
         raise type(error)(f"{facts(error).message} {reason}", worker=error.worker)
+
+
+def _unraised(error: FedexecError) -> FedexecError:
+    """A traceback that is kept would make a cycle, which would hold on to the call's result."""
+    return type(error)(facts(error).message, worker=error.worker)
 
 
 _already_shown: dict = {}

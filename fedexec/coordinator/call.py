@@ -6,6 +6,7 @@ import collections
 import contextlib
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,7 +16,7 @@ from fedexec.concurrency import alarms
 from fedexec.concurrency.cancellation import Cancellation, Cancelled
 from fedexec.concurrency.threads import finish
 from fedexec.coordinator.assignment import Assignment
-from fedexec.coordinator.catalogue import Catalogue
+from fedexec.coordinator.catalogue import MOST_RERUNS, Catalogue
 from fedexec.coordinator.connect_options import Options
 from fedexec.coordinator.recording import Recording
 from fedexec.coordinator.reports import CallReport
@@ -34,8 +35,6 @@ from fedexec.executors.stack import build_stack
 from fedexec.limits import TOO_DEEP, Limits
 from fedexec.transport.connection import Connection
 from fedexec.transport.streaming.conversation import Traffic
-
-MOST_RERUNS = 3
 
 
 class Call:
@@ -157,6 +156,8 @@ class Call:
                 facts(error).position = included[failed]
                 if route.ids is not None:
                     error.client_id = error.client_id or route.ids[included[failed]]
+            # Its frames are in a cycle with it, and hold the totals that did arrive.
+            traceback.clear_frames(error.__traceback__)
             raise
         except DecodeError:  # How protobuf refuses to copy what is nested too deeply.
             raise ArgumentError(

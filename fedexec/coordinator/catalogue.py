@@ -16,6 +16,7 @@ from fedexec.transport.streaming.conversation import Traffic
 from fedexec.transport.streaming.protocol_pb2 import Message
 
 T = TypeVar("T")
+MOST_RERUNS = 3
 _MOST_ASKED_AT_ONCE = 32
 
 
@@ -124,6 +125,15 @@ class Catalogue:
                 ids = frozenset(reply.catalogue.client_ids)
                 sizes = dict(zip(reply.catalogue.client_ids, reply.catalogue.sizes))
                 self._clients[worker] = _SiteClients(instance, reply.catalogue_version, ids, sizes)
+
+
+def patiently(worker: Connection, request: Callable[[], T], since: float = 0) -> T:
+    """Gives a worker that is away its `timeout`, as a call does: from its loss, or from `since`."""
+    for _ in range(MOST_RERUNS):
+        worker.wait_until_alive(since)
+        with contextlib.suppress(WorkerUnavailableError):
+            return request()
+    return request()
 
 
 def are_one_site(holders: Iterable[Connection]) -> bool:

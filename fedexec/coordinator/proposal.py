@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import numbers
 import time
@@ -10,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from fedexec.concurrency.threads import finish, interruptibly
+from fedexec.coordinator.catalogue import patiently
 from fedexec.coordinator.factories import RemoteExecutorFactory
 from fedexec.coordinator.proposed_stages import add_programs
 from fedexec.display import html_table, printable
@@ -58,6 +60,7 @@ class Proposal:
                 lambda: finish(add_programs(proposal, programs, statistics))
             )
         self._latest: dict[str, Decision] = {}
+        self._started = time.monotonic()
         self._refresh(stacklevel=4)
 
     def status(self) -> dict[str, str]:
@@ -146,18 +149,22 @@ class Proposal:
 
     def _ask(self, worker: StreamingConnection) -> Decision | str:
         """A site's decision, or why it can make none. One that lacks the study is sent it."""
+        request = functools.partial(self._request, worker)
         try:
-            conversation = worker.conversation()
-            if not conversation.hello.keeps_proposals:
-                return "its worker needs --state-dir"
-            if self.id:
-                question = Message(decision={"id": self.id})
-                if (known := conversation.request(question, (), Traffic()).message.decision).id:
-                    return known
-            own = Message(proposal=self._message.proposal)  # Each request writes its ID into it.
-            return conversation.request(own, self._blobs, Traffic()).message.decision
+            return request() if self.id else patiently(worker, request, self._started)
         except WorkerUnavailableError:
             return Decision(note=_UNREACHABLE)
+
+    def _request(self, worker: StreamingConnection) -> Decision | str:
+        conversation = worker.conversation()
+        if not conversation.hello.keeps_proposals:
+            return "its worker needs --state-dir"
+        if self.id:
+            question = Message(decision={"id": self.id})
+            if (known := conversation.request(question, (), Traffic()).message.decision).id:
+                return known
+        own = Message(proposal=self._message.proposal)  # Each request writes its ID into it.
+        return conversation.request(own, self._blobs, Traffic()).message.decision
 
 
 def _status(decision: Decision) -> str:

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 import pandas as pd
 
-from fedexec.coordinator.catalogue import Catalogue
+from fedexec.coordinator.catalogue import Catalogue, patiently
 from fedexec.errors import PolicyError, WorkerUnavailableError, facts
+from fedexec.frames import SiteFrame
 from fedexec.transport.connection import Connection
 from fedexec.transport.streaming.client import StreamingConnection
 from fedexec.transport.streaming.conversation import Traffic
@@ -38,16 +39,20 @@ def ask_schema(catalogue: Catalogue, only: Sequence[Connection] = ()) -> pd.Data
     for message, names in left_out.items():
         warnings.warn(message.format(", ".join(names)), RuntimeWarning, stacklevel=3)
     # As objects, or pandas would put NaN for None.
-    return pd.DataFrame(rows, columns=["worker", "column", "type", "unit", "levels"], dtype=object)
+    return SiteFrame(rows, columns=["worker", "column", "type", "unit", "levels"], dtype=object)
 
 
 def _columns(worker: StreamingConnection) -> Sequence[SchemaColumn] | str:
     """A worker's columns, or the warning that says why there are none."""
-    try:
+
+    def request() -> Sequence[SchemaColumn] | str:
         conversation = worker.conversation()
         if not conversation.hello.shares_schema:
             return _SILENT if conversation.hello.has_data else ()
         return conversation.request(Message(schema={}), (), Traffic()).message.schema.columns
+
+    try:
+        return patiently(worker, request)
     except WorkerUnavailableError:
         return _UNREACHABLE
     except PolicyError as error:
@@ -70,8 +75,11 @@ def ask_budgets(catalogue: Catalogue) -> pd.DataFrame:
 
 
 def _budget(worker: StreamingConnection) -> tuple[float, ...] | None:
+    def request() -> Message:
+        return worker.conversation().request(Message(budget={}), (), Traffic()).message
+
     try:
-        budget = worker.conversation().request(Message(budget={}), (), Traffic()).message.budget
+        budget = patiently(worker, request).budget
     except WorkerUnavailableError:
         return None
     return budget.epsilon, budget.delta, budget.spent

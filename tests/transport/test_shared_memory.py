@@ -1,7 +1,9 @@
 """Blobs that pass through shared memory, between two links here and with real workers."""
 
 import errno
+import gc
 import os
+import signal
 import socket
 
 import numpy as np
@@ -13,7 +15,7 @@ from fedexec.limits import Limits
 from fedexec.transport.channels import addresses
 from fedexec.transport.streaming import framing, shared_memory
 from fedexec.transport.streaming.protocol_pb2 import Message, SharedBlobs
-from harness.processes import PATIENCE
+from harness.processes import PATIENCE, wait_for
 
 pytestmark = pytest.mark.skipif(not shared_memory.AVAILABLE, reason="Only on Linux.")
 SIZE = 2 * shared_memory.LEAST_BYTES
@@ -193,3 +195,23 @@ def test_a_cluster_gives_the_same_results_without_using_its_sockets(bare_cluster
             assert np.array_equal(each, [2 * model, 3 * model])
             assert np.array_equal(total, 2 * model + 3 * model)
         assert (sum(carried) > SIZE) == (switched_off == "1")
+
+
+def held_segments():
+    with open("/proc/self/maps") as maps:
+        return {line.split()[5] for line in maps if "memfd:fedexec-" in line}
+
+
+@pytest.mark.parametrize("lost", [0, 1])
+def test_a_kill_leaves_no_segment_after_close(start_cluster, cleanup, lost):
+    gc.collect()
+    gc.disable()  # A program that has ended its calls may never collect again.
+    cleanup.callback(gc.enable)
+    cluster, model, before = start_cluster(workers=2), np.ones(SIZE, np.float32), held_segments()
+    with fedexec.connect(cluster.addresses, timeout=1):
+        scale(model, [2, 3])
+        os.kill(cluster.workers[lost].pid, signal.SIGSTOP)
+        with pytest.raises(fedexec.WorkerUnavailableError) as kept:
+            scale(model, [2, 3])
+        os.kill(cluster.workers[lost].pid, signal.SIGKILL)
+    wait_for(lambda: held_segments() <= before, f"the segments to go after {kept.value}")

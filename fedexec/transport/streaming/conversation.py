@@ -92,6 +92,7 @@ class Conversation:
                 if place and isinstance(reply, Received) and reply.message.waiting_bytes:
                     reply = self._fetch(reply.message, place, answer, traffic)
         finally:
+            del copy  # An error's traceback would hold on to it.
             with self._lock:
                 del self._waiting[message.id]
         if not isinstance(reply, Received) or reply.message.HasField("error"):

@@ -154,8 +154,7 @@ class Link:
                 self._queue.clear()
             self._changed.notify()
         if self._peer and not flush:
-            self._peer.closed = True
-            shared_memory.drop_idle_segments(0)
+            self._peer.close()
             tend_spares(last=True)
 
     def outgoing(self) -> Iterator[bytes]:

@@ -56,9 +56,9 @@ class _Segment:
     def describe(self) -> SharedBlobs:
         return SharedBlobs(process=os.getpid(), file=self.file, name=self.name)
 
-    def is_needed(self) -> bool:
-        """Whether a receiver may yet come to open it."""
-        return self.copy() is not None or not all(each.closed for each in self._absent())
+    def is_awaited(self) -> bool:
+        """Whether a receiver that it was sent to may yet come to open it."""
+        return not all(each.closed for each in self._absent())
 
     def is_free(self) -> bool:
         # A receiver that was given up on may only be frozen, and would read it when it thaws.
@@ -101,6 +101,8 @@ class SharedCopy:
         with _pool.lock:
             shared.receipt = len(self._segment.receivers)
             self._segment.receivers.append(receiver)
+            if self._segment not in _pool.segments:  # It has to outlast this copy.
+                _pool.segments.append(self._segment)
         return shared
 
 
@@ -118,9 +120,8 @@ class _Pool:
             if segment := next(filter(_Segment.is_free, fitting), None):
                 self.segments.remove(segment)
             else:
-                for spare in [each for each in self.segments if not each.is_needed()][
-                    :-_MOST_SPARE
-                ]:
+                unused = [s for s in self.segments if s.copy() is None and not s.is_awaited()]
+                for spare in unused[:-_MOST_SPARE]:
                     self.segments.remove(spare)
         if segment is None:
             if size > _ALWAYS_FITS and size > free_memory():
@@ -134,9 +135,10 @@ class _Pool:
         return segment
 
     def drop_idle(self, seconds: float) -> None:
+        """A copy holds on to its own segment, and nobody may be left to free it here later."""
         since = time.monotonic() - seconds
         with self.lock:
-            self.segments = [s for s in self.segments if s.last_used > since or s.is_needed()]
+            self.segments = [s for s in self.segments if s.last_used > since or s.is_awaited()]
 
 
 _pool = _Pool()
@@ -161,6 +163,10 @@ class LocalPeer:
             self._probe = _Segment(_RECEIPTS)
         return self._probe.describe() if self._probe else None
 
+    def close(self) -> None:
+        self.closed, self._probe = True, None
+        drop_idle_segments(0)
+
     def meet(self, probe: SharedBlobs) -> bool:
         with contextlib.suppress(OSError):
             os.close(_open(probe.process, probe))
@@ -181,6 +187,8 @@ class LocalPeer:
             copy.fill()
         except (OSError, MemoryError):
             return None
+        if self.closed:
+            drop_idle_segments(0)
         return copy
 
     def unpack(self, shared: SharedBlobs) -> list[np.ndarray]:
