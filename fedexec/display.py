@@ -5,13 +5,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable
 
-from tabulate import tabulate
-
 
 def html_table(header: Iterable[object], rows: Iterable[Iterable[object]]) -> str:
     """Returns an HTML table. Every cell is escaped, since sites choose their own names."""
-    cells = [list(map(str, row)) for row in rows]
-    table = tabulate(cells, list(map(str, header)), "html", disable_numparse=True, stralign=None)
+    from tabulate import tabulate
+
+    names, *cells = ([printable(str(cell), keep="") for cell in row] for row in (header, *rows))
+    table = tabulate(cells, names, "html", disable_numparse=True, stralign=None)
     # Jupyter would otherwise typeset text between dollar signs as mathematics.
     return f'<div class="tex2jax_ignore mathjax_ignore">{table}</div>'
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+from fedexec.display import printable
+
 
 @dataclasses.dataclass
 class Facts:
@@ -48,7 +50,7 @@ class FedexecError(Exception):
                 places.append(f"client {self.client_id!r}")
         elif position is not None:
             places.append(f"the client at position {position}")
-        return f"On {', '.join(places)}: {text}" if places else text
+        return printable(f"On {', '.join(places)}: {text}" if places else text)
 
 
 def facts(error: FedexecError) -> Facts:

@@ -55,7 +55,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         arguments = build_parser().parse_args(argv)
         return arguments.run(arguments)
-    except (FedexecError, ModuleNotFoundError) as error:
+    except (FedexecError, ModuleNotFoundError, OSError) as error:
         print(f"fedexec: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -130,7 +130,7 @@ def run_show(arguments: argparse.Namespace) -> int:
     warnings = list(warnings_if_approved(review, study))
     rules = review.rules()
     policy = rules if isinstance(rules, Policy) else Policy()  # So that nothing is promised.
-    print(full_text(study, review.store.descriptions(study), warnings, policy))
+    print(printable(full_text(study, review.store.descriptions(study), warnings, policy)))
     return 0
 
 
@@ -200,13 +200,14 @@ def _print_usage(summary: AuditSummary, studies: dict[str, Study]) -> None:
         rows.append((what, one_line(who, NO_NAME), *counts, *days, title))
     counted = "RAN", "REFUSED", "CANCELLED", "FAILED", "BYTES SENT"
     header = ("STUDY", "FROM", *counted, "FIRST", "LAST", "TITLE")
-    print(_table(header, rows) if rows else "The log holds no calls.")
+    print(format_table(header, rows) if rows else "The log holds no calls.")
     decisions = [
         (minute(line["time"]), line["study"], line["event"], *_told(**line["decision"]))
         for line in summary.decisions
     ]
     if decisions:
-        print(f"\n{_table(('TIME (UTC)', 'STUDY', 'DECISION', 'BY', 'UNTIL', 'NOTE'), decisions)}")
+        columns = ("TIME (UTC)", "STUDY", "DECISION", "BY", "UNTIL", "NOTE")
+        print(f"\n{format_table(columns, decisions)}")
 
 
 def run_budget(arguments: argparse.Namespace) -> int:
@@ -237,7 +238,3 @@ def run_budget(arguments: argparse.Namespace) -> int:
 
 def _told(by: str, until: str | None, note: str, **_: object) -> tuple[str, str, str]:
     return by, until or "-", one_line(note or None, "")
-
-
-def _table(header: tuple[str, ...], rows: Iterable[Iterable[object]]) -> str:
-    return format_table(header, [[printable(str(cell), keep="") for cell in row] for row in rows])

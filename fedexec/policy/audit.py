@@ -127,9 +127,9 @@ class AuditLog:
             self._append(json.dumps(fields | more).encode() + b"\n")
         except OSError as error:
             raise PolicyError(
-                "The site's audit log cannot be written, so nothing may leave. Its operator must "
-                "fix that.",
-                _detail=f"{self._path}: {error.strerror}.",
+                f"The site's audit log cannot be written ({error.strerror}), so nothing may leave. "
+                "Its operator must fix that.",
+                _detail=f"It is {self._path}.",
             ) from None
 
     def _append(self, line: bytes) -> None:

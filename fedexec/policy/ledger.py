@@ -87,7 +87,11 @@ class Ledger:
                 after = self.afford(privacy, budget)
                 self._write(after, lock)
         except OSError as error:
-            raise self._closed(f"cannot be written: {error.strerror}") from None
+            raise _refused(
+                f"The ledger of the site's privacy budget cannot be written ({error.strerror}), "
+                "so the call has not run. The site's operator must fix that.",
+                f"It is {self.path}.",
+            ) from None
         self._sums_seen = max(self._sums_seen, after.sums)
         return after.spent_of(budget.epsilon, budget.delta)
 

@@ -308,8 +308,9 @@ class Store:
             self._file(name).write(content)
         except OSError as error:
             raise PolicyError(
-                "The site's --state-dir cannot be written to.",
-                _detail=f"{self.folder / name}: {error.strerror}.",
+                f"The site's --state-dir cannot be written to ({error.strerror}). Its operator "
+                "must fix that.",
+                _detail=f"The file is {self.folder / name}.",
             ) from None
 
 

@@ -215,9 +215,11 @@ class Memory(Generic[T]):
                     raise sqlite3.DatabaseError(f"its version is {version}, and not {VERSION}")
                 yield store
         except (OSError, sqlite3.Error) as cause:
+            # Neither the system's words nor SQLite's quote what is stored.
+            why = getattr(cause, "strerror", None) or cause
             error = PolicyError(
-                "The site cannot use its record of earlier answers, so it gives no statistic. Its "
-                "operator must restore that.",
+                f"The site cannot use its record of earlier answers ({why}), so it gives no "
+                "statistic. Its operator must fix that, or restore the record.",
                 _detail=f"Cannot use {self._path}: {cause}.",
             )
             facts(error).rule = "min_people"
