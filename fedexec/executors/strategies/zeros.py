@@ -66,11 +66,9 @@ def _key(node: plan.Node) -> Any:
 
 
 def _keeps_apart(merge: plan.Node) -> bool:
-    mark = KEEPS_GROUPS_APART.encode()
-    return (
-        isinstance(merge.value, syntax.Graph)
-        and mark in merge.value.proto.tensorflow.graph_def.value
-    )
+    parts = (part for function in merge.functions for part in syntax.walk(function))
+    graphs = (part.proto.tensorflow.graph_def for part in parts if isinstance(part, syntax.Graph))
+    return any(KEEPS_GROUPS_APART.encode() in graph.value for graph in graphs)
 
 
 def _same(found: Any, expected: Any) -> bool:
