@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from fedexec._tff import tf, tff
 from fedexec.coordinator.reports import CallReport
+from fedexec.graphs import failures
 from fedexec.language import client_state
 from fedexec.learning import result_warnings
 from fedexec.learning.algorithms import attendance
@@ -190,7 +191,7 @@ def _if_zero_or_one(weight: tf.Tensor) -> tf.Tensor:
         "This aggregator weights clients equally, so the metadata's weight must be 1, or 0 to "
         "leave a client out. For other weights, choose a weighted aggregator."
     )
-    check = tf.debugging.Assert(tf.equal(weight, 0) | tf.equal(weight, 1), [message])
+    check = failures.check(tf.equal(weight, 0) | tf.equal(weight, 1), message)
     with tf.control_dependencies([check]):
         return tf.identity(weight)
 
