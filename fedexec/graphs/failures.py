@@ -15,7 +15,7 @@ from fedexec.graphs.nodes import GraphDef, all_nodes
 
 _TICKET = re.compile(r"fedexec-error-[0-9a-f]{32}")
 _NODE = re.compile(r"\{\{node ([^}]+)\}\}")
-_OWN = "fedexec: "
+_OWN = "fedexec says: "
 # Which check failed is something that a graph can tell, so it has only a few to choose from.
 _MOST_OWN = 16
 

@@ -27,7 +27,8 @@ def folder(tmp_path, monkeypatch):
 
 
 def sign(request="north/request.pem", *flags, out="reply"):
-    return certs_command("sign", "ca", request, "--role", "worker", "--out", out, *flags)
+    role = () if "--role" in flags else ("--role", "worker")
+    return certs_command("sign", "ca", request, *role, "--out", out, *flags)
 
 
 def write_request(*extensions, name="north", key=None):

@@ -78,12 +78,12 @@ def test_nothing_that_is_computed_leaves_with_it(federation):
         return str(caught.value)
 
     def chosen(x):
-        texts = [tf.constant(f"fedexec: {SECRET - n}") for n in range(20)]
+        texts = [tf.constant(f"fedexec says: {SECRET - n}") for n in range(20)]
         return tf.debugging.Assert(x < 0, [tf.stack(texts)[x - SECRET]])
 
     assert "It's too large." in told(lambda x: failures.check(x < 0, "It's too large.", x))
     assert "op Assert" in told(
-        lambda x: tf.debugging.Assert(x < 0, ["fedexec: " + tf.as_string(x)])
+        lambda x: tf.debugging.Assert(x < 0, ["fedexec says: " + tf.as_string(x)])
     )
     assert "op Assert" in told(chosen)
 

@@ -53,7 +53,10 @@ def test_the_order_of_replies_does_not_change_a_bit(
     assert len(sums) > 1
     workers = {
         name: start_worker(
-            name, *site_flags["west"], "--data", programs.write_site(tmp_path / name, {name: value})
+            name,
+            *site_flags["west"][2:],
+            "--data",
+            programs.write_site(tmp_path / name, {name: value}),
         )
         for name, value in values.items()
     }
@@ -81,7 +84,9 @@ def test_a_client_that_has_moved_is_found_and_one_that_has_gone_is_named(
 ):
     old = programs.write_site(tmp_path / "old", programs.SITES["north"])
     new = programs.write_site(tmp_path / "new", programs.SITES["west"])
-    connect(*[start_worker(data.name, *site_flags["west"], "--data", data) for data in (old, new)])
+    connect(
+        *[start_worker(data.name, *site_flags["west"][2:], "--data", data) for data in (old, new)]
+    )
     shutil.move(old / "ann.csv", new)
     assert summarise(gate.path, ["ann", "art"]) == expected(["ann", "art"])
     (new / "ann.csv").unlink()

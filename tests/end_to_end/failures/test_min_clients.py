@@ -88,7 +88,7 @@ def test_one_partition_may_take_more_workers_than_there_are_reruns(
     workers = []
     for index in range(6):
         data = programs.write_site(tmp_path / f"site{index}", {f"c{index}": 2**index})
-        workers.append(start_worker(f"w{index}", *site_flags["west"], "--data", data))
+        workers.append(start_worker(f"w{index}", *site_flags["west"][2:], "--data", data))
     relays = [relay_to(worker) for worker in workers]
     federation = connect(*relays, timeout=3, min_clients=1)
     clients = federation.client_ids
