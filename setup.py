@@ -54,7 +54,7 @@ setup(
         *TFF_REQUIREMENTS,
     ],
     extras_require={
-        "excel": ["python-calamine>=0.3"],
+        "excel": ["python-calamine>=0.4"],
         "notebook": ["ipykernel>=6", "matplotlib>=3.9"],
         "ray": ["ray>=2.52"],  # Before that, Ray takes no token.
         "readstat": ["pyreadstat>=1.2.7"],

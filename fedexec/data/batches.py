@@ -282,6 +282,7 @@ class Header:
         return [self._names[position] for position in sorted(positions)]
 
 
+@functools.lru_cache(2**12)
 def name_key(name: str) -> str:
     """What two spellings of one name have in common."""
     return _GAPS.sub(" ", unicodedata.normalize("NFC", name).casefold().strip())

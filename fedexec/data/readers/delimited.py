@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import csv
 import itertools
 import re
@@ -31,7 +30,7 @@ csv.field_size_limit(sys.maxsize)
 
 def read(path: Path, options: DataOptions, _: Sequence[Field] | None) -> Iterator[Batch]:
     with reading("a table in text"):
-        blocks, top = text.blocks(path, options), list[str]()
+        blocks, top = map(text.lines, text.blocks(path, options)), list[str]()
         for lines in blocks:
             top += lines
             if len(top) >= header.rows_needed(options) or sum(map(len, top)) > 2**22:
@@ -141,5 +140,4 @@ def _has_decimal_points(path: Path, separator: str, options: DataOptions) -> boo
     if options.csv_decimal or separator == ";":
         return options.csv_decimal == "."
     comma = _QUOTED_COMMA if separator == "," else _COMMA
-    with contextlib.closing(text.blocks(path, options)) as blocks:
-        return not any(comma.search("".join(lines)) for lines in blocks)
+    return not any(map(comma.search, text.blocks(path, options)))

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -41,7 +39,7 @@ def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> It
             records = _table_records(_document(path, options), options)
             yield from _to_batches(enumerate(records, 1), wanted)
             return
-        for lines in text.blocks(path, options):
+        for lines in map(text.lines, text.blocks(path, options)):
             filled = (pair for pair in enumerate(lines, before + 1) if not pair[1].isspace())
             yield from _to_batches(((n, parser.parse(line, n)) for n, line in filled), wanted)
             before += len(lines)
@@ -61,8 +59,8 @@ def _is_document(path: Path, options: DataOptions) -> bool:
     """Whether the file is one value, and not an object on each of several lines."""
     may_be_object = bool(re.search(r"(?i)\.json(\.gz)?$", path.name))
     blocks = text.blocks(path, options, "expanded_bytes" if may_be_object else "line_bytes")
-    lines = filter(None, map(str.strip, itertools.chain.from_iterable(blocks)))
-    first, second = next(lines, ""), next(lines, "")
+    lines = (match[0] for block in blocks for match in re.finditer(r"\S[^\r\n]*", block))
+    first, second = next(lines, "").rstrip(), next(lines, "")
     if first.startswith("["):
         return True
     return may_be_object and bool(first) and not (first.endswith("}") and second[:1] == "{")
@@ -70,9 +68,9 @@ def _is_document(path: Path, options: DataOptions) -> bool:
 
 def _document(path: Path, options: DataOptions) -> Any:
     limits, parts, size = options.limits(), [], 0
-    for lines in text.blocks(path, options, "expanded_bytes"):
-        parts.append("".join(lines))
-        check_limit(limits, "expanded_bytes", size := size + len(parts[-1]), "its size")
+    for block in text.blocks(path, options, "expanded_bytes"):
+        parts.append(block)
+        check_limit(limits, "expanded_bytes", size := size + len(block), "its size")
     return _Parser(limits).parse("".join(parts), 1)
 
 
@@ -84,38 +82,52 @@ def _to_batches(values: Iterable[tuple[int, Any]], wanted: set[str] | None) -> I
     """
     rows: list[int] = []
     records: list[dict[str, Any]] = []
-    names: dict[str, Any] = {}
-    # For each key: how the batch spells it, and the depth of its values unless all are null.
-    forms: dict[str, tuple[str, int | None]] = {}
-    count, call, key_of = 0, cancellation.current(), functools.lru_cache(2**12)(name_key)
+    forms = _Forms()
 
     def batch() -> Batch:
-        columns = {name: from_objects([record.get(name) for record in records]) for name in names}
+        columns = {n: from_objects([record.get(n) for record in records]) for n in forms.depths}
         return Batch(pa.table(columns), np.array(rows), Style())
 
-    def fits(key: str, form: tuple[str, int | None]) -> bool:
-        name, depth = forms.get(key, form)
-        return name == form[0] and (depth == form[1] or None in (depth, form[1]))
-
+    last, cells, most = None, 0, rows_per_batch(0)
     for row, value in values:
-        call.check()
         record = _to_record(value, row)
-        if wanted is not None:
-            record = {name: cell for name, cell in record.items() if key_of(name) in wanted}
-        own = {key_of(name): (name, _list_depth(cell)) for name, cell in record.items()}
-        new = own.items() - forms.items()
-        sparse = (len(rows) + 1) * (len(names) + len(new)) > _CELLS_PER_VALUE * count + 4096
-        full = len(rows) >= rows_per_batch(0) or (sparse and wanted is None)
-        if rows and (full or not all(itertools.starmap(fits, new))):
-            yield batch()
-            rows, records, names, forms, count, new = [], [], {}, {}, 0, set(own.items())
-        forms.update(pair for pair in new if pair[1][1] is not None or pair[0] not in forms)
+        # Most records are like the one before, and need no closer look.
+        outline = (*record, *map(type, record.values()))
+        if outline != last or list in outline or len(rows) >= most:
+            cancellation.current().check()
+            kept = (name for name in record if wanted is None or name_key(name) in wanted)
+            own = {name: _list_depth(record[name]) for name in kept}
+            spread = len(rows) * len(forms.depths) > _CELLS_PER_VALUE * cells + 4096
+            if len(rows) >= most or (spread and wanted is None) or not forms.fit(own):
+                yield batch()
+                rows, records, forms, cells = [], [], _Forms(), 0
+            forms.add(own)
         rows.append(row)
         records.append(record)
-        names.update(record)
-        count += len(record)
+        last, cells = outline, cells + len(record)
     if rows:
         yield batch()
+
+
+class _Forms:
+    """The names in a batch, and the depth of each one's values unless all are null."""
+
+    def __init__(self) -> None:
+        self.depths: dict[str, int | None] = {}
+        self._keys: set[str] = set()
+
+    def fit(self, own: dict[str, int | None]) -> bool:
+        if len(self._keys) < len(self.depths):  # Some of its names are spellings of one.
+            return own == self.depths
+        known = {name for name in own if name in self.depths}
+        as_deep = all(None in (own[n], self.depths[n]) or own[n] == self.depths[n] for n in known)
+        return as_deep and self._keys.isdisjoint(map(name_key, own.keys() - known))
+
+    def add(self, own: dict[str, int | None]) -> None:
+        for name, depth in own.items():
+            if self.depths.get(name) is None:
+                self.depths[name] = depth
+                self._keys.add(name_key(name))
 
 
 def _list_depth(cell: Any) -> int | None:

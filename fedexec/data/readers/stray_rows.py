@@ -7,9 +7,10 @@ import itertools
 import re
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedexec.data.batches import Batch, plain, to_mask
+from fedexec.data.batches import Batch, Style, plain, to_mask
 from fedexec.data.convert import numerals
 from fedexec.data.faults import Fault, quote
 from fedexec.data.readers.header import NUMBER
@@ -70,12 +71,27 @@ def _is_word(cell: str) -> bool:
     return cell.lower() not in numerals.MISSING and not NUMBER.fullmatch(cell)
 
 
+def _row(columns: list[pa.Array], index: int) -> list[str]:
+    return [(cells[index].as_py() or "").strip() for cells in columns]
+
+
+def _is_numeric(columns: list[pa.Array], place: int) -> bool:
+    """Whether a column has numbers, and no more words than those."""
+    cells = [cell.strip() for cell in columns[place][:_MOST_ROWS].drop_null().to_pylist()]
+    return sum(map(bool, map(NUMBER.fullmatch, cells))) >= max(1, sum(map(_is_word, cells)))
+
+
+def _values(columns: list[pa.Array], style: Style, place: int) -> np.ndarray:
+    return numerals.respell(columns[place], style.stated_mark, lambda: style.usual_mark).floats
+
+
 class _Grid:
     def __init__(self, batch: Batch) -> None:
         self.columns, self.names = list(map(plain, batch.table.columns)), batch.table.column_names
-        self._count, self._mark = len(batch.rows), batch.style.usual_mark
-        self.row, self.is_numeric = functools.cache(self._row), functools.cache(self._numeric)
-        self._values = functools.cache(self._read_values)
+        self._count = len(batch.rows)
+        self.row = functools.cache(functools.partial(_row, self.columns))
+        self.is_numeric = functools.cache(functools.partial(_is_numeric, self.columns))
+        self._values = functools.cache(functools.partial(_values, self.columns, batch.style))
         # The rows that have each label in one of their first cells.
         found: dict[tuple[int, str], list[int]] = {}
         for place, cells in enumerate(self.columns[:3] if len(self.columns) > 1 else ()):
@@ -84,17 +100,6 @@ class _Grid:
                 found.setdefault((place, label.strip()), []).append(index)
         few = (pair for pair in found.items() if len(pair[1]) <= _MOST_ROWS)
         self.labelled = dict(itertools.islice(few, _MOST_ROWS))
-
-    def _row(self, index: int) -> list[str]:
-        return [(cells[index].as_py() or "").strip() for cells in self.columns]
-
-    def _numeric(self, place: int) -> bool:
-        """Whether a column mostly holds numbers, but for one word."""
-        cells = [cell.strip() for cell in self.columns[place][:_MOST_ROWS].drop_null().to_pylist()]
-        return sum(map(bool, map(NUMBER.fullmatch, cells))) >= max(1, sum(map(_is_word, cells)))
-
-    def _read_values(self, place: int) -> np.ndarray:
-        return numerals.respell(self.columns[place], "", lambda: self._mark).floats
 
     def is_header(self, index: int) -> bool:
         """Whether it has no number, and words where others have numbers. One may be a typo."""

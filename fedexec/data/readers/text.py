@@ -5,7 +5,7 @@ from __future__ import annotations
 import gzip
 import io
 import json
-from collections.abc import Generator
+from collections.abc import Iterator
 from pathlib import Path
 
 from fedexec.concurrency import cancellation
@@ -19,28 +19,27 @@ _NOT_TEXT = (
 )
 
 
-def blocks(
-    path: Path, options: DataOptions, limit: str = "line_bytes"
-) -> Generator[list[str], None, None]:
-    """Yields whole lines, of which none is longer than the limit of that name."""
-    limits, lines, size = options.limits(), [], 0
+def blocks(path: Path, options: DataOptions, limit: str = "line_bytes") -> Iterator[str]:
+    """Yields blocks of whole lines, of which none is longer than the limit of that name."""
+    limits = options.limits()
     with open(path, "rb") as stored:
         file = gzip.GzipFile(fileobj=stored) if stored.peek(2)[:2] == b"\x1f\x8b" else stored
         marked = json.detect_encoding(file.peek(4)[:4])
         encoding = options.encoding if options.encoding and marked == "utf-8" else marked
         decoded, most = io.TextIOWrapper(file, encoding, newline=""), getattr(limits, limit)
         try:
-            while line := decoded.readline(most + 1):
-                if "\0" in line:
+            while text := decoded.read(min(BATCH_BYTES, most)):
+                cancellation.current().check()
+                last_line = max(text.rfind("\n"), text.rfind("\r")) + 1
+                text += decoded.readline(most + 1)
+                check_limit(limits, limit, len(text) - last_line, "a line's length")
+                if "\0" in text:
                     raise Fault(f"it holds NUL characters, so {_NOT_TEXT.format(encoding)}")
-                if len(line) > most:
-                    check_limit(limits, limit, len(line), "a line's length")
-                lines.append(line)
-                if (size := size + len(line)) >= BATCH_BYTES:
-                    cancellation.current().check()
-                    yield lines
-                    lines, size = [], 0
+                yield text
         except UnicodeError as error:
             raise Fault(_NOT_TEXT.format(encoding), detail=describe(error)) from error
-    if lines:
-        yield lines
+
+
+def lines(block: str) -> list[str]:
+    """Unlike `splitlines`, it cuts only at line endings."""
+    return io.StringIO(block, newline="").readlines()
