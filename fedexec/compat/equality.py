@@ -31,6 +31,17 @@ def compare_values(tff: ModuleType) -> Iterator[None]:
     for kind in (tf.Tensor, tf.Variable, tf.RaggedTensor):
         kind.__eq__ = _by_value(kind.__eq__, tf.equal)
         kind.__ne__ = _by_value(kind.__ne__, tf.not_equal)
+    by_identity = tf.Tensor.__hash__
+
+    def hash_unless_text(self: Any) -> int:
+        if self.dtype is tf.string and _means_values(sys._getframe(1)):
+            raise TypeError(
+                "A tensor of text cannot be looked up in a Python dict or set, since it has no "
+                "value yet. Use == with tf.where, or a tf.lookup.StaticHashTable."
+            )
+        return by_identity(self)
+
+    tf.Tensor.__hash__ = hash_unless_text
 
 
 def _by_value(operator: Callable[..., Any], compare: Callable[..., Any]) -> Callable[..., Any]:

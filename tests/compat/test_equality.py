@@ -76,6 +76,12 @@ def test_python_cannot_decide_on_a_tensor(test):
         local(test, np.int32)
 
 
+@pytest.mark.parametrize("test", [lambda x: {"ada": 2}.get(x, 1), lambda x: x in {"ada", "bo"}])
+def test_nor_can_it_look_one_up(test):
+    with pytest.raises(TypeError, match="StaticHashTable"):
+        local(test, np.str_)
+
+
 def test_none_hashing_and_other_graphs_are_as_they_were(on):
     with on("default"):
         assert local(lambda x: {x: x + 1}[x] if x != None else x, np.int32)(1) == 2  # noqa: E711

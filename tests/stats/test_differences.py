@@ -227,6 +227,18 @@ def test_a_full_record_refuses_new_questions_and_forgets_none(tmp_path):
     assert count(site, 0) == 100
 
 
+def test_a_full_disk_under_the_record_is_named(tmp_path, monkeypatch):
+    def connect(*arguments, real=sqlite3.connect, **options):
+        (store := real(*arguments, **options)).execute("PRAGMA max_page_count = 1")
+        return store
+
+    site = Disclosure(str(tmp_path), WorkerLimits())
+    with monkeypatch.context() as patch, pytest.raises(PolicyError, match=r"disk is full\), so"):
+        patch.setattr(sqlite3, "connect", connect)
+        count(site, 0)
+    assert count(site, 0) == 100
+
+
 @pytest.mark.parametrize("damage", ["bytes", "version"])
 def test_a_record_that_cannot_be_read_stops_all_answers(tmp_path, damage):
     site, path = Disclosure(str(tmp_path), WorkerLimits()), tmp_path / "answers.sqlite"
