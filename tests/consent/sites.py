@@ -62,12 +62,12 @@ def command(*words):
 class Operator:
     """A site's files."""
 
-    def __init__(self, folder, name):
+    def __init__(self, folder, name, threads=1):
         self.home = folder / name
         self.data = write_data(self.home / "data", VALUES[name])
         self.state, self.policy = self.home / "state", self.home / "policy.json"
         self.log = self.home / "audit.jsonl"
-        self.flags = ["--data", self.data, "--state-dir", self.state, "--threads", 1]
+        self.flags = ["--data", self.data, "--state-dir", self.state, "--threads", threads]
         self.flags += ["--policy", self.policy, "--audit-log", self.log, "--unrestricted"]
         self.rule(approved=[])
 

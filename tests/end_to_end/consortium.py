@@ -37,8 +37,8 @@ CLIENTS = sorted(set(ROWS.client))
 
 
 class Site(Operator):
-    def __init__(self, folder, name, *flags):
-        super().__init__(folder, name)
+    def __init__(self, folder, name, *flags, threads=1):
+        super().__init__(folder, name, threads)
         for other in self.data.iterdir():
             other.unlink()
         column, scale = CODING[name]
@@ -69,7 +69,7 @@ class Consortium(contextlib.ExitStack):
         *self._dialled, self._own = (f"127.0.0.1:{port}" for port in ports)
         self.north = Site(folder, "north", "--port", ports[0])
         # A worker with several threads way a stage in another way.
-        self.south = Site(folder, "south", "--port", ports[1], "--threads", 2)
+        self.south = Site(folder, "south", "--port", ports[1], threads=2)
         self.west = Site(folder, "west", "--join", self._own)
         self.sites = [self.north, self.south, self.west]
         self.rule()
