@@ -295,6 +295,34 @@ def test_a_models_own_compute_loss_is_used_as_in_fit(keras, loss):
     assert evaluate(model_fn, THIRDS, loss=loss)["loss"] == pytest.approx(expected, rel=1e-5)
 
 
+def test_keras_own_distiller_trains_as_in_fit():
+    def model_fn():
+        teacher, student = (
+            keras_3.Sequential([keras_3.Input([3]), keras_3.layers.Dense(2, name="out")])
+            for _ in range(2)
+        )
+        model = keras_3.distillation.Distiller(
+            teacher, student, keras_3.distillation.LogitsDistillation()
+        )
+        model(X)
+        return model
+
+    examples = slices((X, np.hstack([Y, -Y])))
+    round_and_fit(build(model_fn, examples), model_fn, examples, keras_3.optimizers.SGD(0.01))
+
+
+def test_what_a_models_own_compile_would_set_is_asked_for(keras):
+    class Late(keras.Sequential):
+        def compile(self, factor):
+            self.factor = factor
+
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+            return self.factor * y_pred
+
+    with pytest.raises(fedexec.ArgumentError, match="own compile is not called(?s:.*)factor"):
+        build(lambda: Late([keras.Input([3]), line(keras)]))
+
+
 def test_adapted_tf_idf_and_bins_train_as_in_fit(keras):
     def model_fn():
         bins = keras.layers.Discretization(num_bins=4)

@@ -289,8 +289,12 @@ class Keras3(KerasAdapter):
     def _computed_loss(self, batch: Batch, predicted: Any, weights: Any, training: bool) -> Any:
         compute = with_python_control_flow(self.model.compute_loss)
         mode = {"training": training} if self.model._compute_loss_has_training_arg else {}
+        distilled = {}
+        if hasattr(self.model, "student_loss_weight"):  # Keras's Distiller has its own `compile`.
+            get = self.keras.losses.get
+            distilled["_student_loss"] = tf.nest.map_structure(get, self._given_loss)
         with (
-            self._as_if_compiled(_compile_loss=self._loss, loss=self._given_loss),
+            self._as_if_compiled(_compile_loss=self._loss, loss=self._given_loss, **distilled),
             self._outputs_losses_by_size(batch),
         ):
             return compute(batch.x, batch.y, predicted, weights, **mode)

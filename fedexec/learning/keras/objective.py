@@ -86,6 +86,13 @@ class Objective:
                 return self._model.measure(checked, self._weigh, training=training)
             except ArgumentError:
                 raise
+            except AttributeError as error:
+                if not self._model.overrides("compile"):
+                    raise
+                raise ArgumentError(
+                    "The model's own compile is not called, so set what it needs in __init__. "
+                    f"Python says: {error}"
+                ) from error
             except (KeyError, TypeError, ValueError) as error:
                 raise ArgumentError(
                     f"The model, loss and metrics do not fit batches of x={_specs(batch.x)} and "
