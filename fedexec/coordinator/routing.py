@@ -174,12 +174,14 @@ class Route:
             of its workers that is not lost.
         anywhere: Whether any worker may run any client.
         sizes: Each client's amount of data, or zero where that is not known.
+        together: Whether a site's clients all go to one of its replicas.
     """
 
     candidates: Sequence[Sequence[Connection]]
     lookup: Lookup | None = None
     anywhere: bool = False
     sizes: Sequence[int] = ()
+    together: bool = False
 
     @property
     def ids(self) -> Sequence[str] | None:
@@ -201,7 +203,7 @@ class Route:
         for index in sorted(range(count), key=sizes.__getitem__, reverse=True):
             left = [worker for worker in self.candidates[index] if worker not in lost]
             chosen[index] = min(left, key=load.__getitem__, default=None)
-            if self.lookup is not None:
+            if self.lookup is not None and not self.together:
                 load[chosen[index]] += fixed + sizes[index]
         return chosen
 
@@ -251,7 +253,8 @@ def find_route(recording: Recording, catalogue: Catalogue, default_clients: int 
             catalogue.sizes_at(holders[0]).get(lookup.bare.get(index, client_id), 0)
             for index, (client_id, holders) in enumerate(zip(lookup.ids, lookup.holders))
         ]
-        return Route(lookup.holders, lookup, sizes=sizes)
+        together = any(function.asks_statistic for function in recording.functions)
+        return Route(lookup.holders, lookup, sizes=sizes, together=together)
     # These may have data too.
     strangers = catalogue.never_answered()
     if count is None:

@@ -29,6 +29,22 @@ def is_held_out(people: np.ndarray, fraction: float, seed: int) -> np.ndarray:
     return _draws(_key(f"{seed}"), np.asarray(people, np.uint64)) < fraction
 
 
+def rows_held_out(people: np.ndarray, client_id: str, fraction: float, seed: int) -> np.ndarray:
+    """From the person of each of a client's rows: what `Holdout` decides without `holdout_by`."""
+    places = np.arange(len(people), dtype=np.uint64)
+    if np.array_equal(people[:1], _row_people(client_id, places[:1])):
+        return _places_held_out(places, client_id, fraction, seed)
+    return is_held_out(people, fraction, seed)
+
+
+def _places_held_out(places: np.ndarray, client_id: str, fraction: float, seed: int) -> np.ndarray:
+    return _draws(_key(f"{seed}/{client_id}"), places) < fraction
+
+
+def _row_people(client_id: str, places: np.ndarray) -> np.ndarray:
+    return _mixed(_key(f"rows/{client_id}"), places)
+
+
 def people_named(batch: Batch, person: str | None, client_id: str) -> np.ndarray | None:
     """The person of each row, by the site's `person`. None where each row is its own."""
     if person is None or person == ROW:
@@ -44,7 +60,7 @@ def people_of(batch: Batch, client_id: str, places: Places) -> np.ndarray:
     """Where no column names them, each row is a person."""
     if batch.people is not None:
         return batch.people
-    return _mixed(_key(f"rows/{client_id}"), _positions(batch, places))
+    return _row_people(client_id, _positions(batch, places))
 
 
 class Holdout:
@@ -70,8 +86,8 @@ class Holdout:
         elif batch.people is not None:
             held = is_held_out(batch.people, request.holdout, request.seed)
         else:
-            key = _key(f"{request.seed}/{self._client_id}")
-            held = _draws(key, _positions(batch, places)) < request.holdout
+            positions = _positions(batch, places)
+            held = _places_held_out(positions, self._client_id, request.holdout, request.seed)
         return known & (held == (request.split == "test"))
 
     def finish(self) -> None:

@@ -59,6 +59,11 @@ class Function(tff.framework.ConcreteComputation):
         return any(part.facts.reads_site for part in walk(self) if isinstance(part, Graph))
 
     @functools.cached_property
+    def asks_statistic(self) -> bool:
+        """Whether it has a step of `fedexec.stats`, which a worker answers for its whole site."""
+        return any(part.facts.asks_statistic for part in walk(self) if isinstance(part, Graph))
+
+    @functools.cached_property
     def names_its_client(self) -> bool:
         """Whether it asks its site for a client by ID, and opens no file by itself."""
         facts = [part.facts for part in walk(self) if isinstance(part, Graph)]
@@ -90,6 +95,7 @@ class _Facts(NamedTuple):
     reads_site: bool
     opens_files: bool
     names_client: bool
+    asks_statistic: bool
 
 
 class Graph(Function):
@@ -107,6 +113,7 @@ class Graph(Function):
             check.reads_site(graph),
             opens_files=any(node.op in files.READS for node in nodes),
             names_client=any((site_calls.service_of(n) or "").startswith(_BY_ID) for n in nodes),
+            asks_statistic=any(site_calls.service_of(n) == "data/statistic/1" for n in nodes),
         )
 
     @property

@@ -135,7 +135,7 @@ class Counter:
         count, observer = Count(stage, self.listed, self._kept), self._observer
         observer.seen = count.seen if clients else None
         observer.people = count.found if people and not self._is_statistic else None
-        observer.answers = count.answers if people else None
+        observer.answers = count.answers if people or self._is_statistic else None
         if stage.aggregates and not self._is_statistic:
             stage.watch = count.watch
         try:

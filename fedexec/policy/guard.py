@@ -236,21 +236,25 @@ class CallGuard:
             least_people = None
         # What is kept may be aggregated later, when nothing is read any more.
         by_client = self.policy.has("min_clients") and bool(stage.aggregates or stage.retained)
-        if not (by_client or least_people):
+        if not (by_client or least_people or self._statistic):
             return await run(stage)
         if by_client:
-            self._require_clients(self._counter.listed)
+            each = self._statistic is not None and self._statistic.each_client
+            self._require_clients(min(self._counter.listed, 1) if each else self._counter.listed)
         with self._counter.counting(stage, clients=by_client, people=bool(least_people)) as count:
-            results = await run(stage)
+            # A statistic's clients only select their rows, and have nothing to add up.
+            has_rows = self._statistic is not None and self._counter.listed
+            results = await run(stage.without_sums() if has_rows else stage)
         if by_client:
             self._check_clients(count)
         if least_people and self._statistic is None:
             self._check_people(count, stage, least_people)
             self._disclosure.check_features(count.answers, least_people)
-        elif least_people and count.answers:
+        elif count.answers:
             (total,) = stage.aggregates
             released = self._disclosure.release(count.answers, self.entry.coordinator, least_people)
-            results[total], self.entry.withheld = released[0], released[1] or None
+            results = {total: released[0]}
+            self.entry.withheld = released[1] or None
         return results
 
     def _check_clients(self, count: Count) -> None:

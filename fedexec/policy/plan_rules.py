@@ -17,6 +17,7 @@ from fedexec.policy.consent.scope import Scope
 from fedexec.policy.consent.study import APPROVED, COHORT, QUESTION, Part, Study
 from fedexec.policy.rules import Policy, refusal
 from fedexec.site_stats import words
+from fedexec.site_stats.expressions import columns_in
 from fedexec.site_stats.request import Request
 
 if TYPE_CHECKING:
@@ -73,7 +74,10 @@ def as_part(plan: Analysis, name: str = "", under: Policy | None = None) -> Part
 def _question_of(request: Request) -> str:
     """Without the defaults, so that a stored decision outlasts a new field."""
     fields = set(json.loads(request.question))
-    return QUESTION + checksum(request.model_dump(include=fields, exclude_defaults=True))
+    asked = request.model_dump(include=fields, exclude_defaults=True)
+    if needs := columns_in(request.needed):  # Stored decisions have it.
+        asked["needs"] = needs
+    return QUESTION + checksum(asked)
 
 
 def cohort_part(scope: Scope, name: str) -> Part:

@@ -7,18 +7,19 @@ from collections.abc import Iterator
 import numpy as np
 
 from fedexec.site_stats.request import Request
-from fedexec.site_stats.rows import Rows, check_rising
+from fedexec.site_stats.rows import Rows, check_rising, positions_of
 
-# Each quartile lies between two values, and each round cuts the range of each into as many parts.
+# Each quartile lies between two values.
 TARGETS = 6
-PARTS = 256
+_SIGN = np.uint64(2**63)
 
 
 def _present_values(rows: Rows, request: Request) -> Iterator[np.ndarray]:
     """For each group and value, those that are not missing."""
-    products = request.values
+    products, groups = request.values, positions_of(rows.group)
     for number in range(request.groups):
-        for values in map(rows.keep(rows.group == number).product, products):
+        own = rows if request.groups == 1 else rows[groups.get(number, slice(0))]
+        for values in map(own.product, products):
             yield values[~np.isnan(values)]
 
 
@@ -31,18 +32,28 @@ def sums(rows: Rows, request: Request, centres: np.ndarray) -> np.ndarray:
     return np.array(found)
 
 
-def cuts(ranges: np.ndarray) -> np.ndarray:
-    """Divides each pair of a low and a high end."""
-    low, high = ranges[..., :1], ranges[..., 1:]
-    return np.where(
-        np.arange(PARTS + 1) == PARTS, high, low + (high - low) / PARTS * np.arange(PARTS + 1)
-    )
+def keys_of(values: np.ndarray) -> np.ndarray:
+    """Whole numbers in the order of the floats, in which neighbouring floats differ by 1."""
+    bits = np.ascontiguousarray(values, float).view(np.uint64)
+    return np.where(bits >= _SIGN, ~bits, bits | _SIGN)
+
+
+def floats_of(keys: np.ndarray) -> np.ndarray:
+    return np.where(keys >= _SIGN, keys ^ _SIGN, ~keys).view(float)
+
+
+def cuts(ranges: np.ndarray, parts: int) -> np.ndarray:
+    """Divides each pair of a low and a high key."""
+    low, span = ranges[..., :1], ranges[..., 1:] - ranges[..., :1]
+    step = (span + np.uint64(parts - 1)) // np.uint64(parts)
+    return low + np.minimum(step * np.arange(parts + 1, dtype=np.uint64), span)
 
 
 def ranks(rows: Rows, request: Request, ranges: np.ndarray) -> np.ndarray:
     """How many values are at or below each cut."""
-    pairs = zip(_present_values(rows, request), cuts(ranges.reshape(-1, TARGETS, 2)))
-    return np.array([np.searchsorted(np.sort(values), at, "right") for values, at in pairs])
+    at = cuts(keys_of(ranges).reshape(-1, TARGETS, 2), request.length)
+    pairs = zip(map(keys_of, _present_values(rows, request)), at)
+    return np.array([np.searchsorted(np.sort(keys), own, "right") for keys, own in pairs])
 
 
 def bin_numbers(values: np.ndarray, edges: np.ndarray) -> np.ndarray:

@@ -1,61 +1,72 @@
-"""Finds the distinct values of all clients from a sum, with an invertible Bloom table.
+"""Finds several lists of all the sites' distinct values from a sum: an invertible Bloom table.
 
-Each client adds each of its values to three slots. A slot that holds only one value shows it, and
+Each site adds each of its values to three slots. A slot that holds only one value shows it, and
 taking that value out of its other slots uncovers more.
 """
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from fedexec.data.holdout import mixed
 from fedexec.site_stats.request import Request
-from fedexec.site_stats.rows import Rows
+from fedexec.site_stats.rows import Rows, positions_of
 
 HASHES = 3
-# A count, the value's bits as four small numbers that floats add exactly, and their squares' sum.
-FIELDS = 6
+# A count, the number of the value's list, the value's bits as four small numbers that floats add
+# exactly, and the sum of the squares of those five.
+FIELDS = 7
 
 
 def levels(rows: Rows, request: Request, _: np.ndarray) -> np.ndarray:
-    """A table for each of a model's categories."""
-    categories = [v for v, factor in zip(rows.factors, request.factors) if factor.category]
-    return np.array([table_of(values, request.length) for values in categories])
+    """A list for each of a model's categories, by its place among the factors."""
+    lists = {i: rows.factors[i] for i, factor in enumerate(request.factors) if factor.category}
+    return table_of(lists, request.length)
 
 
 def event_times(rows: Rows, request: Request, _: np.ndarray) -> np.ndarray:
-    return table_of(rows.outcome[rows.event == 1], request.length)
+    """A list for each curve."""
+    times, curves = rows.outcome[rows.event == 1], rows.curves(request)[rows.event == 1]
+    return table_of({c: times[own] for c, own in positions_of(curves).items()}, request.length)
 
 
-def table_of(values: np.ndarray, slots: int) -> np.ndarray:
-    values = np.unique(values + 0.0)  # Adding makes -0.0 into 0.0.
-    return _table(values, np.ones(len(values)), slots)
+def table_of(lists: Mapping[int, np.ndarray], slots: int) -> np.ndarray:
+    pairs = [np.empty((0, 2))]
+    for number, values in lists.items():
+        values = np.unique(values + 0.0)  # Adding makes -0.0 into 0.0.
+        pairs.append(np.column_stack([np.full(len(values), number), values]))
+    return _table(np.concatenate(pairs), 1, slots)
 
 
-def values_in(table: np.ndarray) -> np.ndarray | None:
-    """The sorted values of a sum of tables, or None if it has too few slots to show them all."""
-    found = [np.empty(0)]
+def lists_in(table: np.ndarray) -> dict[int, np.ndarray] | None:
+    """The sorted lists of a sum of tables, or None if it has too few slots to show them all."""
+    found = [np.empty((0, 2))]
     for _ in range(1000):
         slots = table[table[..., 0] > 0]
         if not len(slots):
-            return np.unique(np.concatenate(found))
-        counts, parts = slots[:, 0], np.floor(slots[:, 1:5] / slots[:, :1])
-        alone = (parts * counts[:, None] == slots[:, 1:5]).all(1)
-        alone &= (parts**2).sum(1) * counts == slots[:, 5]
+            numbers, values = np.concatenate(found).T
+            return {number: np.sort(values[own]) for number, own in positions_of(numbers).items()}
+        counts, parts = slots[:, 0], np.floor(slots[:, 1:6] / slots[:, :1])
+        alone = (parts * counts[:, None] == slots[:, 1:6]).all(1)
+        alone &= (parts**2).sum(1) * counts == slots[:, 6]
         if not alone.any():
             break
-        shown = np.ascontiguousarray(parts[alone], "<u2").view("<f8").ravel()
-        values, first = np.unique(shown, return_index=True)
-        table = table - _table(values, counts[alone][first], table.shape[1])
-        found.append(values)
+        values = np.ascontiguousarray(parts[alone, 1:], "<u2").view("<f8")
+        shown = np.column_stack([parts[alone, 0], values])
+        _, first = np.unique(shown.view(complex), return_index=True)
+        table = table - _table(shown[first], counts[alone][first], table.shape[1])
+        found.append(shown[first])
     return None
 
 
-def _table(values: np.ndarray, counts: np.ndarray, slots: int) -> np.ndarray:
-    values = np.ascontiguousarray(values, "<f8")
-    parts = values.view("<u2").reshape(-1, 4).astype(float)
+def _table(pairs: np.ndarray, counts: np.ndarray | int, slots: int) -> np.ndarray:
+    numbers, values = pairs[:, 0], np.ascontiguousarray(pairs[:, 1], "<f8")
+    parts = np.column_stack([numbers, values.view("<u2").reshape(-1, 4)])
     fields = np.array([np.ones(len(values)), *parts.T, (parts**2).sum(1)]) * counts
-    table, hashed = np.empty((HASHES, slots, FIELDS)), values.view("<u8")
+    table = np.empty((HASHES, slots, FIELDS))
+    hashed = values.view("<u8") ^ mixed(numbers.astype(np.uint64))
     for row in table:
         hashed = mixed(hashed)
         chosen = (hashed % np.uint64(slots)).astype(int)

@@ -1,16 +1,19 @@
 """Arithmetic on columns, as a tree of JSON lists such as `[">", ["column", "age"], 18]`.
 
-Every value is a float. A truth is 0 or 1, a category is its level's position, and NaN is missing.
+Every value is a float. A truth is 0 or 1, a category is its level's position, a date is days since
+1970, and NaN is missing. Infinity marks what has no result, such as log(0).
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from fedexec.concurrency import cancellation
 from fedexec.errors import ArgumentError, DataError
 
 Expression = Any
@@ -21,6 +24,14 @@ FUNCTIONS = {
     name: getattr(np, name)
     for name in ("abs", "ceil", "exp", "floor", "log", "log10", "log1p", "log2", "sqrt")
 }
+_MILLISECONDS = 86_400_000
+
+
+def _days(later: Any, earlier: Any) -> Any:
+    """To the millisecond, so that equal stays are equal whatever their dates' rounding."""
+    return np.rint((later - earlier) * _MILLISECONDS) / _MILLISECONDS
+
+
 # These give a missing value wherever they are given one.
 _STRICT: dict[str, Any] = {
     **FUNCTIONS,
@@ -30,6 +41,7 @@ _STRICT: dict[str, Any] = {
     "/": np.divide,
     "//": np.floor_divide,
     "**": np.power,
+    "days": _days,
     "<": np.less,
     "<=": np.less_equal,
     ">": np.greater,
@@ -41,18 +53,20 @@ _STRICT: dict[str, Any] = {
 
 
 def _either(decides: float, *parts: Any) -> Any:
-    """As in SQL: one part that decides outweighs any that are missing."""
-    decided = functools.reduce(np.logical_or, (part == decides for part in parts))
-    return np.where(decided, decides, np.where(_any_missing(parts), np.nan, 1 - decides))
+    """As in SQL: one part that decides outweighs any that are missing, or that have no result."""
+    undecided = np.where(_any(np.isnan, parts), np.nan, 1 - decides)
+    undecided = np.where(_any(np.isinf, parts), np.inf, undecided)
+    return np.where(_any(lambda part: part == decides, parts), decides, undecided)
 
 
 _LENIENT: dict[str, Callable[..., Any]] = {
     "and": functools.partial(_either, 0.0),
     "or": functools.partial(_either, 1.0),
-    "missing": lambda part: np.isnan(part).astype(float),
+    "missing": lambda part: np.where(np.isinf(part), np.inf, np.isnan(part)),
+    "if": lambda test, yes, no: np.where(np.isfinite(test), np.where(test, yes, no), test),
 }
 # These give a truth.
-CONDITIONS = ("<", "<=", ">", ">=", "==", "!=", "not", *_LENIENT)
+CONDITIONS = ("<", "<=", ">", ">=", "==", "!=", "not", "and", "or", "missing")
 
 
 def columns_in(expressions: Iterable[Expression]) -> list[str]:
@@ -83,10 +97,10 @@ def _is_well_formed(node: Expression) -> bool:
     if not isinstance(node, list) or len(node) < 2 or not isinstance(node[0], str):
         return False
     if node[0] in _STRICT:
-        return len(node) == 1 + _STRICT[node[0]].nin
+        return len(node) == (2 if node[0] in (*FUNCTIONS, "not") else 3)
     if node[0] == "column":
         return len(node) == 2 and isinstance(node[1], str)
-    return node[0] in ("and", "or") or (node[0] == "missing" and len(node) == 2)
+    return node[0] in ("and", "or") or (node[0], len(node)) in (("missing", 2), ("if", 4))
 
 
 def conditions_in(where: Expression) -> list[Expression]:
@@ -101,43 +115,48 @@ def meeting(where: Expression, columns: Mapping[str, np.ndarray], size: int) -> 
 
     So `dose > 0 and log(dose) > 1` works, and no error tells of anyone outside an approved cohort.
     """
-    kept, failed = np.ones(size, bool), np.zeros(size, bool)
-    for condition in conditions_in(where):
-        value = evaluate(condition, columns, own := np.zeros(size, bool))
-        kept &= own | (value == 1)
-        failed |= own
-    if (kept & failed).any():
-        evaluate(where, {name: values[kept] for name, values in columns.items()})
+    kept, values = np.ones(size, bool), [(c, evaluate(c, columns)) for c in conditions_in(where)]
+    for _, value in values:
+        kept &= (value == 1) | np.isinf(value)
+    for condition, value in values:
+        _refuse(kept & np.isinf(value), condition, columns)
     return kept
 
 
-def evaluate(
-    node: Expression, columns: Mapping[str, np.ndarray], failed: np.ndarray | None = None
-) -> Any:
-    """Raises `DataError` where values that are present have no finite result.
+def value_of(node: Expression, columns: Mapping[str, np.ndarray], size: int) -> np.ndarray:
+    """Raises `DataError` if a row has no result."""
+    value = np.broadcast_to(evaluate(node, columns), size)
+    _refuse(np.isinf(value), node, columns)
+    return value
 
-    Args:
-        failed: A mask in which to mark those rows instead.
-    """
+
+def evaluate(node: Expression, columns: Mapping[str, np.ndarray]) -> Any:
+    cancellation.current().check()
     if not isinstance(node, list):
         return np.float64(node)
     if node[0] == "column":
         return columns[node[1]]
-    parts = [evaluate(part, columns, failed) for part in node[1:]]
+    parts = [evaluate(part, columns) for part in node[1:]]
     if node[0] in _LENIENT:
         return _LENIENT[node[0]](*parts)
     with np.errstate(all="ignore"):
         result = _STRICT[node[0]](*parts)
-    missing = _any_missing(parts)
-    if failed is not None:
-        failed |= ~(np.isfinite(result) | missing)
-    elif not np.all(np.isfinite(result) | missing):
-        raise DataError(
-            f"{node[0]!r} of {', '.join(columns_in([node])) or 'a number'} is not a finite number "
-            "in every row, as with log(0) or a division by 0. Leave those rows out with where=."
-        )
-    return np.where(missing, np.nan, result)
+    result = np.where(_any(np.isinf, parts) | ~np.isfinite(result), np.inf, result)
+    return np.where(_any(np.isnan, parts), np.nan, result)
 
 
-def _any_missing(parts: Iterable[Any]) -> Any:
-    return functools.reduce(np.logical_or, map(np.isnan, parts))
+def _refuse(failed: np.ndarray, node: Expression, columns: Mapping[str, np.ndarray]) -> None:
+    """Names the part in which the first of the failed rows lost its result."""
+    if not failed.any():
+        return
+    row = {name: values[failed.argmax()] for name, values in columns.items()}
+    while inner := [part for part in node[1:] if math.isinf(evaluate(part, row))]:
+        node = inner[0]
+    raise DataError(
+        f"{node[0]!r} of {', '.join(columns_in([node])) or 'a number'} is not a finite number "
+        "in every row, as with log(0) or a division by 0. Leave those rows out with where=."
+    )
+
+
+def _any(test: Callable[[Any], Any], parts: Iterable[Any]) -> Any:
+    return functools.reduce(np.logical_or, map(test, parts))

@@ -1,4 +1,4 @@
-"""A client's part of one Newton step of a generalised linear model."""
+"""A site's part of one Newton step of a generalised linear model."""
 
 from __future__ import annotations
 
@@ -31,6 +31,14 @@ def newton_sums(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndar
         x *= np.sqrt(weights)
         information += x @ x.T
     return np.concatenate([[likelihood], gradient, information.ravel()])
+
+
+def scores(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
+    """Each row's part of the gradient. `parameters` is the centres, and the coefficients."""
+    centres, coefficients = np.split(parameters, 2)
+    x = rows.matrix(request.design) - centres[:, None]
+    mean, _, _ = _moments(request.family, rows.outcome, coefficients @ x + rows.offset)
+    return x * (rows.outcome - mean)
 
 
 def _guess(family: str, y: np.ndarray) -> np.ndarray:

@@ -22,17 +22,20 @@ MAX_LEVELS = 1000
 
 # The steps that each of `Cohort`'s methods may ask for.
 STEPS = {
-    "describe": ("rules", "sums", "ranks"),
+    "describe": ("sums", "ranks"),
     "histogram": ("bins",),
-    "glm": ("distinct", "sums", "glm"),
-    "cox": ("distinct", "sums", "event_times", "risk_sets", "own_cox"),
-    "kaplan_meier": ("rules", "event_times", "at_times"),
-    "log_rank": ("rules", "event_times", "at_times", "own_log_rank"),
+    "glm": ("distinct", "sums", "glm", "scores"),
+    "cox": ("distinct", "sums", "event_times", "risk_sets", "own_cox", "scores", "shared_scores"),
+    "kaplan_meier": ("event_times", "at_times"),
+    "log_rank": ("event_times", "at_times", "own_log_rank"),
     "features": ("sums",),
 }
 MODELS, OVER_TIME = ("glm", "cox"), ("cox", "kaplan_meier", "log_rank")
+# The steps in which the sites have their times of events in common.
+BY_TIME = ("event_times", "at_times", "risk_sets", "shared_scores")
+_IN_GROUPS = ("describe", "kaplan_meier", "log_rank")
 # The fields that may change from one step of a question to the next.
-_OF_THE_STEP = ("step", "design", "length", "clients")
+_OF_THE_STEP = ("step", "design", "length", "clients", "clustered")
 _Levels = Annotated[list[str], Field(min_length=1, max_length=MAX_LEVELS)]
 _Kind = Annotated[Literal["number", "date", "boolean"] | _Levels, must_be("a type or its levels")]
 # Factors, by their positions. With a level, a factor stands for whether it has that level.
@@ -53,26 +56,26 @@ class Request(Model):
 
     Attributes:
         columns: For each column that is read: "number", "date", "boolean", or its levels.
-        needs: The columns without whose value a row is left out.
         factors: What is summed up, or what a model's terms are made of.
         terms: A model's, each as the positions of the factors that it multiplies.
         group: A category or a boolean, by whose levels the rows are divided.
         each_client: Whether they are divided by client instead.
         strata: Another, within whose levels times are compared.
         by_client: Whether times are compared only within each client.
-        outcome: A model's response, or a duration.
+        outcome: A model's response, a duration, or the label of features.
         event: Whether a duration ended in the event.
         held_out: Which side of `holdout` is read, if there is one.
         design: What each of a model's coefficients multiplies.
-        length: How many bins, times or slots there are.
-        clients: With `each_client`, how many. If several, parameters begin with one's place.
+        length: How many bins, times, slots or parts of a range there are.
+        clients: With `each_client`, how many. If several, each has only its part of the step's
+            parameters, after its place among the clients and the place of that part.
+        clustered: Whether a model's errors are clustered by person, for which more leaves a site.
     """
 
     statistic: str
     step: str
     columns: dict[str, _Kind]
     where: Expression = None
-    needs: list[str] = []
     factors: list[Factor] = []
     terms: list[list[int]] = []
     group: str | None = None
@@ -89,6 +92,7 @@ class Request(Model):
     design: list[Product] = []
     length: Count = 1
     clients: Count = 1
+    clustered: bool = False
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -96,22 +100,21 @@ class Request(Model):
         if max(len(self.design), len(self.terms)) > MAX_TERMS:
             most = max(len(self.design), len(self.terms))
             raise ArgumentError(f"A model may have {MAX_TERMS} terms, not {most}.")
-        computed = [self.offset, *(factor.value for factor in self.factors)]
-        computed += [part for part in (self.outcome, self.event) if part is not None]
-        used = {*columns_in([*computed, 1 if self.where is None else self.where]), *self.needs}
+        trees = [*self.needed, *(factor.value for factor in self.factors if not self._needs_all)]
+        used = set(columns_in([*trees, 1 if self.where is None else self.where]))
         dividers = [name for name in (self.group, self.strata) if name is not None]
         sound = (
             self.step in STEPS.get(statistic, ())
             and used <= self.columns.keys()
-            and all(name in self.needs and self.levels(["column", name]) for name in dividers)
-            and (self.group is not None) + self.each_client <= ("rules" in STEPS[statistic])
+            and all(self.levels(["column", name]) for name in dividers)
+            and (self.group is not None) + self.each_client <= (statistic in _IN_GROUPS)
             and (self.clients == 1 or self.each_client)
             and (not (self.strata or self.by_client) or statistic in ("cox", "log_rank"))
             and (self.event is not None) == (statistic in OVER_TIME)
             and (self.outcome is not None or statistic not in (*MODELS, *OVER_TIME))
-            and (not self.by_client or self.step not in ("event_times", "at_times", "risk_sets"))
+            and (not self.by_client or self.step not in BY_TIME)
+            and (self.clustered or self.step not in ("scores", "shared_scores"))
             and (statistic != "histogram" or len(self.factors) == 1)
-            and (statistic in ("describe", "features") or {*columns_in(computed)} <= {*self.needs})
             and (self._is_sound_model() if is_model else not self.terms and not self.design)
             and (is_model or all(self.levels(f.value) for f in self.factors if f.category))
             and (self.offset == 0 or statistic == "glm")
@@ -143,6 +146,18 @@ class Request(Model):
         is_column = isinstance(value, list) and value[0] == "column"
         kind = self.columns[value[1]] if is_column else None
         return len(kind) if isinstance(kind, list) else 2 * (kind == "boolean")
+
+    @property
+    def needed(self) -> list[Expression]:
+        """A row is left out if the value of one of these is missing."""
+        factors = [factor.value for factor in self.factors if self._needs_all]
+        dividers = [["column", name] for name in (self.group, self.strata) if name is not None]
+        trees = [self.outcome, self.event, self.offset, *factors, *dividers]
+        return [tree for tree in trees if tree is not None]
+
+    @property
+    def _needs_all(self) -> bool:
+        return self.statistic not in ("describe", "features")
 
     @property
     def groups(self) -> int:

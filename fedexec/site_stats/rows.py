@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from fedexec.concurrency import cancellation
-from fedexec.data.holdout import is_held_out
+from fedexec.data.holdout import rows_held_out
 from fedexec.errors import ArgumentError, DataError
-from fedexec.site_stats.expressions import Expression, evaluate, meeting
+from fedexec.site_stats.expressions import Expression, evaluate, meeting, value_of
 from fedexec.site_stats.request import Product, Request
 
 _CHUNK_VALUES = 2**18
@@ -64,6 +64,10 @@ class Rows:
     def keep(self, kept: np.ndarray) -> Rows:
         return self if kept.all() else self[kept]
 
+    def curves(self, request: Request) -> np.ndarray:
+        """Each row's number among all pairs of a group and a stratum."""
+        return self.group * request.layers + self.layer
+
     def product(self, product: Product) -> np.ndarray:
         cancellation.current().check()
         result = np.ones(len(self))
@@ -91,15 +95,15 @@ def _combined(combine: Callable[[Sequence[np.ndarray]], np.ndarray], parts: Sequ
     )
 
 
-def value_of(expression: Expression, columns: Mapping[str, np.ndarray], size: int) -> np.ndarray:
-    cancellation.current().check()
-    return np.broadcast_to(evaluate(expression, columns), size)
-
-
 def positions_by(numbers: np.ndarray) -> list[np.ndarray]:
     """For each distinct number, in rising order: where it stands."""
     order = np.argsort(numbers, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else []
+
+
+def positions_of(numbers: np.ndarray) -> dict[int, np.ndarray]:
+    """The same for whole numbers, by number."""
+    return {int(numbers[own[0]]): own for own in positions_by(numbers)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,24 +115,27 @@ class Selection:
         everyone: The person of each row of the table.
         in_cohort: Which of those `where` and the holdout let in.
         used: Which of them are in `rows`.
+        untimed: Which of the cohort's had no event, and lack a duration.
     """
 
     rows: Rows
     everyone: np.ndarray
     in_cohort: np.ndarray
     used: np.ndarray
+    untimed: np.ndarray
 
 
-def select(table: pd.DataFrame, request: Request, place: int = 0) -> Selection:
+def select(table: pd.DataFrame, request: Request, client_id: str = "", place: int = 0) -> Selection:
     """`place` is the client's among the request's `clients`."""
     columns = {name: _floats(table[name], kind) for name, kind in request.columns.items()}
     everyone = table.index.to_numpy(np.uint64)
     in_cohort = meeting(request.where, columns, len(table))
     if request.holdout is not None:
-        in_cohort &= is_held_out(everyone, request.holdout, request.seed) == request.held_out
-    used = in_cohort.copy()
-    for name in request.needs:
-        used &= ~np.isnan(columns[name])
+        held_out = rows_held_out(everyone, client_id, request.holdout, request.seed)
+        in_cohort &= held_out == request.held_out
+    used, untimed = in_cohort.copy(), np.zeros(len(table), bool)
+    for expression in request.needed:
+        used &= ~np.isnan(evaluate(expression, columns))
     chosen = slice(None) if used.all() else used
     rows = Rows.of(
         {name: v[chosen] for name, v in columns.items()}, everyone[chosen], request, place
@@ -140,7 +147,9 @@ def select(table: pd.DataFrame, request: Request, place: int = 0) -> Selection:
             )
         if np.any(rows.outcome < 0):
             raise DataError("A duration is negative. Leave such rows out with where=.")
-    return Selection(rows, everyone, in_cohort, used)
+        untimed = in_cohort & (evaluate(request.event, columns) == 0)
+        untimed &= np.isnan(evaluate(request.outcome, columns))
+    return Selection(rows, everyone, in_cohort, used, untimed)
 
 
 def _floats(column: pd.Series, kind: Any) -> np.ndarray:

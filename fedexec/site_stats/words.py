@@ -12,7 +12,7 @@ import keyword
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fedexec.site_stats.expressions import Expression, columns_in
+from fedexec.site_stats.expressions import CONDITIONS, Expression, columns_in
 from fedexec.site_stats.request import MODELS, OVER_TIME, Factor, Request
 
 Kinds = Mapping[str, Any]
@@ -34,7 +34,7 @@ _COMPARISONS = {
     "!=": ast.NotEq(),
 }
 _LOGIC = {"and": ast.And(), "or": ast.Or()}
-_EPOCH = datetime.date(1970, 1, 1).toordinal()
+_EPOCH = datetime.datetime(1970, 1, 1)
 
 
 def question(request: Request, edges: Sequence[float] | None = None) -> str:
@@ -60,7 +60,9 @@ def is_condition(tree: Expression, kinds: Kinds) -> bool:
         return tree in (0, 1)
     if tree[0] == "column":
         return kinds[tree[1]] == "boolean"
-    return tree[0] in (*_COMPARISONS, *_LOGIC, "not", "missing")
+    if tree[0] == "if":
+        return all(is_condition(branch, kinds) for branch in tree[2:])
+    return tree[0] in CONDITIONS
 
 
 def _clauses(request: Request, edges: Sequence[float] | None) -> Iterator[str]:
@@ -88,10 +90,6 @@ def _clauses(request: Request, edges: Sequence[float] | None) -> Iterator[str]:
         yield "within each client"
     if request.where is not None:
         yield f"where {expression(request.where, kinds)}"
-    trees = [*(f.value for f in request.factors), request.offset, request.outcome, request.event]
-    told = {*columns_in(t for t in trees if t is not None), request.group, request.strata}
-    if others := [name for name in request.needs if name not in told]:
-        yield f"in the rows that have {', '.join(map(column, others))}"
     if request.holdout is not None:
         side = "the" if request.held_out else "all but the"
         yield f"in {side} {request.holdout * 100:g}% held out by the seed {request.seed}"
@@ -128,9 +126,15 @@ def _syntax(tree: Expression, kinds: Kinds) -> ast.expr:
         return _joined(operator, operands, kinds)
     parts = [_syntax(operand, kinds) for operand in operands]
     if operator in _COMPARISONS:
-        left, right = operands
-        first, second = _level_or_date(left, right, kinds), _level_or_date(right, left, kinds)
-        return ast.Compare(first or parts[0], [_COMPARISONS[operator]], [second or parts[1]])
+        first, second = (
+            _compared(operands, kinds) or _compared(operands[::-1], kinds)[::-1] or parts
+        )
+        return ast.Compare(first, [_COMPARISONS[operator]], [second])
+    if operator == "days" and "date" in map(kinds.get, columns_in(operands)):
+        later, earlier = (_moment(each) or part for each, part in zip(operands, parts))
+        return ast.BinOp(later, ast.Sub(), earlier)
+    if operator == "if":
+        return ast.IfExp(*parts)
     if operator in ("+", "-") and operands[0] == 0:
         return parts[1] if operator == "+" else ast.UnaryOp(ast.USub(), parts[1])
     if operator in _ARITHMETIC:
@@ -154,16 +158,26 @@ def _joined(operator: str, operands: list[Expression], kinds: Kinds) -> ast.expr
     return parts[0] if is_condition(operands[0], kinds) else _call("bool", parts[0])
 
 
-def _level_or_date(number: Expression, other: Expression, kinds: Kinds) -> ast.expr | None:
-    """A level travels as its position, and a date as days."""
-    if isinstance(number, list) or number != int(number):
+def _compared(operands: list[Expression], kinds: Kinds) -> list[ast.expr]:
+    """Both sides, if the second is a level or a date. Those travel as a position, and as days."""
+    tree, number = operands
+    if isinstance(number, list):
+        return []
+    kind = _kind(tree, kinds)
+    if isinstance(kind, list) and number in range(len(kind)):
+        return [_syntax(tree, kinds), ast.Constant(kind[int(number)])]
+    by_day = isinstance(tree, list) and tree[0] == "floor" and number % 1 == 0
+    tree = tree[1] if by_day else tree
+    if _kind(tree, kinds) == "date" and (moment := _moment(number, day=by_day)):
+        return [_syntax(tree, kinds), moment]
+    return []
+
+
+def _moment(days: Expression, day: bool = False) -> ast.expr | None:
+    if isinstance(days, list) or not -700_000 < days < 2_900_000:
         return None
-    kind = _kind(other, kinds)
-    if isinstance(kind, list) and 0 <= number < len(kind):
-        return ast.Constant(kind[int(number)])
-    if kind == "date" and 0 < _EPOCH + number <= datetime.date.max.toordinal():
-        return ast.Constant(datetime.date.fromordinal(_EPOCH + int(number)).isoformat())
-    return None
+    moment = _EPOCH + datetime.timedelta(days)
+    return ast.Constant(str(moment.date() if day else moment))
 
 
 def _kind(tree: Expression, kinds: Kinds) -> Any:

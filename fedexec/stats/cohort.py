@@ -17,15 +17,16 @@ from fedexec.stats.columns import settle
 from fedexec.stats.features import Features
 from fedexec.stats.fit import Fit
 from fedexec.stats.models import fit_cox, fit_glm
+from fedexec.stats.notes import label
 from fedexec.stats.query import Query
 
 
 class Cohort:
     """Some clients' rows, which stay where they are.
 
-    Its methods block, and run on the current federation. They leave out the rows that lack a value
-    which they need. Wherever one takes a number's column, an expression will do. A result shows
-    below itself what a site with `min_people` withheld or grouped.
+    Its methods block, and run on the current federation. Wherever one takes a number's column, an
+    expression will do, and a row is left out if its value is missing. A result shows below itself
+    what a site with `min_people` withheld or grouped.
 
     Args:
         clients: Their IDs.
@@ -73,28 +74,33 @@ class Cohort:
     def describe(self, by: str | None = None) -> pd.DataFrame:
         """A row for each column, and one such as `sex=female` for each level, with its share.
 
-        Quartiles are within 4e-12 standard deviations of pandas', unless a site groups values.
+        Quartiles are pandas', unless a site groups values.
 
         Args:
             by: A category or "client", which adds an outer level to the columns.
         """
-        return description.describe(self._query("describe"), by)
+        return self._query("describe").answer(description.describe, by)
 
     def histogram(
-        self, column: str, bins: Sequence[float], *, privacy: Privacy | None = None
+        self, column: str, bins: Iterable[Any], *, privacy: Privacy | None = None
     ) -> pd.Series:
         """Counts by interval. `bins` are the edges, and the last bin includes its upper one.
+
+        The edges for a date are dates, and those for the days between two may be timedeltas.
 
         Args:
             privacy: Has each site clip every person's counts and add noise. The counts are then
                 estimates: floats, divided by the sampling rate, which may be negative.
         """
-        value = self._number(column, "column")
+        value = parsing.parse(column, self._kinds, "column")
         return description.histogram(self._query("histogram"), column, value, bins, privacy)
 
     def glm(self, formula: str, family: str = "gaussian") -> Fit:
-        """Fits a "gaussian", "binomial" or "poisson" model, such as "ill ~ age * sex"."""
-        return fit_glm(self._query("glm"), formula, family)
+        """Fits a "gaussian", "binomial" or "poisson" model, such as "ill ~ age * sex".
+
+        As in `cox`, errors are clustered by person if anybody has several rows.
+        """
+        return self._query("glm").answer(fit_glm, formula, family)
 
     def cox(self, formula: str, *, duration: str, event: str, strata: str | None = None) -> Fit:
         """Fits proportional hazards, with Efron's ties.
@@ -105,7 +111,7 @@ class Cohort:
                 Except with "client", the sites share sums for each time of an event. A site with
                 `min_people` shares none, and has a baseline of its own.
         """
-        return fit_cox(self._query("cox"), formula, *self._follow_up(duration, event), strata)
+        return self._followed("cox", duration, event).answer(fit_cox, formula, strata)
 
     def kaplan_meier(
         self,
@@ -113,7 +119,7 @@ class Cohort:
         event: str,
         *,
         by: str | None = None,
-        times: Sequence[float] | None = None,
+        times: Iterable[Any] | None = None,
     ) -> pd.DataFrame:
         """By time: `at_risk`, `events`, `survival`, and its 95% interval. `.plot()` draws it.
 
@@ -121,8 +127,8 @@ class Cohort:
             by: A category or "client", which adds an outer level to the index.
             times: Where to read the curve. `events` are then those since the time before.
         """
-        query = self._query("kaplan_meier")
-        return survival.kaplan_meier(query, *self._follow_up(duration, event), by, times)
+        query = self._followed("kaplan_meier", duration, event)
+        return query.answer(survival.kaplan_meier, by, times)
 
     def log_rank(
         self, duration: str, event: str, *, by: str, strata: str | None = None
@@ -133,8 +139,7 @@ class Cohort:
             strata: A category or "client", within whose levels people are compared. With "client"
                 no time leaves a site, and the test is exact under `min_people` too.
         """
-        query = self._query("log_rank")
-        return survival.log_rank(query, *self._follow_up(duration, event), by, strata)
+        return self._followed("log_rank", duration, event).answer(survival.log_rank, by, strata)
 
     def features(
         self, x: Sequence[str], y: str, *, holdout: float = 0.2, seed: int = 0
@@ -148,7 +153,7 @@ class Cohort:
 
     def __repr__(self) -> str:
         where = "" if self._where_text is None else f" where {self._where_text}"
-        return f"<Cohort of {len(self._clients)} clients{where}: {', '.join(self._kinds)}>"
+        return label(f"<Cohort of {len(self._clients)} clients{where}: {', '.join(self._kinds)}>")
 
     def _asks_for(self) -> tuple[dict[str, Any], Expression]:
         """For `Federation.propose`."""
@@ -158,14 +163,13 @@ class Cohort:
     def _query(self, statistic: str) -> Query:
         return Query(statistic, self._clients, self._kinds, self._where)
 
-    def _number(self, text: str, what: str) -> Expression:
-        return parsing.as_number(parsing.parse(text, self._kinds, what), what)
-
-    def _follow_up(self, duration: str, event: str) -> tuple[Expression, Expression]:
+    def _followed(self, statistic: str, duration: str, event: str) -> Query:
         length = parsing.parse(duration, self._kinds, "duration")
         if length.kind in ("date", "boolean"):
             raise ArgumentError(
-                f"duration must be a length of time, but {duration} is a {length.kind}. For the "
-                'days between two dates, write "last_seen - enrolled".'
+                f"duration must be a length of time, but {label(duration)} is a {length.kind}. For "
+                'the days between two dates, write "last_seen - enrolled".'
             )
-        return parsing.as_number(length, "duration"), self._number(event, "event")
+        ended = parsing.as_number(parsing.parse(event, self._kinds, "event"), "event")
+        outcome = parsing.as_number(length, "duration")
+        return self._query(statistic).about(outcome=outcome, event=ended)

@@ -3,46 +3,52 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from fedexec.errors import ArgumentError
 from fedexec.privacy.settings import Privacy
-from fedexec.site_stats.columns import TARGETS, cuts
-from fedexec.site_stats.expressions import Expression
+from fedexec.site_stats.columns import cuts, floats_of, keys_of
 from fedexec.site_stats.request import Factor
-from fedexec.site_stats.service import Marks
+from fedexec.site_stats.steps import Marks
+from fedexec.stats import parsing, units
 from fedexec.stats.columns import Kind
-from fedexec.stats.notes import cells_withheld, noted, people_withheld, why_withheld
+from fedexec.stats.notes import (
+    cells_withheld,
+    label,
+    noted,
+    people_withheld,
+    rows_counted,
+    why_withheld,
+)
 from fedexec.stats.query import Query
 
 _FIELDS = ["count", "missing", "mean", "std", "25%", "50%", "75%", "withheld"]
 _QUARTILES = np.array([0.25, 0.5, 0.75])
-_ROUNDS = 5
+# Each round cuts each range into this many parts, or fewer where that keeps its answer this small.
+_MOST_PARTS, _ROUND_SIZE = 256, 2**21
 # With fewer runs than this for each site, the quartiles would be little but the runs' means.
 _RUNS_FOR_QUARTILES = 3
 
 
 def describe(query: Query, by: str | None) -> pd.DataFrame:
-    group = None if by == "client" else by
-    kinds = {name: kind for name, kind in query.kinds.items() if name != group}
+    labels, query = query.divided(by)
+    kinds = {name: kind for name, kind in query.kinds.items() if name != query.fixed.get("group")}
     factors = [
         Factor(value=["column", name], category=kind not in ("number", "date"))
         for name, kind in kinds.items()
     ]
-    labels, parts = query.divided(by, factors=factors)
-    groups = [each for part in parts for each in _groups(part, kinds)]
-    header, tables = query.together(parts), [each.table for each in groups]
+    query = query.about(factors=factors)
+    groups = list(_groups(query, kinds))
+    header, tables = query.header, [each.table for each in groups]
     hidden = [
-        (name if by is None else f"{name} in {by}={label}", count)
-        for label, each in zip(labels, groups)
+        (name if by is None else f"{name} in {by}={group}", count)
+        for group, each in zip(labels, groups)
         for name, count in each.hidden.items()
     ]
-    notes = cells_withheld(hidden)
+    notes = rows_counted(header) + cells_withheld(hidden)
     if any(table["withheld"].any() for table in tables):
         notes.append(
             'The sites withheld some people from each row that has a number under "withheld", and '
@@ -55,8 +61,9 @@ def describe(query: Query, by: str | None) -> pd.DataFrame:
             "Quartiles are approximate: the sites grouped people's values. Those of a few people "
             "are left out."
         )
-    table = tables[0] if by is None else pd.concat(tables, axis=1, keys=labels, names=[by, None])
-    return noted(table, notes)
+    if by is None:
+        return noted(tables[0], notes)
+    return noted(pd.concat(tables, axis=1, keys=labels, names=[label(by), None]), notes)
 
 
 class _Group(NamedTuple):
@@ -78,7 +85,7 @@ def _groups(query: Query, kinds: Mapping[str, Kind]) -> Iterator[_Group]:
         else:
             size += 2 if kind == "boolean" else 1
             rows.append((name, "boolean" if kind == "boolean" else "number", size - 1))
-    names, sorts = [row[0] for row in rows], [row[1] for row in rows]
+    names, sorts = [label(row[0]) for row in rows], [row[1] for row in rows]
     places = np.array([row[2] for row in rows], int)
     category, level, boolean, number = (
         np.array([each == sort for each in sorts], bool)
@@ -97,7 +104,7 @@ def _groups(query: Query, kinds: Mapping[str, Kind]) -> Iterator[_Group]:
     ends = np.full(ranks.shape, np.nan)
     ends[:, boolean] = (ranks >= (count - ones)[..., None])[:, boolean]
     if count[:, number].any():
-        ends[:, number] = _ranked(query, ranks[:, number], mean[:, number], std[:, number])
+        ends[:, number] = _ranked(query, ranks[:, number])
     fewest = np.maximum(_RUNS_FOR_QUARTILES * marks.run, 1)
     ends[(count < np.where(number, fewest, 1)) | is_hidden] = np.nan
     quartiles = ends[..., :3] + (ends[..., 3:] - ends[..., :3]) * (place % 1)
@@ -116,48 +123,32 @@ def _counts(counts: np.ndarray, unknown: np.ndarray) -> np.ndarray:
     return np.where(unknown, np.nan, counts) if unknown.any() else counts.astype(int)
 
 
-def _ranked(query: Query, ranks: np.ndarray, mean: np.ndarray, std: np.ndarray) -> np.ndarray:
-    """Narrows a range around the value of each rank, from counts alone."""
-    mean, std = np.nan_to_num(mean), np.nan_to_num(std)
-    # By Cantelli's inequality, no quartile is further from the mean.
-    reach = 2 * std + 8 * np.spacing(np.abs(mean))
-    ranges = np.repeat(np.stack([mean - reach, mean + reach], -1)[:, :, None], TARGETS, axis=2)
-    for _ in range(_ROUNDS):
-        at, below = cuts(ranges), query.ask("ranks", ranges)
+def _ranked(query: Query, ranks: np.ndarray) -> np.ndarray:
+    """Narrows a range around the value of each rank, from counts alone, until it has one float."""
+    parts = int(np.clip(_ROUND_SIZE // ranks.size, 4, _MOST_PARTS))
+    ranges = np.broadcast_to(keys_of(np.array([-np.inf, np.inf])), (*ranks.shape, 2))
+    while (np.diff(ranges) > 1).any():
+        below = query.ask("ranks", floats_of(ranges), length=parts)
         upper = 1 + (below[..., 1:-1] <= ranks[..., None]).sum(-1, keepdims=True)
-        ranges = np.take_along_axis(at, np.concatenate([upper - 1, upper], -1), -1)
-    return np.reshape([_roundest(*pair) for pair in ranges.reshape(-1, 2).tolist()], ranks.shape)
-
-
-def _roundest(low: float, high: float) -> float:
-    """Measurements have few digits, so this is nearly always the very value."""
-    middle = low + (high - low) / 2
-    shorter = (0.0, *(float(f"{middle:.{digits}e}") for digits in range(17)))
-    return next((number for number in shorter if low < number <= high), high)
+        ranges = np.take_along_axis(cuts(ranges, parts), np.concatenate([upper - 1, upper], -1), -1)
+    return np.where(ranks < 0, np.nan, floats_of(ranges[..., 1]) + 0.0)
 
 
 def histogram(
-    query: Query, name: str, value: Expression, bins: Any, privacy: Privacy | None
+    query: Query, name: str, value: parsing.Value, bins: Any, privacy: Privacy | None
 ) -> pd.Series:
-    edges = rising(bins, "bins", "the edges of the bins, as in [0, 18, 65, float('inf')]", least=2)
-    query, length = query.needing(value, factors=[Factor(value=value)]), len(edges) - 1
-    index = pd.IntervalIndex.from_breaks(np.asarray(bins), closed="left", name=name)
+    tree, is_date = parsing.as_number(value, "column"), value.kind == "date"
+    edges, shown = units.rising(bins, "bins", tree, is_date, least=2)
+    if is_date and np.array_equal(edges, np.floor(edges)):  # The last day counts in full.
+        tree = ["floor", tree]
+    query, length = query.about(factors=[Factor(value=tree)]), len(edges) - 1
+    index = pd.IntervalIndex.from_breaks(shown, closed="left", name=label(name))
     if privacy is not None:
         counts = query.ask_privately(privacy, "bins", edges, length=length)
         return pd.Series(counts, index, name="count")
     counts = query.ask("bins", edges, length=length)
     hidden = query.marks.hidden[0] > 0
     notes = cells_withheld(zip(index[hidden], counts[hidden])) + people_withheld(query.header)
+    notes += rows_counted(query.header)
     unknown = hidden | ((counts == 0) & (query.header.left_out > 0))
     return noted(pd.Series(_counts(counts, unknown), index, name="count"), notes)
-
-
-def rising(given: Any, what: str, example: str, *, least: int) -> np.ndarray:
-    try:
-        numbers = np.asarray(given, float)
-    except (TypeError, ValueError):
-        numbers = np.array(math.nan)
-    is_list = numbers.ndim == 1 and len(numbers) >= least and not np.isnan(numbers).any()
-    if not is_list or not np.all(numbers[1:] > numbers[:-1]):
-        raise ArgumentError(f"{what} must be a rising list of {example}, not {given!r}.")
-    return numbers

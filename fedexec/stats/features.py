@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,12 +14,12 @@ from fedexec.coordinator import late_constants
 from fedexec.data.request import Share
 from fedexec.errors import ArgumentError, PolicyError, facts
 from fedexec.graphs.site_calls import site_call
-from fedexec.site_stats.expressions import columns_in
+from fedexec.site_stats.expressions import columns_in, value_of
 from fedexec.site_stats.request import FEATURES_SERVICE, Factor
-from fedexec.site_stats.rows import value_of
 from fedexec.site_stats.service import standardised
-from fedexec.stats import parsing
+from fedexec.stats import parsing, units
 from fedexec.stats.columns import Kind
+from fedexec.stats.notes import label
 from fedexec.stats.query import Query
 from fedexec.validation import Model, Whole
 
@@ -45,23 +45,23 @@ class Features:
         if isinstance(x, str) or not isinstance(x, (Sequence, pd.Index)) or not len(x):
             raise ArgumentError(f'x must list columns, as in ["age", "sex"], but is {x!r}.')
         sides = _Sides(holdout=holdout, seed=seed)
-        label = parsing.parse(y, query.kinds, "y")
+        target = parsing.parse(y, query.kinds, "y")
         self.names: list[str] = []
         self._values, scaled, factors = [], [], []
         for text in x:
             tree, kind = parsing.parse(text, query.kinds, "x")
-            if tree == label.tree:
-                raise ArgumentError(f"x has {text}, which is y. Leave it out of x.")
+            if tree == target.tree:
+                raise ArgumentError(f"x has {label(text)}, which is y. Leave it out of x.")
             factors.append(Factor(value=tree, category=isinstance(kind, list)))
             if isinstance(kind, list):
-                self.names += [f"{text}={level}" for level in kind]
+                self.names += [label(f"{text}={level}") for level in kind]
                 self._values += [["==", tree, position] for position in range(len(kind))]
             else:
                 scaled.append(len(self.names))
-                self.names.append(text)
+                self.names.append(label(text))
                 self._values.append(tree)
         self._kinds = {name: query.kinds[name] for name in columns_in(self._values)}
-        self._query = query.needing(label.tree, factors=factors, **dict(sides))
+        self._query = query.about(outcome=target.tree, factors=factors, **dict(sides))
         self._scaled, self._known = scaled, np.empty(0)
         try:
             scaling = self._scaling()
@@ -69,13 +69,18 @@ class Features:
             if facts(error).rule not in ("approved", "statistics"):
                 raise
             scaling = late_constants.placeholder(2 * len(self.names), self._scaling)
-        self.train, self.test = (self._side(label, scaling, held_out) for held_out in (False, True))
+        self.train, self.test = (
+            self._side(target, scaling, held_out) for held_out in (False, True)
+        )
 
     def _scaling(self) -> np.ndarray:
         """Each input's centre, and then each one's scale. Once they are known, they stay."""
-        if len(self._known):
-            return self._known
-        query, scaled = dataclasses.replace(self._query), self._scaled
+        if not len(self._known):
+            self._known = self._query.answer(self._measured)
+        return self._known
+
+    def _measured(self, query: Query) -> np.ndarray:
+        scaled = self._scaled
         count, mean, squares = (a[0, scaled] for a in query.moments(query.means()))
         if not count.all():
             raise ArgumentError(f"No training row has {self.names[scaled[count.argmin()]]}.")
@@ -83,18 +88,17 @@ class Features:
         centres, scales = np.zeros(len(self.names)), np.ones(len(self.names))
         centres[scaled] = mean
         scales[scaled] = np.where(deviation > 1e-14 * np.abs(mean), deviation, 1)
-        self._known = np.concatenate([centres, scales])
-        return self._known
+        return np.concatenate([centres, scales])
 
-    def _side(self, label: parsing.Value, scaling: np.ndarray, held_out: bool) -> tff.Computation:
-        request = self._query.request("sums", outcome=label.tree, held_out=held_out)
+    def _side(self, target: parsing.Value, scaling: np.ndarray, held_out: bool) -> tff.Computation:
+        request = self._query.request("sums", held_out=held_out)
         inputs = [request.to_json(), scaling]
 
         @tff.tensorflow.computation(np.str_)
         def examples(client_id: tf.Tensor) -> tf.data.Dataset:
             x, y = site_call(FEATURES_SERVICE, [*inputs, client_id], [tf.float32, tf.float32])
             x, y = tf.ensure_shape(x, [None, len(self.names)]), tf.ensure_shape(y, [None])
-            y = tf.cast(y, tf.int32) if isinstance(label.kind, list) else y
+            y = tf.cast(y, tf.int32) if isinstance(target.kind, list) else y
             return tf.data.Dataset.from_tensor_slices((x, y))
 
         return examples
@@ -102,7 +106,9 @@ class Features:
     def transform(self, frame: pd.DataFrame) -> np.ndarray:
         """The `x` of each row of a data frame, which has the study's names, units and levels."""
         if not isinstance(frame, pd.DataFrame) or not set(self._kinds) <= set(frame.columns):
-            raise ArgumentError(f"transform takes a data frame with {', '.join(self._kinds)}.")
+            raise ArgumentError(
+                label(f"transform takes a data frame with {', '.join(self._kinds)}.")
+            )
         columns = {name: _floats(frame[name], name, kind) for name, kind in self._kinds.items()}
         values = np.array([value_of(tree, columns, len(frame)) for tree in self._values])
         return standardised(values, *np.split(self._scaling(), 2))
@@ -115,10 +121,12 @@ def _floats(column: pd.Series, name: str, kind: Kind) -> np.ndarray:
     if isinstance(kind, list):
         codes, levels = pd.factorize(column)
         return np.array([*(parsing.position_of(v, kind, name) for v in levels), np.nan])[codes]
-    try:
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
         if kind == "date" and not pd.api.types.is_numeric_dtype(column):
-            dates = pd.to_datetime(column, format="%Y-%m-%d")
-            column = (dates - pd.Timestamp(0)).dt.days
-        return column.astype("Float64").to_numpy(float, na_value=np.nan)
-    except (TypeError, ValueError):
-        raise ArgumentError(f"Every value of {name} must be a {kind}, or missing.") from None
+            return units.days_of(column)
+        values = column.astype("Float64").to_numpy(float, na_value=np.nan)
+        known = values[~np.isnan(values)]
+        fits = np.isin(known, (0, 1)) if kind == "boolean" else np.isfinite(known)
+        if fits.all() and column.dtype.kind not in "mM":
+            return values
+    raise ArgumentError(f"Every value of {label(name)} must be a {kind}, or missing.")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+import numbers
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -11,8 +12,16 @@ import pandas as pd
 from scipy import stats
 
 from fedexec.errors import ArgumentError
-from fedexec.site_stats.service import Header
-from fedexec.stats.notes import NotedFrame, as_html, as_text, noted, people_withheld
+from fedexec.site_stats.steps import Header
+from fedexec.stats.notes import (
+    NotedFrame,
+    as_html,
+    as_text,
+    label,
+    noted,
+    people_withheld,
+    untypeset,
+)
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -20,6 +29,8 @@ if TYPE_CHECKING:
 
 class Fit:
     """What `Cohort.glm` and `Cohort.cox` return. Tests and intervals are Wald's, as in statsmodels.
+
+    If anybody has several rows, the errors are clustered by person, and `summary` says so.
 
     Attributes:
         params: The coefficients, by term.
@@ -39,23 +50,24 @@ class Fit:
         likelihood: float,
         header: Header,
         ratio: str | None,
-        notes: Sequence[str] = (),
+        notes: Sequence[str],
+        legend: Sequence[str],
     ) -> None:
-        self.notes = [*people_withheld(header), *notes]
-        errors = np.sqrt(np.diag(covariance))
+        self.notes = [*people_withheld(header), *map(label, notes)]
+        errors = np.sqrt(np.maximum(np.diag(covariance), 0))
         pvalues = 2 * stats.norm.sf((pd.Series(coefficients) / errors).abs())
         self.params, self.bse, self.pvalues = (
             noted(pd.Series(values, names), self.notes)
             for values in (coefficients, errors, pvalues)
         )
         self.llf, self.nobs = float(likelihood), header.used
-        self._title, self._ratio = title, ratio
+        self._title, self._ratio, self._legend = label(title), ratio, legend
         self._left_out = "an unknown number" if header.uncounted else header.rows - header.used
 
     def conf_int(self, alpha: float = 0.05) -> pd.DataFrame:
         """The lower ends in column 0, and the upper ones in column 1."""
-        if not 0 < alpha < 1:
-            raise ArgumentError(f"alpha must be between 0 and 1, not {alpha!r}.")
+        if not isinstance(alpha, numbers.Real) or not 0 < alpha < 1:
+            raise ArgumentError("alpha must be a number between 0 and 1, such as 0.05.")
         reach = stats.norm.isf(alpha / 2) * self.bse
         return noted(pd.DataFrame({0: self.params - reach, 1: self.params + reach}), self.notes)
 
@@ -67,7 +79,7 @@ class Fit:
         summary = Summary(table)
         summary.attrs["heading"] = (
             f"{self._title}\n{self.nobs} rows used, {self._left_out} left out for missing values. "
-            f"Log-likelihood {self.llf:.3f}"
+            f"Log-likelihood {self.llf:.3f}{as_text(self._legend)}"
         )
         summary.attrs["notes"] = self.notes
         return summary
@@ -95,7 +107,7 @@ class Summary(NotedFrame):
     def _repr_html_(self) -> str:
         heading = html.escape(self.attrs.get("heading", "")).replace("\n", "<br>")
         table = self.to_html(float_format=_number) + as_html(self.attrs.get("notes", ()))
-        return f"<p>{heading}</p>{table}"
+        return untypeset(f"<p>{heading}</p>{table}")
 
 
 def _number(value: float) -> str:

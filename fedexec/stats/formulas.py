@@ -13,12 +13,13 @@ import patsy
 from patsy.builtins import C
 from patsy.parse_formula import parse_formula
 
+from fedexec.display import printable
 from fedexec.errors import ArgumentError, DataError
 from fedexec.site_stats.expressions import Expression
 from fedexec.site_stats.request import MAX_LEVELS, MAX_TERMS, Factor, Product
 from fedexec.stats import parsing
 from fedexec.stats.columns import Kind
-from fedexec.stats.notes import people_withheld
+from fedexec.stats.notes import label, people_withheld
 from fedexec.stats.query import Query
 
 INTERCEPT = "Intercept"
@@ -41,16 +42,14 @@ class Formula:
         factors: What its right side is made of.
         terms: Each as the positions of its factors.
         notes: Once there is a design: what a reader must know of its levels.
+        references: Likewise: each reference level, as "arm = placebo".
     """
 
     def __init__(self, text: Any, kinds: Mapping[str, Kind]) -> None:
         model = _parse(text)
         self.response: Expression = None
         if model.lhs_termlist:
-            left, *more = model.lhs_termlist
-            if more or len(left.factors) != 1:
-                raise ArgumentError("A formula's left side must be one column or expression.")
-            response = parsing.parse(left.factors[0].code, kinds, "the response")
+            response = parsing.parse(model.lhs_termlist[0].factors[0].code, kinds, "the response")
             self.response = parsing.as_number(response, "The response")
         self.offset: Expression = 0
         self._terms: list[list[str]] = []
@@ -70,16 +69,14 @@ class Formula:
             for factor in self._factors.values()
         ]
         self.notes: list[str] = []
+        self.references: list[str] = []
         self._places = {code: place for place, code in enumerate(self._factors)}
         self.terms = [[self._places[code] for code in term] for term in self._terms]
 
-    def query(self, query: Query, *needed: Expression, **fixed: Any) -> Query:
-        """For a model with this right side."""
-        needed = (*needed, self.offset, *(factor.value for factor in self.factors))
-        return query.needing(*needed, factors=self.factors, terms=self.terms, **fixed)
-
-    def design(self, query: Query, *, force_intercept: bool = False) -> dict[str, Product]:
-        """By name. A level that no complete row has gets no column, as in the pooled table."""
+    def design(
+        self, query: Query, *, force_intercept: bool = False
+    ) -> tuple[list[str], list[Product]]:
+        """Its names and columns. A level that no complete row has gets none, as in statsmodels."""
         levels = self._levels(query)
         wanted = [[], *filter(None, self._terms)] if force_intercept else self._terms
         # No contrast has more columns than these, and patsy would make them all.
@@ -100,19 +97,32 @@ class Formula:
                 *(self._columns(f, subterm, levels) for f in reversed(subterm.factors))
             )
         ]
-        return dict(zip(design.column_names, products))
+        references = {
+            f"{factor.name()} = {list(levels[factor.name()])[contrast.matrix.sum(1).argmin()]}": 0
+            for subterms in design.term_codings.values()
+            for subterm in subterms
+            for factor, contrast in subterm.contrast_matrices.items()
+            if not contrast.matrix.sum(1).all()
+        }
+        self.references = list(map(label, references))
+        return list(map(label, design.column_names)), products
+
+    def is_in_interaction(self, column: Product) -> bool:
+        """Whether a term multiplies its factors by a further one."""
+        return any({place for place, _ in column} < set(term) for term in self.terms)
 
     def _levels(self, query: Query) -> dict[str, dict[Any, float]]:
         """For each categorical factor, from the name of a level to its value at the sites."""
         factors = {code: f for code, f in self._factors.items() if f.is_categorical}
-        found = query.distinct("distinct") if factors else []
+        found = query.distinct("distinct") if factors else {}
         levels = {}
-        for (code, factor), values in zip(factors.items(), found):
+        for code, factor in factors.items():
+            values = found[self._places[code]]
             if len(values) == 1:
                 said = " ".join(["Leave it out.", *people_withheld(query.header)])
-                raise DataError(f"{code} has only one level in the cohort. {said}")
+                raise DataError(f"{label(code)} has only one level in the cohort. {said}")
             if len(values) > MAX_LEVELS:
-                raise DataError(f"{code} has over {MAX_LEVELS} levels. Use it as a number.")
+                raise DataError(f"{label(code)} has over {MAX_LEVELS} levels. Use it as a number.")
             levels[code] = {_level(factor.kind, value): value for value in values.tolist()}
         if levels and query.header.small_group:
             left = "; ".join(
@@ -142,11 +152,12 @@ def _parse(text: Any) -> patsy.ModelDesc:
     if not isinstance(text, str) or len(text) > parsing.MAX_TEXT:
         raise ArgumentError(f"A formula must be text of up to {parsing.MAX_TEXT:,} characters.")
     try:
-        _most_terms(parse_formula(text))
+        _most_terms(tree := parse_formula(text))
+        _refuse_arithmetic(tree)
         return patsy.ModelDesc.from_formula(text)
     except patsy.PatsyError as error:
-        raise ArgumentError(f"Cannot read the formula: {error}") from None
-    except (RecursionError, SyntaxError, AssertionError):
+        raise ArgumentError(f"Cannot read the formula: {printable(str(error))}") from None
+    except (RecursionError, SyntaxError, AssertionError, OverflowError):
         raise ArgumentError("Cannot read the formula: it is too long, or not complete.") from None
 
 
@@ -163,10 +174,28 @@ def _most_terms(node: Any) -> int:
                 "as I(age ** 2)."
             )
         power = node.args[1].token.extra
-        count = counts[0] ** min(counts[0], int(power) if power.isdigit() else 1)
+        count = counts[0] ** min(counts[0], int(power[:9]) if power.isdecimal() else 1)
     if count > 20 * MAX_TERMS:
         raise ArgumentError(_TOO_MANY)
     return count
+
+
+def _refuse_arithmetic(node: Any) -> None:
+    """To patsy, `last - first` is the term `last`, from which there is nothing to take."""
+    if node.type == "~" and len(node.args) == 2 and node.args[0].type != "PYTHON_EXPR":
+        raise ArgumentError(
+            "A formula's left side must be one column or expression. Write arithmetic as "
+            "I(after - before)."
+        )
+    for part in node.args:
+        _refuse_arithmetic(part)
+    if node.type == "-" and len(node.args) == 2:
+        present, taken = (set(patsy.desc.Evaluator().eval(part).terms) for part in node.args)
+        if taken and not taken & present:
+            raise ArgumentError(
+                "In a formula, - takes a term away, and here there is none to take. Write a "
+                "difference as I(after - before)."
+            )
 
 
 def _offset(factors: list[ast.expr]) -> ast.expr | None:

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedexec.errors import ArgumentError, ComputationError, DataError
+from fedexec.errors import ArgumentError, ComputationError, DataError, PolicyError
 from fedexec.policy.rules import refusal
-from fedexec.site_stats.expressions import Expression
 from fedexec.site_stats.request import FAMILIES
-from fedexec.site_stats.service import Header
-from fedexec.site_stats.survival import at_risk, efron
+from fedexec.site_stats.steps import Header
+from fedexec.site_stats.survival import Efron
 from fedexec.stats.fit import Fit
 from fedexec.stats.formulas import INTERCEPT, Formula
 from fedexec.stats.notes import people_withheld
-from fedexec.stats.query import Query
+from fedexec.stats.query import Query, grid_of
 
 _RATIOS = {"binomial": "odds ratio", "poisson": "rate ratio"}
 NO_EVENTS = "The cohort has no events."
@@ -34,28 +34,28 @@ _LEAST_INFORMATION = 1e-9
 
 
 def fit_glm(query: Query, text: Any, family: Any) -> Fit:
-    if family not in FAMILIES:
+    if not isinstance(family, str) or family not in FAMILIES:
         raise ArgumentError(f"family must be one of {', '.join(FAMILIES)}, not {family!r}.")
     formula = Formula(text, query.kinds)
     if formula.response is None:
         raise ArgumentError('The formula needs a response, as in "ill ~ age + sex".')
     fields = {"outcome": formula.response, "offset": formula.offset, "family": family}
-    query = formula.query(query, formula.response, **fields)
-    terms = formula.design(query)
-    names, design, size = list(terms), list(terms.values()), len(terms)
+    query = query.about(factors=formula.factors, terms=formula.terms, **fields)
+    names, design = formula.design(query)
+    size = len(design)
     # The intercept, which comes first, makes up for the centring of the others.
     centres = np.zeros(size)
     if names[0] == INTERCEPT:
         centres[1:] = query.means(design=design)[0, 1:]
 
     def at(coefficients: np.ndarray, is_start: bool = False) -> _Point:
-        sums = query.ask("glm", [is_start, *centres, *coefficients], design=design)
+        sums = query.ask("glm", [is_start, centres, coefficients], design=design)
         information = sums[1 + size :].reshape(size, size)
         return _Point(sums[0], sums[1 : 1 + size], information, query.header.concentrated > 0)
 
     guess = at(np.zeros(size), is_start=True)
     rows = query.header.used
-    if rows <= size:
+    if rows < size + (family == "gaussian"):  # Which needs a row for its variance too.
         raise DataError(f"{size} terms need more than the cohort's {rows} complete rows.")
     refuse_collinear(guess.information, np.diag(guess.information), names, query.header)
     start = guess.step()
@@ -68,88 +68,155 @@ def fit_glm(query: Query, text: Any, family: Any) -> Fit:
     else:
         found, point = _maximise(at, start, point, guess.information, names, query.header)
         likelihood = point.likelihood
+    covariance, legend = scale * _inverse(point.information), _references(formula)
+    if query.header.repeats:
+        sums = query.ask("scores", [centres, found], design=design)
+        covariance, said = _clustered(point.information, sums, query.header)
+        # statsmodels' correction for small samples, which it does not make for Cox's model.
+        covariance *= sums[0] / (sums[0] - 1) * (rows - 1) / (rows - size)
+        legend += [said]
     uncentre = np.eye(size)
     uncentre[0] -= centres
-    covariance = scale * uncentre @ _inverse(point.information) @ uncentre.T
     title = f"{family.capitalize()} model {text}"
     return Fit(
         title,
         names,
         uncentre @ found,
-        covariance,
+        uncentre @ covariance @ uncentre.T,
         likelihood,
         query.header,
         _RATIOS.get(family),
         formula.notes,
+        legend,
     )
 
 
-def fit_cox(
-    query: Query, text: Any, duration: Expression, event: Expression, strata: str | None
-) -> Fit:
+def fit_cox(query: Query, text: Any, strata: str | None) -> Fit:
     formula = Formula(text, query.kinds)
     if formula.response is not None or formula.offset != 0:
         raise ArgumentError('cox takes only a right-hand side, without offset, as in "age + sex".')
-    by_client = strata == "client"
-    category = None if by_client else strata
-    if category is not None:
-        query.levels(category, "strata")
-    fields = {"outcome": duration, "event": event, "strata": category, "by_client": by_client}
-    query = formula.query(query, duration, event, **fields)
+    query = query.within(strata).about(factors=formula.factors, terms=formula.terms)
     # The baseline hazard stands for an intercept, so a category loses its first level.
-    _, *terms = formula.design(query, force_intercept=True).items()
-    if not terms:
+    (_, *names), (_, *design) = formula.design(query, force_intercept=True)
+    if not design:
         raise ArgumentError("cox needs at least one term.")
-    names, design, size = [name for name, _ in terms], [value for _, value in terms], len(terms)
     (centres,) = query.means(design=design)
+    layers, notes = [strata] if strata else [], formula.notes
     # One baseline for several sites takes sums for each time, which show single people.
-    within_sites = by_client or query.header.guarded > 0
-    times = np.empty(0) if within_sites else query.distinct("event_times")[0]
-    if not within_sites and not len(times):
+    if query.header.guarded and strata != "client":
+        layers, notes = [*layers, "site"], [*notes, _BY_SITE]
+    is_shared = not query.header.guarded and strata != "client"
+    model = _Cox(query, design, centres, query.distinct("event_times") if is_shared else {})
+
+    likelihood, gradient, second, outer = model.halves(np.zeros(len(design)))
+    if not likelihood and not second.any():
         raise DataError(NO_EVENTS)
-    event_sums = None
-
-    def halves(coefficients: np.ndarray) -> tuple[Any, ...]:
-        """The likelihood, its gradient, and two matrices whose difference is the information."""
-        nonlocal event_sums
-        if within_sites:
-            sums = query.ask("own_cox", [*centres, *coefficients], design=design)
-            return (sums[0], sums[1 : 1 + size], *sums[1 + size :].reshape(2, size, size))
-        parameters = [*centres, *coefficients, *times]
-        cells = query.ask("risk_sets", parameters, design=design, length=len(times))
-        if event_sums is None:  # The first coefficients are 0, so every risk is 1.
-            event_sums = cells[:, :, 1, 2 : 2 + size].sum((0, 1))
-        log_risk, mean, second, outer = map(sum, zip(*(_stratum(each, size) for each in cells)))
-        return coefficients @ event_sums - log_risk, event_sums - mean, second, outer
-
-    def at(coefficients: np.ndarray) -> _Point:
-        with np.errstate(all="ignore"):
-            likelihood, gradient, second, outer = halves(coefficients)
-            return _Point(likelihood, gradient, second - outer, query.header.concentrated > 0)
-
-    likelihood, gradient, second, outer = halves(np.zeros(size))
-    if not second.any():
-        raise DataError(NO_EVENTS)
+    # Of `arm * site`, the strata may stand for site itself, and leave its interaction.
+    is_constant = np.diag(second - outer) <= _LEAST_OWN_VARIANCE * np.diag(second)
+    absorbed = is_constant & list(map(formula.is_in_interaction, design)) & bool(layers)
+    legend, kept = _references(formula), ~absorbed
+    if absorbed.any() and kept.any():
+        legend += [f"The strata stand for {', '.join(compress(names, absorbed))}."]
+        names, gradient = list(compress(names, kept)), gradient[kept]
+        second, outer = second[kept][:, kept], outer[kept][:, kept]
+        model = _Cox(query, list(compress(design, kept)), centres[kept], model.times)
+        model.halves(np.zeros(len(names)))
     first = _Point(likelihood, gradient, second - outer)
     refuse_collinear(first.information, np.diag(second), names, query.header)
-    found, point = _maximise(at, np.zeros(size), first, first.information, names, query.header)
-    layers, notes = [strata] if strata else [], formula.notes
-    if within_sites and not by_client:
-        layers, notes = [*layers, "site"], [*notes, _BY_SITE]
-    title = f"Cox model {text}" + (f", stratified by {' and '.join(layers)}" if layers else "")
+    start = np.zeros(len(names))
+    found, point = _maximise(model.at, start, first, first.information, names, query.header)
     covariance = _inverse(point.information)
+    if query.header.repeats:
+        covariance, said = _clustered(point.information, model.scores(found), query.header)
+        legend += [said]
+    title = f"Cox model {text}" + (f", stratified by {' and '.join(layers)}" if layers else "")
     return Fit(
-        title, names, found, covariance, point.likelihood, query.header, "hazard ratio", notes
+        title,
+        names,
+        found,
+        covariance,
+        point.likelihood,
+        query.header,
+        "hazard ratio",
+        notes,
+        legend,
     )
+
+
+class _Cox:
+    """The sums of one design. Its first coefficients must be 0.
+
+    Args:
+        times: Those of the events in each stratum, if the sites have their strata in common.
+    """
+
+    def __init__(
+        self, query: Query, design: list, centres: np.ndarray, times: dict[int, np.ndarray]
+    ) -> None:
+        self._query, self._design, self._centres, self.times = query, design, centres, times
+        self._grids = [grid_of(own, layer) for layer, own in times.items()]
+        self._event_sums: np.ndarray | None = None
+
+    def at(self, coefficients: np.ndarray) -> _Point:
+        with np.errstate(all="ignore"):
+            likelihood, gradient, second, outer = self.halves(coefficients)
+            return _Point(likelihood, gradient, second - outer, self._query.header.concentrated > 0)
+
+    def halves(self, coefficients: np.ndarray) -> tuple[Any, ...]:
+        """The likelihood, its gradient, and two matrices whose difference is the information."""
+        size = len(coefficients)
+        if not self.times:
+            sums = self._ask("own_cox", coefficients)
+            return (sums[0], sums[1 : 1 + size], *sums[1 + size :].reshape(2, size, size))
+        strata = self._strata(coefficients)
+        if self._event_sums is None:  # Every risk is 1.
+            self._event_sums = np.concatenate(strata)[:, 1, 2 : 2 + size].sum(0)
+        log_risk, mean, second, outer = map(sum, zip(*(_stratum(each, size) for each in strata)))
+        return coefficients @ self._event_sums - log_risk, self._event_sums - mean, second, outer
+
+    def scores(self, coefficients: np.ndarray) -> np.ndarray:
+        if not self.times:
+            return self._ask("scores", coefficients)
+        width = 2 + len(coefficients)
+        tables = [Efron.of(each[..., :width]).for_scores() for each in self._strata(coefficients)]
+        return self._ask("shared_scores", coefficients, *tables)
+
+    def _strata(self, coefficients: np.ndarray) -> list[np.ndarray]:
+        ends = np.cumsum(list(map(len, self._grids)))
+        return np.split(self._ask("risk_sets", coefficients), ends[:-1])
+
+    def _ask(self, step: str, coefficients: np.ndarray, *more: np.ndarray) -> np.ndarray:
+        parameters = [self._centres, coefficients, *self._grids, *more]
+        length = sum(map(len, self._grids)) or 1
+        return self._query.ask(step, parameters, design=self._design, length=length)
 
 
 def _stratum(cells: np.ndarray, size: int) -> tuple[Any, ...]:
-    taken, squares = efron(cells[..., : 2 + size]), cells[..., 2 + size :]
+    sets, squares = Efron.of(cells[..., : 2 + size]), cells[..., 2 + size :]
     second = np.zeros((size, size))
-    second[np.triu_indices(size)] = (
-        taken.shares[0] @ at_risk(squares) - taken.shares[1] @ squares[:, 1]
-    )
-    return taken.log_risk, taken.mean, second + np.triu(second, 1).T, taken.outer
+    second[np.triu_indices(size)] = sets.hazards() @ squares.reshape(2 * len(cells), -1)
+    second += np.triu(second, 1).T
+    return np.log(sets.risk).sum(), sets.means.sum(0), second, sets.means.T @ sets.means
+
+
+def _references(formula: Formula) -> list[str]:
+    return [f"Reference levels: {'; '.join(formula.references)}"] * bool(formula.references)
+
+
+def _clustered(information: np.ndarray, sums: np.ndarray, header: Header) -> tuple[np.ndarray, str]:
+    """The sandwich estimate of the covariance, and a sentence that says so."""
+    people, size = int(sums[0]), len(information)
+    if header.concentrated:
+        raise _on_a_few()
+    if people <= size:
+        raise DataError(
+            f"Some people have several rows, so errors are clustered by person, and {size} terms "
+            f"need more than the cohort's {people} people. Use fewer terms, or ask the sites "
+            "whether their --person is right."
+        )
+    bread = _inverse(information)
+    said = f"Standard errors are clustered by person, over {people:,} people."
+    return bread @ sums[1:].reshape(size, size) @ bread, said
 
 
 class _Point(NamedTuple):
@@ -224,15 +291,19 @@ def _maximise(
             if (withheld := withheld + tried.is_withheld) > _MOST_WITHHELD:
                 break
     if withheld:
-        raise refusal(
-            "min_people",
-            "the model's weight comes to rest on a few people, as when a term has outliers or "
-            "predicts the outcome almost perfectly. Leave that term out, take its logarithm, "
-            "or leave out a very small site",
-        )
+        raise _on_a_few()
     raise ComputationError(
         f"The model did not converge in {MAX_STEPS} steps. Look for outliers and nearly collinear "
         "terms, or use fewer terms."
+    )
+
+
+def _on_a_few() -> PolicyError:
+    return refusal(
+        "min_people",
+        "the model's weight comes to rest on a few people, as when a term has outliers or "
+        "predicts the outcome almost perfectly. Leave that term out, take its logarithm, "
+        "or leave out a very small site",
     )
 
 

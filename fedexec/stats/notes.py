@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from fedexec.display import printable
-from fedexec.site_stats.service import REASONS, Header
+from fedexec.site_stats.steps import REASONS, Header
 
 _WHY = {
     "small_group": "a group had too few people",
@@ -20,7 +20,18 @@ _WHY = {
     "many_terms": "the model has too many terms for a site's people",
 }
 _MOST_NAMES = 20
+# Spaces and joiners, which ordinary names have and which steer nothing.
+_HARMLESS = "\xa0\u2009\u200c\u200d\u202f\u3000"
 T = TypeVar("T", pd.DataFrame, pd.Series)
+
+
+def label(name: Any) -> Any:
+    """A site's text as a result has it, so that no view of that can steer a terminal."""
+    return printable(name, keep=_HARMLESS) if isinstance(name, str) else name
+
+
+def rows_counted(header: Header) -> list[str]:
+    return ["Some people have several rows, and these figures count each."] * bool(header.repeats)
 
 
 def why_withheld(header: Header) -> str:
@@ -47,11 +58,16 @@ def cells_withheld(told: Iterable[tuple[object, float]]) -> list[str]:
 
 
 def as_text(notes: Iterable[str]) -> str:
-    return "".join(f"\n{printable(note, keep='')}" for note in notes)
+    return "".join(f"\n{label(note)}" for note in notes)
 
 
 def as_html(notes: Iterable[str]) -> str:
     return "".join(f"<p>{html.escape(note)}</p>" for note in notes)
+
+
+def untypeset(page: str) -> str:
+    """Jupyter would otherwise typeset text between dollar signs as mathematics."""
+    return f'<div class="tex2jax_ignore mathjax_ignore">{page}</div>'
 
 
 def noted(table: T, notes: Sequence[str]) -> T:
@@ -93,7 +109,8 @@ class NotedFrame(pd.DataFrame):
         return super().__repr__() + as_text(self.attrs.get("notes", ()))
 
     def _repr_html_(self) -> str | None:
-        return (table := super()._repr_html_()) and table + as_html(self.attrs.get("notes", ()))
+        table = super()._repr_html_()
+        return table and untypeset(table + as_html(self.attrs.get("notes", ())))
 
 
 class NotedSeries(pd.Series):

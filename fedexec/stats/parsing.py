@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import datetime
+import math
+import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from fedexec.data.convert.levels import level_key
 from fedexec.errors import ArgumentError
-from fedexec.site_stats.expressions import FUNCTIONS, MAX_DEPTH, Expression, columns_in
+from fedexec.site_stats.expressions import FUNCTIONS, MAX_DEPTH, Expression, columns_in, evaluate
+from fedexec.stats import units
 from fedexec.stats.columns import Kind, kind_of
+from fedexec.stats.notes import label
 
 MAX_TEXT = 20_000
 _ARITHMETIC = {
@@ -30,6 +36,12 @@ _COMPARISONS = {
     ast.NotEq: "!=",
 }
 _LOGIC = {ast.And: "and", ast.Or: "or", ast.BitAnd: "and", ast.BitOr: "or"}
+# As `ast.unparse` writes it, with spaces that no quoted date has.
+_BARE_DATE = re.compile(
+    r"(?<![\w.])((19|20)\d\d ([-/]) [1-3]?\d \3 [1-3]?\d|[1-3]?\d ([-/]) [1-3]?\d \4 (19|20)\d\d)"
+    r"(?![\w.])"
+)
+_QUOTE_DATES = "Write a date as '2024-12-31' or '2024-12-31 08:30', in quotes"
 
 
 class Value(NamedTuple):
@@ -41,12 +53,17 @@ def syntax_of(text: Any, what: str) -> ast.expr:
     if not isinstance(text, str) or len(text) > MAX_TEXT:
         raise ArgumentError(f"{what} must be text of up to {MAX_TEXT:,} characters.")
     try:
-        return ast.parse(text.strip(), mode="eval").body
+        tree = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise ArgumentError(
             f"Cannot read {what} {text[:200]!r}. Write it as in Python: == for equality, and, or "
-            'and not in lower case, and a name with spaces as Q("heart rate").'
+            'and not in lower case, a name with spaces as Q("heart rate"), and a date in quotes.'
         ) from None
+    lines = text.strip().encode().splitlines()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Name):  # Python has made a Greek letter of the micro sign.
+            node.id = lines[node.lineno - 1][node.col_offset : node.end_col_offset].decode()
+    return tree
 
 
 def parse(text: Any, kinds: Mapping[str, Kind], what: str) -> Value:
@@ -59,12 +76,14 @@ def parse(text: Any, kinds: Mapping[str, Kind], what: str) -> Value:
 def translate(node: ast.expr, kinds: Mapping[str, Kind]) -> Value:
     value = _Translator(kinds).value(node, 1)
     columns_in([value.tree])
+    if bare := _BARE_DATE.search(ast.unparse(node)):
+        raise ArgumentError(f"{bare[0]} is arithmetic. {_QUOTE_DATES}.")
     return value
 
 
 def as_number(value: Value, what: str) -> Expression:
     if isinstance(value.kind, list):
-        name = value.tree[1]
+        name = label(value.tree[1])
         raise ArgumentError(
             f"{what} needs a number, but {name} is a category. Compare it with a level, as in "
             f"{name} == {value.kind[-1]!r}."
@@ -96,6 +115,9 @@ def literal(node: ast.expr) -> Any:
 
 
 def position_of(level: Any, levels: list, name: str) -> int:
+    name = label(name)
+    if level is None:
+        raise ArgumentError(f'None is no level. Write "{name} is None", or a level in quotes.')
     if level in levels:
         return levels.index(level)
     for position, known in enumerate(levels):
@@ -107,13 +129,17 @@ def position_of(level: Any, levels: list, name: str) -> int:
 class _Translator:
     def __init__(self, kinds: Mapping[str, Kind]) -> None:
         self._kinds = kinds
+        self._known: dict[ast.expr, Value] = {}
 
     def value(self, node: ast.expr, depth: int) -> Value:
+        """A comparison asks twice for its sides, which would double the work at each depth."""
+        if node not in self._known:
+            self._known[node] = self._value(node, depth)
+        return self._known[node]
+
+    def _value(self, node: ast.expr, depth: int) -> Value:
         if depth > MAX_DEPTH:
             raise ArgumentError(f"An expression may be nested {MAX_DEPTH} deep at most.")
-
-        def numbers(*parts: ast.expr) -> list[Expression]:
-            return [as_number(self.value(part, depth + 1), "Arithmetic") for part in parts]
 
         def logic(name: str, *parts: ast.expr) -> Value:
             trees = [as_condition(self.value(part, depth + 1), repr(name)) for part in parts]
@@ -121,6 +147,8 @@ class _Translator:
 
         if isinstance(node, ast.Name):
             return self._column(node.id)
+        if isinstance(node, ast.IfExp):
+            return self._choice(node, depth + 1)
         if isinstance(node, ast.Constant) and isinstance(node.value, (int, float)):
             if not abs(node.value) < 1e308:
                 raise ArgumentError("A number in an expression must be finite.")
@@ -138,13 +166,12 @@ class _Translator:
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitXor):
             raise ArgumentError("Write a power as age ** 2, and in a formula as I(age ** 2).")
         if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
-            return Value([_ARITHMETIC[type(node.op)], *numbers(node.left, node.right)], "number")
+            return self._arithmetic(node, depth + 1)
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, (ast.Not, ast.Invert)):
             return logic("not", node.operand)
         if isinstance(node, ast.UnaryOp):
-            return Value(
-                ["-" if type(node.op) is ast.USub else "+", 0, *numbers(node.operand)], "number"
-            )
+            number = as_number(self.value(node.operand, depth + 1), "Arithmetic")
+            return Value(["-" if type(node.op) is ast.USub else "+", 0, number], "number")
         if isinstance(node, ast.Compare):
             links = zip([node.left, *node.comparators], node.ops, node.comparators)
             return Value(["and", *(self._compare(*link, depth + 1) for link in links)], "boolean")
@@ -154,15 +181,52 @@ class _Translator:
             if name == "I":
                 return self.value(node.args[0], depth + 1)
             if name in FUNCTIONS:
-                return Value([name, *numbers(*node.args)], "number")
+                part = self.value(node.args[0], depth + 1)
+                kind = "date" if name in ("floor", "ceil") and part.kind == "date" else "number"
+                return Value(_finite([name, as_number(part, "Arithmetic")], node), kind)
         raise ArgumentError(
             f"Cannot use {ast.unparse(node)[:200]}. An expression has columns, numbers, "
-            'arithmetic, comparisons, "is None", and, or, not, and the functions '
+            'arithmetic, comparisons, "is None", and, or, not, "if ... else", and the functions '
             f"{', '.join(FUNCTIONS)}."
         )
 
     def _column(self, name: str) -> Value:
+        if isinstance(name, str) and name not in self._kinds:  # It may be one that looks the same.
+            alike = [known for known in self._kinds if _plain(known) == _plain(name)]
+            name = alike[0] if len(alike) == 1 else name
         return Value(["column", name], kind_of(name, self._kinds))
+
+    def _pair(self, left: ast.expr, right: ast.expr, depth: int) -> list[Value]:
+        """Beside a date, text is one too."""
+        if _is_text(left) == _is_text(right):
+            return [self.value(left, depth), self.value(right, depth)]
+        text, other = (left, right) if _is_text(left) else (right, left)
+        value = self.value(other, depth)
+        if value.kind != "date":
+            as_number(value, "Arithmetic")
+            raise ArgumentError(
+                f"Cannot use {ast.unparse(text)[:200]} with {ast.unparse(other)[:200]}, which is a "
+                f"{value.kind}. Text stands only for a level or a date."
+            )
+        pair = [Value(_days(literal(text)), "date"), value]
+        return pair if text is left else pair[::-1]
+
+    def _arithmetic(self, node: ast.BinOp, depth: int) -> Value:
+        name, pair = _ARITHMETIC[type(node.op)], self._pair(node.left, node.right, depth)
+        trees = [as_number(value, "Arithmetic") for value in pair]
+        first, second = (value.kind == "date" for value in pair)
+        if name == "-" and first and second:
+            return Value(["days", *trees], "number")
+        is_date = first != second and (name == "+" or (name == "-" and first))
+        return Value(_finite([name, *trees], node), "date" if is_date else "number")
+
+    def _choice(self, node: ast.IfExp, depth: int) -> Value:
+        test = as_condition(self.value(node.test, depth), "'if'")
+        yes, no = self._pair(node.body, node.orelse, depth)
+        if (yes.kind == "date") != (no.kind == "date"):
+            raise ArgumentError(f"{ast.unparse(node)[:200]} is a date in only one of its cases.")
+        tree = ["if", test, as_number(yes, "'if'"), as_number(no, "'if'")]
+        return Value(tree, yes.kind if yes.kind == no.kind else "number")
 
     def _compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr, depth: int) -> Expression:
         if isinstance(op, (ast.In, ast.NotIn)) and isinstance(
@@ -177,23 +241,44 @@ class _Translator:
         if type(op) not in _COMPARISONS:
             raise ArgumentError('"in" takes a list, and "is" takes None.')
         name, swapped = _COMPARISONS[type(op)], isinstance(left, ast.Constant)
-        first, other = (
-            (self.value(right, depth), left) if swapped else (self.value(left, depth), right)
-        )
-        second: Expression
-        if isinstance(first.kind, list):
+        named, other = (right, left) if swapped else (left, right)
+        tree, kind = self.value(named, depth)
+        if isinstance(kind, list):
             if name not in ("==", "!="):
-                raise ArgumentError(f"The levels of {first.tree[1]} have no order. Use in [...].")
-            second = position_of(literal(other), first.kind, first.tree[1])
-        elif first.kind == "date" and isinstance(other, ast.Constant):
-            second = _days(other.value)
-        else:
-            second = as_number(self.value(other, depth), "This comparison")
-        return [name, second, first.tree] if swapped else [name, first.tree, second]
+                raise ArgumentError(f"The levels of {label(tree[1])} have no order. Use in [...].")
+            level = position_of(literal(other), kind, tree[1])
+            return [name, level, tree] if swapped else [name, tree, level]
+        pair = self._pair(left, right, depth)
+        trees = [as_number(value, "This comparison") for value in pair]
+        if (dates := [value.kind for value in pair].count("date")) == 1:
+            number = right if pair[0].kind == "date" else left
+            raise ArgumentError(
+                f"A date cannot be compared with {ast.unparse(number)[:200]}, which is a number. "
+                f"{_QUOTE_DATES}."
+            )
+        if dates and any(type(tree) is int for tree in trees):  # A quoted day is that whole day.
+            return [name, *(tree if type(tree) is int else ["floor", tree] for tree in trees)]
+        return [name, ["days", *trees], 0] if dates else [name, *trees]
 
 
-def _days(text: Any) -> int:
-    try:
-        return (datetime.date.fromisoformat(text) - datetime.date(1970, 1, 1)).days
-    except (TypeError, ValueError):
-        raise ArgumentError(f"Write a date as '2024-12-31', not {text!r}.") from None
+def _is_text(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and isinstance(node.value, str)
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFKC", name)
+
+
+def _finite(tree: Expression, node: ast.expr) -> Expression:
+    if not columns_in([tree]) and math.isinf(evaluate(tree, {})):
+        raise ArgumentError(f"{ast.unparse(node)[:200]} is not a finite number.")
+    return tree
+
+
+def _days(text: str) -> float:
+    """An `int` for a day, and a `float` for a moment."""
+    with contextlib.suppress(ValueError):
+        return int(units.days_of([datetime.date.fromisoformat(text).isoformat()])[0])
+    with contextlib.suppress(ValueError):
+        return float(units.days_of([datetime.datetime.fromisoformat(text).isoformat()])[0])
+    raise ArgumentError(f"{_QUOTE_DATES} and without a time zone, not {text!r}.")

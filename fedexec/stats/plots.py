@@ -30,7 +30,8 @@ def plot_survival(curves: pd.DataFrame, axes: Axes | None) -> Axes:
     groups = list(curves.groupby(level=0, sort=False)) if grouped else [("", curves)]
     # The lines differ in more than colour, so that they survive printing in grey.
     for (_, curve), style in zip(groups, itertools.cycle(["-", "--", ":", "-."])):
-        times = [0, *curve.index.get_level_values("time")]
+        read_at = curve.index.get_level_values(-1)
+        times = [0, *(read_at / pd.Timedelta(days=1) if read_at.dtype.kind == "m" else read_at)]
         survival, lower, upper = ([1, *curve[name]] for name in ("survival", "lower", "upper"))
         (line,) = axes.step(times, survival, where="post", linestyle=style)
         axes.fill_between(

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,12 +18,19 @@ from fedexec.privacy import settings
 from fedexec.privacy.person_graph import for_each_person
 from fedexec.site_stats import distinct
 from fedexec.site_stats.expressions import Expression, columns_in
-from fedexec.site_stats.request import STATISTIC_SERVICE, Request
-from fedexec.site_stats.service import Header, Marks, step_of
-from fedexec.stats.columns import Kind, kind_of, warn
-from fedexec.stats.notes import why_withheld
+from fedexec.site_stats.request import MODELS, STATISTIC_SERVICE, Request
+from fedexec.site_stats.steps import Header, Marks, step_of
+from fedexec.stats import parsing
+from fedexec.stats.columns import Kind
+from fedexec.stats.notes import label, why_withheld
 
 _FIRST_SLOTS = 64
+_ATTEMPTS = 3
+T = TypeVar("T")
+
+
+class _RowsChanged(Exception):
+    pass
 
 
 @dataclasses.dataclass
@@ -30,7 +38,6 @@ class Query:
     """The steps of one statistic, which must all see the same rows.
 
     Attributes:
-        needs: The columns without whose value a row is left out.
         fixed: The fields that all of its requests have.
         header: Of the latest step, once one has run.
         marks: Likewise.
@@ -40,61 +47,103 @@ class Query:
     clients: Sequence[str]
     kinds: Mapping[str, Kind]
     where: Expression
-    needs: list[str] = dataclasses.field(default_factory=list)
     fixed: dict[str, Any] = dataclasses.field(default_factory=dict)
-    may_be_empty: bool = False
     header: Header = Header()
     marks: Marks = Marks.blank((0, 0))
-    _has_run: bool = False
 
-    def needing(self, *expressions: Expression, **fixed: Any) -> Query:
-        """`fixed` may have a `group` and `strata`, which are then needed too."""
-        dividers = [["column", fixed[name]] for name in ("group", "strata") if fixed.get(name)]
-        needs = columns_in([*expressions, *dividers])
-        return dataclasses.replace(self, needs=needs, fixed=fixed)
+    def answer(self, method: Callable[..., T], *arguments: Any) -> T:
+        """Calls `method` with a new query, and starts again if the rows change on the way."""
+        for _ in range(_ATTEMPTS):
+            with contextlib.suppress(_RowsChanged):
+                return method(self.about(), *arguments)
+        raise DataError(
+            f"The cohort's rows changed during {self.statistic}, in each of {_ATTEMPTS} attempts. "
+            "Run it again once the sites' data is at rest. A --loader must give the same rows each "
+            "time."
+        )
 
-    def levels(self, name: str, what: str) -> list:
-        kind = kind_of(name, self.kinds)
-        if not isinstance(kind, list) and kind != "boolean":
+    def about(self, **fixed: Any) -> Query:
+        """A new one, with further fields."""
+        return Query(self.statistic, self.clients, self.kinds, self.where, self.fixed | fixed)
+
+    def divided(self, by: Any) -> tuple[list, Query]:
+        """The groups of `by`, and a query whose answers have them in that order."""
+        if by is None:
+            return [None], self
+        if (column := self._divider(by, "by")) is None:
+            names = list(map(label, self.clients))
+            return names, self.about(each_client=True, clients=len(names))
+        kind = self.kinds[column]
+        names = list(map(label, kind)) if isinstance(kind, list) else [False, True]
+        return names, self.about(group=column)
+
+    def within(self, strata: Any) -> Query:
+        if strata is None:
+            return self
+        column = self._divider(strata, "strata")
+        return self.about(strata=column, by_client=column is None)
+
+    def _divider(self, text: Any, what: str) -> str | None:
+        """The column that it names, or None for the clients."""
+        if not isinstance(text, str):
+            raise ArgumentError(f'{what} must be the name of one category, or "client".')
+        if text == "client" and text in self.kinds:
             raise ArgumentError(
-                f'{what} must be a category, a boolean or "client", but {name} is a {kind}. Give '
-                "it a list of levels in the cohort's columns."
+                f'{what}="client" could mean the clients, or the column of that name. For '
+                f"the column, write {what}='Q(\"client\")'. For the clients, leave the column out "
+                "of the cohort's columns."
             )
-        return kind if isinstance(kind, list) else [False, True]
+        if text == "client":
+            return None
+        tree, kind = parsing.parse(text, self.kinds, what)
+        is_column = isinstance(tree, list) and tree[0] == "column"
+        if not is_column or kind in ("number", "date"):
+            found = f"a {kind}. Give it a list of levels in the cohort's columns"
+            raise ArgumentError(
+                f'{what} must be a category, a boolean or "client", but {label(text)} is '
+                f"{found if is_column else 'not a column'}."
+            )
+        return tree[1]
 
     def request(self, step: str, **fields: Any) -> Request:
-        fields = {**self.fixed, **fields}
-        trees = [self.where, *(factor.value for factor in fields.get("factors", ()))]
-        kinds = {
+        fields = self.fixed | fields
+        trees = [fields.get(name) for name in ("outcome", "event", "offset")]
+        trees += [*(factor.value for factor in fields.get("factors", ())), self.where]
+        trees += [["column", fields[name]] for name in ("group", "strata") if fields.get(name)]
+        kinds: dict[str, Any] = {
             name: list(map(str, kind)) if isinstance(kind := self.kinds[name], list) else kind
-            for name in (*self.needs, *columns_in(tree for tree in trees if tree is not None))
+            for name in columns_in(tree for tree in trees if tree is not None)
         }
-        fields |= {"columns": kinds, "where": self.where, "needs": self.needs}
-        return Request(statistic=self.statistic, step=step, **fields)
+        return Request(
+            statistic=self.statistic, step=step, columns=kinds, where=self.where, **fields
+        )
 
-    def ask(self, step: str, parameters: Any = (), **fields: Any) -> np.ndarray:
-        """One round trip. Returns the sum over the clients."""
-        header, result, self.marks = self._send(self.request(step, **fields), parameters)
-        if header.repeats and not self._has_run and self.statistic != "features":
-            warn(
-                f"Some people have several rows in this cohort, and {self.statistic} takes each "
-                'row for a separate person. To keep one row each, pass where=, as in "visit == 1".'
-            )
-        if self._has_run and (header.rows, header.used) != (self.header.rows, self.header.used):
-            raise DataError(
-                f"The cohort's rows changed during {self.statistic}: a site's data changed, or a "
-                "worker was lost. Run it again."
-            )
-        self.header, self._has_run = header, True
-        if not self.may_be_empty:
-            self.require_rows(header)
+    def ask(self, step: str, parameters: Iterable[Any] = (), **fields: Any) -> np.ndarray:
+        """One round trip. Returns the sum over the sites.
+
+        Args:
+            parameters: Arrays or numbers, which are joined. With groups, one array for each.
+        """
+        request, before = self.request(step, **fields), self.header
+        header, result, self.marks = self._send(request, list(map(np.ravel, parameters)))
+        if before.used and _rows_of(header) != _rows_of(before):
+            raise _RowsChanged
+        if header.repeats and self.statistic in MODELS and not request.clustered:
+            self.fixed["clustered"] = True  # For which a site may withhold more.
+            return self.ask(step, parameters, **fields)
+        _require_rows(header, request)
+        self.header = header
         return result
 
-    def _send(self, request: Request, parameters: Any) -> tuple[Header, np.ndarray, Marks]:
-        step, numbers = step_of(request), np.ravel(np.asarray(parameters, float))
-        computation = _computation(request.to_json(), step.size, each=request.clients > 1)
-        own = [np.append(place, numbers) for place in range(request.clients)]
-        return step.unpack(computation(list(self.clients), own if request.clients > 1 else numbers))
+    def _send(self, request: Request, parts: list[np.ndarray]) -> tuple[Header, np.ndarray, Marks]:
+        step, each = step_of(request), request.clients > 1
+        computation = _computation(request.to_json(), step.size, each=each)
+        numbers: Any = np.concatenate([np.empty(0), *parts])
+        if each:
+            parts = parts or [numbers] * request.clients
+            starts = np.cumsum([0.0, *map(len, parts)])
+            numbers = [np.append([i, starts[i]], own) for i, own in enumerate(parts)]
+        return step.unpack(computation(list(self.clients), numbers))
 
     def ask_privately(
         self, privacy: settings.Privacy, step: str, parameters: np.ndarray, **fields: Any
@@ -105,26 +154,9 @@ class Query:
         computation = _computation(request.to_json(), size, settings.checked(privacy))
         return computation(list(self.clients), parameters) / privacy.sampling_rate
 
-    def require_rows(self, header: Header) -> None:
-        if header.used:
-            return
-        if header.left_out:
-            raise refusal(
-                "min_people",
-                f"in {self.statistic}, the sites withheld everybody, because "
-                f"{why_withheld(header)}. Use a wider cohort, or fewer groups or terms",
-            )
-        needs = ", ".join(self.needs)
-        if header.uncounted:
-            raise DataError(f"The cohort is empty: none of its rows has {needs}.")
-        if header.rows:
-            raise DataError(f"The cohort is empty: none of its {header.rows:,} rows has {needs}.")
-        cause = "its clients have no rows" if self.where is None else "no row meets its where="
-        raise DataError(f"The cohort is empty: {cause}.")
-
     def means(self, **fields: Any) -> np.ndarray:
         """By group and value. Of no rows it is 0."""
-        zeros = np.zeros(step_of(self.request("sums", **fields)).parameters)
+        zeros = np.zeros(step_of(self.request("sums", **fields)).shape[:2])
         sums = self.ask("sums", zeros, **fields)
         return sums[..., 1] / np.maximum(sums[..., 0], 1)
 
@@ -134,39 +166,45 @@ class Query:
         with np.errstate(invalid="ignore"):
             return count, means + total / count, np.maximum(squares - total**2 / count, 0)
 
-    def distinct(self, step: str) -> list[np.ndarray]:
-        """The sorted values of each of the step's lists. Many take a second round trip."""
+    def distinct(self, step: str) -> dict[int, np.ndarray]:
+        """The step's sorted lists that are not empty. Many values take a second round trip."""
         slots = _FIRST_SLOTS
-        while True:
-            tables = self.ask(step, length=slots)
-            found = [each for each in map(distinct.values_in, tables) if each is not None]
-            if len(found) == len(tables):
-                return found
-            entries = int(tables[:, 0, :, 0].sum(1).max())
-            slots = max(2 * slots, 2 ** (entries // 2).bit_length())
+        while (found := distinct.lists_in(table := self.ask(step, length=slots))) is None:
+            slots = max(2 * slots, 2 ** (int(table[0, :, 0].sum()) // 2).bit_length())
+        return found
 
-    def divided(
-        self, by: str | None, *needed: Expression, **fixed: Any
-    ) -> tuple[list, list[Query]]:
-        """The groups of `by`, and the queries whose answers have them in that order."""
-        if by != "client":
-            labels: list = [None] if by is None else self.levels(by, "by")
-            parts = [self.needing(*needed, group=by, **fixed)]
-        else:
-            labels, query = list(self.clients), self.needing(*needed, each_client=True, **fixed)
-            # One answer for all grows with their square, but a site that withholds has to see
-            # them side by side, or their total would give away what it hides.
-            if query._send(query.request("rules"), ())[0].guarded:
-                parts = [dataclasses.replace(query, fixed={**query.fixed, "clients": len(labels)})]
-            else:
-                parts = [dataclasses.replace(query, clients=[client]) for client in labels]
-        return labels, [dataclasses.replace(part, may_be_empty=True) for part in parts]
 
-    def together(self, parts: Sequence[Query]) -> Header:
-        """The header of all the parts, of which one at least must have rows."""
-        header = Header(*np.sum([part.header for part in parts], axis=0).tolist())
-        self.require_rows(header)
-        return header
+def _rows_of(header: Header) -> tuple[int, ...]:
+    return header.rows, header.used, header.version, header.repeats
+
+
+def _require_rows(header: Header, request: Request) -> None:
+    if header.untimed and not header.censored:
+        raise DataError(
+            "The duration is missing for those who had no event, so only the others would count. "
+            'Give them their time of follow-up, as in "(last_seen if died_on is None else died_on) '
+            '- enrolled", or leave them out with where=.'
+        )
+    if header.used:
+        return
+    if header.left_out:
+        raise refusal(
+            "min_people",
+            f"in {request.statistic}, the sites withheld everybody, because "
+            f"{why_withheld(header)}. Use a wider cohort, or fewer groups or terms",
+        )
+    needs = label(", ".join(columns_in(request.needed)))
+    if header.uncounted:
+        raise DataError(f"The cohort is empty: none of its rows has {needs}.")
+    if header.rows:
+        raise DataError(f"The cohort is empty: none of its {header.rows:,} rows has {needs}.")
+    cause = "its clients have no rows" if request.where is None else "no row meets its where="
+    raise DataError(f"The cohort is empty: {cause}.")
+
+
+def grid_of(times: np.ndarray, curve: int) -> np.ndarray:
+    """One curve's part of a grid, as `site_stats.survival` takes it."""
+    return np.column_stack([np.full(len(times), curve), times])
 
 
 @functools.lru_cache(maxsize=64)

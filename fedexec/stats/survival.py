@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 import pandas as pd
 from scipy import linalg, stats
 
 from fedexec.errors import ArgumentError, DataError
-from fedexec.site_stats.expressions import Expression
-from fedexec.site_stats.service import Header
+from fedexec.site_stats.steps import Header
 from fedexec.site_stats.survival import at_risk, log_rank_sums
-from fedexec.stats.description import rising
-from fedexec.stats.notes import NotedFrame, as_text, people_withheld
-from fedexec.stats.query import Query
+from fedexec.stats import units
+from fedexec.stats.notes import NotedFrame, as_text, label, people_withheld
+from fedexec.stats.query import Query, grid_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,6 +22,10 @@ if TYPE_CHECKING:
 
 _GROUPED = "The sites grouped people's times, so that none shows, and {}."
 _WITHIN_SITES = "People are compared only within each site, since one has a group with few events."
+_NO_INTERVALS = (
+    "Some people have several rows in a curve. It counts each, and has no intervals, which would "
+    'be too narrow. To keep one row each, pass where=, as in "visit == 1".'
+)
 
 
 class _Test(NamedTuple):
@@ -44,7 +46,23 @@ class LogRank(_Test):
         return super().__repr__() + as_text(self.notes)
 
 
-class SurvivalCurves(NotedFrame):
+class _CurveRows(NotedFrame):
+    """Also what is sliced or rounded from curves. pandas' averages of these rows mean nothing."""
+
+    @property
+    def _constructor(self) -> Any:
+        return _CurveRows
+
+    def median(self, *_: Any, **__: Any) -> NoReturn:
+        raise ArgumentError(
+            "That would sum up the table's rows, and is no survival time. The median is the first "
+            "time at which a whole curve is at 0.5 or below: curve[curve.survival <= 0.5].head(1)."
+        )
+
+    mean = quantile = median
+
+
+class SurvivalCurves(_CurveRows):
     """A data frame that draws itself as steps, with their 95% intervals."""
 
     def plot(self, ax: Axes | None = None) -> Axes:
@@ -53,36 +71,40 @@ class SurvivalCurves(NotedFrame):
         return plot_survival(self, ax)
 
 
-def kaplan_meier(
-    query: Query, duration: Expression, event: Expression, by: str | None, times: Any
-) -> SurvivalCurves:
-    example = "times, as in [30, 90, 365]"
-    asked = np.empty(0) if times is None else rising(times, "times", example, least=1)
-    labels, parts = query.divided(by, duration, event, outcome=duration, event=event)
-    tables = []
-    for part in parts:
-        # With 0, everybody is at risk at some time.
-        grid = np.union1d(part.distinct("event_times")[0], [0, *asked])
-        (counts,) = part.ask("at_times", grid, length=len(grid))
-        # A site may put half a run of events on the wrong side of a time. Several sites' errors
-        # partly cancel.
-        runs, usual = part.marks.run[:, 0], part.header.least / max(part.header.guarded, 1)
-        misplaced = (runs + usual * (runs > 0)) / 4
-        tables += [_curve(grid, *each) for each in zip(counts, misplaced)]
-    header = parts[0].together(parts)
+def kaplan_meier(query: Query, by: str | None, times: Any) -> SurvivalCurves:
+    asked, shown = np.empty(0), None
+    if times is not None:
+        asked, shown = units.rising(times, "times", query.fixed["outcome"], False, least=1)
+    labels, query = query.divided(by)
+    found = query.distinct("event_times")
+    # With 0, everybody is at risk at some time.
+    grids = [np.union1d(found.get(group, []), [0, *asked]) for group in range(len(labels))]
+    ends = np.cumsum(list(map(len, grids)))
+    parts = [grid_of(grid, group) for group, grid in enumerate(grids)]
+    counts, header = (
+        np.split(query.ask("at_times", parts, length=int(ends[-1])), ends),
+        query.header,
+    )
+    # A site may put half a run of events on the wrong side of a time. Several sites' errors
+    # partly cancel.
+    runs, usual = query.marks.run[:, 0], header.least / max(header.guarded, 1)
+    tables = map(_curve, grids, counts, (runs + usual * (runs > 0)) / 4)
     curves = {
-        label: curve[curve["events"] > 0] if times is None else _read(curve, asked, times)
-        for label, curve in zip(labels, tables)
+        name: curve[curve["events"] > 0] if shown is None else _read(curve, asked, shown)
+        for name, curve in zip(labels, tables)
         if curve["at_risk"].any()
     }
-    found = SurvivalCurves(curves[None] if by is None else pd.concat(curves, names=[by]))
-    what = "the curves and their counts are approximate. The intervals allow for that"
-    lost = ", ".join(str(label) for label in labels if label not in curves)
-    if notes := _notes(header, what) + [f"Nobody is left for {lost}."] * bool(
-        lost and header.left_out
-    ):
-        found.attrs["notes"] = notes
-    return found
+    table = curves[None] if by is None else pd.concat(curves, names=[label(by)])
+    notes = _notes(
+        header, "the curves and their counts are approximate. The intervals allow for that"
+    )
+    if header.left_out and (lost := [str(name) for name in labels if name not in curves]):
+        notes += [f"Nobody is left for {', '.join(lost)}."]
+    if header.repeats:
+        table, notes = table.assign(lower=np.nan, upper=np.nan), [*notes, _NO_INTERVALS]
+    result = SurvivalCurves(table)
+    result.attrs = {"notes": notes} if notes else {}
+    return result
 
 
 def _curve(times: np.ndarray, cells: np.ndarray, misplaced: float) -> pd.DataFrame:
@@ -103,45 +125,58 @@ def _curve(times: np.ndarray, cells: np.ndarray, misplaced: float) -> pd.DataFra
     return pd.DataFrame(table, pd.Index(times, name="time"))
 
 
-def _read(curve: pd.DataFrame, times: np.ndarray, as_given: Any) -> pd.DataFrame:
+def _read(curve: pd.DataFrame, times: np.ndarray, shown: pd.Index) -> pd.DataFrame:
     """At these times, each with the events since the one before."""
     events = np.diff(curve["events"].cumsum()[times], prepend=0)
-    index = pd.Index(np.asarray(as_given), name="time")
-    return curve.loc[times].assign(events=events).set_axis(index)
+    return curve.loc[times].assign(events=events).set_axis(shown.rename("time"))
 
 
-def log_rank(
-    query: Query, duration: Expression, event: Expression, by: str, strata: str | None
-) -> LogRank:
-    if by is None or by == strata:
+def log_rank(query: Query, by: str, strata: str | None) -> LogRank:
+    if by is None or (isinstance(by, str) and by == strata):
         raise ArgumentError('by must be a category, a boolean or "client", and not the strata.')
-    fixed = {"outcome": duration, "event": event, "by_client": strata == "client"}
-    if strata not in (None, "client"):
-        query.levels(fixed.setdefault("strata", strata), "strata")
-    _, parts = query.divided(by, duration, event, **fixed)
-    first, notes = parts[0], []
-    if strata == "client":
-        sums = first.ask("own_log_rank")
-    else:
-        times = np.unique(np.concatenate([[0], *(p.distinct("event_times")[0] for p in parts)]))
-        counts = [part.ask("at_times", times, length=len(times)) for part in parts]
-        sums = log_rank_sums(np.concatenate(counts, axis=1))
-        # Groups that are withheld for their outcomes would make a difference where there is none.
-        if first.header.few_outcomes and by != "client":
-            within = dataclasses.replace(first, _has_run=False)
-            if (own := within.ask("own_log_rank"))[1:].any():
-                parts, sums, notes = [within], own, [_WITHIN_SITES]
-    header, surplus, covariance = first.together(parts), sums[0], sums[1:]
+    query, notes = query.within(strata).divided(by)[1], []
+    sums = query.ask("own_log_rank") if strata == "client" else _shared_log_rank(query)
+    # Groups that are withheld for their outcomes would make a difference where there is none.
+    if query.header.few_outcomes and "client" not in (by, strata):
+        within = query.about()
+        if (own := within.ask("own_log_rank"))[1:].any():
+            query, sums, notes = within, own, [_WITHIN_SITES]
+    header, surplus, covariance = query.header, sums[0], sums[1:]
+    if header.repeats:
+        raise DataError(
+            "Some people have several rows in this cohort, and log_rank would take each for a "
+            'separate person. Keep one row each with where=, as in "visit == 1", or use cox, whose '
+            "errors are clustered by person."
+        )
     # Strata can leave sets of groups that never meet, each of which takes a degree away.
     inverse, degrees = linalg.pinvh(covariance, atol=1e-12, rtol=1e-10, return_rank=True)
     if not degrees:
-        said = f"log_rank needs events, and two levels of {by} with people at risk of them."
+        said = f"log_rank needs events, and two levels of {label(by)} with people at risk of them."
         raise DataError(" ".join([said, *people_withheld(header)]))
     statistic = float(surplus @ inverse @ surplus)
     result = LogRank(statistic, float(stats.chi2.sf(statistic, degrees)))
     what = 'the test is approximate. With strata="client" it is exact'
     result.notes = notes + _notes(header, what)
     return result
+
+
+def _shared_log_rank(query: Query) -> np.ndarray:
+    """In each stratum, every group is counted at the times of all."""
+    request, found = query.request("at_times"), query.distinct("event_times")
+    groups, layers = request.groups, request.layers
+    times = [
+        np.unique(
+            np.concatenate([[0], *(found.get(g * layers + layer, []) for g in range(groups))])
+        )
+        for layer in range(layers)
+    ]
+    parts = [
+        np.concatenate([grid_of(own, group * layers + layer) for layer, own in enumerate(times)])
+        for group in range(groups)
+    ]
+    counts = query.ask("at_times", parts, length=sum(map(len, parts))).reshape(groups, -1, 2)
+    strata = np.split(counts, np.cumsum(list(map(len, times)))[:-1], axis=1)
+    return np.sum(list(map(log_rank_sums, strata)), axis=0)
 
 
 def _notes(header: Header, effect: str) -> list[str]:

@@ -127,7 +127,7 @@ class GuardedStrategy(Strategy):
         return await self._inner.count_clients()
 
     async def run(self, roots: Sequence[plan.Node]) -> None:
-        if self._fingerprints is None and self._analysed():
+        if self._fingerprints is None and (self._analysed() or _asks_statistic(roots)):
             self._fingerprints = Fingerprints()
         if self._fingerprints is not None:
             self._guard.check_plan(Analysis(roots, self._fingerprints.of(roots)))
@@ -154,3 +154,9 @@ class GuardedStrategy(Strategy):
         value, zero, accumulate, _ = asked.sink.inputs
         pair = plan.Pack([None, None], [zero, plan.Source(total, value.type)])
         return await (await plan.embed(self._server, plan.Call(accumulate, pair), {})).compute()
+
+
+def _asks_statistic(roots: Sequence[plan.Node]) -> bool:
+    """The guard has every statistic worked out, also at a site without rules."""
+    sources = (source for node in plan.pending(roots) for source in node.inputs)
+    return any(function.asks_statistic for source in sources for function in source.functions)

@@ -82,7 +82,7 @@ def test_describe_cannot_do_the_work_of_a_model(clinic, federation, cohort):
 
     def sums(tree):
         query = Query("describe", ["ward"], cohort._kinds, cohort._where)
-        return query.needing(factors=[Factor(value=tree)]).means()
+        return query.about(factors=[Factor(value=tree)]).means()
 
     assert sums(AGE)[0, 1] == pytest.approx(ADULTS.age.mean())
     assert "has not approved" in refusal(sums, ["*", AGE, ["column", "chol"]])
@@ -243,7 +243,7 @@ def test_the_log_has_each_question_once(clinic, federation, cohort):
 def test_a_question_that_begins_in_the_middle_is_recorded(clinic, federation, cohort):
     approve(clinic, federation, cohort)
     query = Query("describe", ["ward"], cohort._kinds, cohort._where)
-    query.needing(factors=[Factor(value=AGE)]).ask("ranks", [0, 100] * 6)
+    query.about(factors=[Factor(value=AGE)]).ask("ranks", [0, 100] * 6)
     assert [line["question"] for line in clinic.audited("question")] == [
         "describe of age, where age >= 40"
     ]

@@ -13,7 +13,7 @@ from fedexec.graphs.site_calls import site_call
 from fedexec.policy.consent.description_text import render
 from fedexec.privacy.person_graph import for_each_person
 from fedexec.site_stats.request import FEATURES_SERVICE, Factor
-from fedexec.site_stats.service import Header
+from fedexec.site_stats.steps import Header
 from fedexec.stats import parsing
 from fedexec.stats.features import Features
 from fedexec.stats.query import Query
@@ -275,7 +275,7 @@ def query(statistic, where):
 def test_a_statistic():
     def histogram(where, edges):
         age = ["column", "age"]
-        ask = query("histogram", where).needing(age, factors=[Factor(value=age)]).ask
+        ask = query("histogram", where).about(factors=[Factor(value=age)]).ask
         return one(lambda _: ask("bins", edges, length=len(edges) - 1))
 
     where = f"stage == 'II' and not seen < '{datetime.date(2020, 2, 29)}'"

@@ -24,6 +24,9 @@ A, B, ILL = (["column", name] for name in ("a", "b", "ill"))
         "(a > 1) == ill",
         "arm == \"y'\\n\" and '2020-02-29' < seen",
         "Q('a + b') + Q('None')",
+        "seen == '2020-02-29'",
+        "a if ill else b + 1",
+        "(seen if a is None else seen + 1) - '2020-02-29 08:30:00'",
     ],
 )
 def test_an_expression_reads_as_it_was_written(text):
@@ -43,10 +46,10 @@ def test_what_no_parser_would_send_is_told_apart():
 
 def test_every_part_of_a_question_shows():
     factors = [Factor(value=A), Factor(value=B, category=True)]
-    base = {"statistic": "cox", "step": "sums", "columns": KINDS, "needs": ["a", "b", "ill", "arm"]}
+    base = {"statistic": "cox", "step": "sums", "columns": KINDS}
     base |= {"factors": factors, "terms": [[0], [1]], "outcome": A, "event": ILL}
     assert words.question(Request(**base)) == (
-        "cox of a + C(b), with the duration a, the event ill, in the rows that have arm"
+        "cox of a + C(b), with the duration a, the event ill"
     )
     glm = {"statistic": "glm", "event": None}
     changes = [
@@ -58,7 +61,6 @@ def test_every_part_of_a_question_shows():
         {"strata": "arm"},
         {"by_client": True},
         {"where": ILL},
-        {"needs": ["a", "b", "ill"]},
         {"holdout": 0.2},
         {"holdout": 0.2, "seed": 1},
         {"holdout": 0.2, "held_out": True},

@@ -50,8 +50,10 @@ def test_describe_of_constant_single_and_extreme_values(spread):
     rows = pd.DataFrame(
         {"same": 0.1, "lone": [3.5] + [np.nan] * 11, "tiny": np.arange(12) * -1e-30}
     )
+    rows = rows.assign(zeros=[0.0, -0.0] * 6, coded=[9.99e30, *np.arange(11) / 7])
     table = spread(rows).describe()
-    assert_like_pandas(table, rows, ["lone", "tiny"])
+    assert_like_pandas(table, rows, ["lone", "tiny", "coded"])
+    assert table.loc["zeros", FIELDS[1:]].tolist() == [0] * 5
     assert table.loc["same", FIELDS[1:]].tolist() == [0.1, 0, 0.1, 0.1, 0.1]
 
 
@@ -95,6 +97,15 @@ def test_where(federation, where, expected):
         ("age", "needs a condition"),
         ("age >", "Cannot read where"),
         ("seen > 2020", "Write a date as"),
+        ("seen >= 2024-10-15", "Write a date as"),
+        ("15/10/2024 < seen + 1", "Write a date as"),
+        ("stamp in [2024-10-15]", "is arithmetic"),
+        ("seen >= 2024-01-05", "a date in quotes"),
+        ("seen > age", "cannot be compared with age"),
+        ("seen > '2024-10-15 08:00+02:00'", "without a time zone"),
+        ("age > '40'", "Text stands only for a level or a date"),
+        ("stage in ['I', None]", "stage is None"),
+        ("age > 10**400", "not a finite number"),
         ("__import__('os').getpid() > 0", "Cannot use"),
         ("not " * 60 + "ill", "nested 50 deep"),
     ],
@@ -119,6 +130,19 @@ def test_wrong_arguments(cohort):
         (lambda: Cohort(CLIENTS, {"age": str}), "must be float, bool"),
         (lambda: cohort.histogram("age", 10), "rising list"),
         (lambda: cohort.histogram("age", [2, 1]), "rising list"),
+        (lambda: cohort.histogram("age", ["0", "1"]), "Text and dates are not numbers"),
+        (lambda: cohort.histogram("age", [False, True]), "or more numbers"),
+        (lambda: cohort.histogram("age", [0, 10**5000]), "that a float can hold"),
+        (lambda: cohort.histogram("age", pd.date_range("2020", periods=3)), "dates are not"),
+        (lambda: cohort.histogram("days", np.array([0, 9], "m8[D]")), "timedeltas are only"),
+        (lambda: cohort.histogram("seen", [2020, 2021, np.inf]), "or more dates"),
+        (lambda: cohort.histogram("seen", [20200101, 20210101]), "or more dates"),
+        (lambda: cohort.histogram("seen", pd.date_range("2020", periods=2, tz="UTC")), "time zone"),
+        (lambda: cohort.kaplan_meier("days", "died", times=["365"]), "times must be"),
+        (lambda: cohort.kaplan_meier("days", "died", times=[pd.Timedelta(days=9)]), "timedeltas"),
+        (lambda: cohort.features(["age"], "ill", holdout=10**400), "holdout"),
+        (lambda: cohort.glm("age ~ 1").conf_int("0.05"), "alpha must be a number"),
+        (lambda: cohort.describe(by=["sex", "ill"]), "the name of one category"),
         (lambda: cohort.histogram("sex", [0, 1]), "sex is a category"),
         (lambda: cohort.describe(by="age"), "by must be a category"),
     ]:
@@ -168,3 +192,51 @@ def test_a_level_or_a_column_that_one_site_lacks(federation, sites):
     assert "leaves out age, which is not at west" in text
     assert "levels of stage" in text
     assert table["count"][1:4].tolist() == TRIAL.stage.value_counts().sort_index().tolist()
+
+
+@pytest.mark.parametrize(
+    "spell", [lambda e: e, lambda e: e.date, np.array, lambda e: e.astype(str)]
+)
+def test_a_dates_bins_are_dates(cohort, spell):
+    edges = pd.date_range("2020-01-01", periods=3, freq="YS")
+    counts = cohort.histogram("seen", spell(edges))
+    assert counts.tolist() == [(TRIAL.seen < "2021").sum(), TRIAL.seen.between(*edges[1:]).sum()]
+    assert counts.index[0] == pd.Interval(*edges[:2], "left")
+
+
+def test_the_days_between_two_dates_take_timedeltas(cohort):
+    days, weeks = "seen - '2020-01-01'", pd.to_timedelta([0, 10, 20], "W")
+    assert cohort.histogram(days, weeks).tolist() == cohort.histogram(days, [0, 70, 140]).tolist()
+    by_week, by_day = (cohort.kaplan_meier(days, "died", times=t) for t in (weeks, [0, 70, 140]))
+    np.testing.assert_array_equal(by_week, by_day)
+
+
+def test_a_column_called_client_is_not_taken_for_the_clients(ward):
+    cohort = ward(TRIAL[["client", "days", "died"]])
+    for ask in (
+        lambda: cohort.describe(by="client"),
+        lambda: cohort.cox("days", duration="days", event="died", strata="client"),
+    ):
+        with pytest.raises(ArgumentError, match="could mean the clients, or the column"):
+            ask()
+    counts = cohort.describe(by='Q("client")').loc["days"].xs("count", level=1)
+    assert counts.to_dict() == TRIAL.client.value_counts().to_dict()
+
+
+def test_a_sites_text_reaches_no_terminal(ward):
+    from matplotlib.figure import Figure
+
+    name, levels = "arm", np.where(TRIAL.ill, "a\x1b[31m\u202e", "b\xa0\x9bc")
+    cohort = ward(TRIAL[["days", "died"]].assign(**{name: levels}))
+    fit = cohort.glm("days ~ arm")
+    curves = cohort.kaplan_meier("days", "died", by=name, times=[9])
+    with pytest.raises(ArgumentError) as raised:
+        cohort.histogram(name, [0, 1])
+    views = [fit, fit.params, fit.summary().to_string(), fit._repr_html_(), curves]
+    views += [cohort.describe(), cohort.describe(by=name), cohort.features([name], "died")]
+    views += [raised.value, curves.plot(Figure().add_subplot()).get_legend().texts[0].get_text()]
+    views += [Cohort(CLIENTS[1:2], {"age\x1b[2J": float})]
+    for view in map(str, views):
+        assert not set(view) & set("\x1b\x9b\u202e")
+        assert r"\x1b[" in view or r"\x9b" in view
+    assert curves.index[1][0] == "b\xa0\\x9bc"

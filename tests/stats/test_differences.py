@@ -16,7 +16,8 @@ from fedexec.limits import WorkerLimits
 from fedexec.policy.disclosure.release import Disclosure
 from fedexec.site_stats.request import Factor, Request
 from fedexec.site_stats.rows import select
-from fedexec.site_stats.service import Answer, step_of
+from fedexec.site_stats.service import Answer
+from fedexec.site_stats.steps import step_of
 from fedexec.stats import Cohort
 from tests.stats.study import CLIENTS, TRIAL, declared
 
@@ -78,8 +79,7 @@ def test_a_difference_of_enough_people_is_exact(ward):
 def test_rows_of_one_person_are_one_person(ward):
     rows = pd.concat([people(), *[people()[:1].assign(age=72)] * 9], ignore_index=True)
     cohort = ward(rows)
-    with pytest.warns(RuntimeWarning, match="several rows"):
-        assert total(cohort)[0] == 159
+    assert cohort.histogram("age", [0, 99]).sum() == 159
     assert total(cohort.subset("age < 72"))[0] < 146
 
 

@@ -9,6 +9,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+import fedexec
 from fedexec import ArgumentError, PolicyError
 from fedexec.stats import Cohort
 from tests.stats.study import CLIENTS, COLUMNS, TRIAL
@@ -71,3 +72,20 @@ def test_reading_features_needs_approval_and_counts_people(cohort, sites):
     assert len(examples_of(features.train, ["bo"])[0]) > 30
     with pytest.raises(PolicyError, match="rule min_people"):
         examples_of(features.test, ["bo"])
+
+
+@pytest.mark.parametrize("person", ["row", "id"])
+def test_one_seed_gives_one_holdout(federation, sites, person):
+    for site in sites:
+        site.declare(person=person)
+    features = Cohort(CLIENTS, where="age > 30").features(["age"], "days", holdout=0.3, seed=5)
+    spec, columns = (tf.TensorSpec([]),) * 2, ("age", "days")
+    held_out = fedexec.client_dataset(spec, columns=columns, holdout=0.3, seed=5, split="test")
+    ages, days = examples_of(held_out)
+    assert examples_of(features.test)[1].tolist() == days[ages > 30].tolist()
+
+
+def test_a_label_may_be_that_a_value_is_missing(cohort):
+    features = cohort.features(["age"], "weight is None")
+    labels = np.concatenate([examples_of(side)[1] for side in (features.train, features.test)])
+    assert (len(labels), labels.sum()) == (len(TRIAL), TRIAL.weight.isna().sum())

@@ -1,7 +1,5 @@
 """Generalised linear models, against statsmodels on the pooled rows."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,7 +7,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 
 from fedexec import ArgumentError, ComputationError, DataError
-from fedexec.stats import Cohort, models
+from fedexec.stats import Cohort, models, parsing
 from tests.stats.study import CLIENTS, TRIAL
 
 FAMILIES = {
@@ -49,6 +47,7 @@ def test_randhie(spread):
         ("ill ~ age * sex + np.log(dose)", "binomial"),
         ("weight ~ stage * sex + died + I(age ** 2)", "gaussian"),
         ("visits ~ 0 + C(stage, Treatment('II')):age + I(dose > 1)", "poisson"),
+        ("weight ~ age * sex * died - age:sex:died - 1", "gaussian"),
         ("I(age / 100) ~ C(sex, Treatment(reference='male'))", "binomial"),
     ],
 )
@@ -120,6 +119,9 @@ def test_intervals_are_drawn_as_odds_ratios(cohort):
         ("dose ~ age + age**2", "gaussian", ArgumentError, r"as I\(age \*\* 2\)"),
         ("dose ~ age + age^2", "gaussian", ArgumentError, r"as I\(age \*\* 2\)"),
         ("dose ~ age + (1|centre)", "gaussian", ArgumentError, "no random effects"),
+        ("weight - dose ~ age", "gaussian", ArgumentError, r"I\(after - before\)"),
+        ("age ~ weight - dose", "gaussian", ArgumentError, r"I\(after - before\)"),
+        ("age ~ I(dose * 10**400)", "gaussian", ArgumentError, "400 is not a finite number"),
         ("age ~ dose", "gamma", ArgumentError, "family must be"),
         (
             "age ~ (" + "+".join(f"x{n}" for n in range(40)) + ")**9",
@@ -142,38 +144,39 @@ def test_a_column_called_intercept_is_not_the_intercept(spread):
     assert_like_statsmodels(cohort.glm(formula), formula, "gaussian", rows)
 
 
-def test_several_rows_of_one_person_draw_a_warning(spread):
-    rows = TRIAL[["age", "days"]].assign(id=TRIAL.id // 2, visit=TRIAL.id % 2, died=TRIAL.died * 1)
-    visits = spread(rows)
-    for call in (
-        lambda: visits.glm("days ~ 0 + age"),
-        lambda: visits.cox("age", duration="days", event="died", strata="client"),
-        lambda: visits.kaplan_meier("days", "died", times=[100]),
-        lambda: visits.describe(),
-    ):
-        with pytest.warns(RuntimeWarning, match="Some people have several rows") as caught:
-            call()
-        assert [w.filename for w in caught if "several rows" in str(w.message)] == [__file__]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", "Some people")
-        Cohort(visits._clients, where="visit == 1").glm("days ~ age")
-        visits.features(["age"], "died")
-
-
 def test_no_convergence_is_no_answer(cohort, monkeypatch):
     monkeypatch.setattr(models, "MAX_STEPS", 2)
     with pytest.raises(ComputationError, match="did not converge in 2 steps"):
         cohort.glm("ill ~ age + sex", "binomial")
 
 
-def test_rows_that_change_between_steps_are_noticed(spread, sites, monkeypatch):
-    rows = TRIAL[["id", "age", "dose"]]
-    cohort, check = spread(rows), models.refuse_collinear
+def test_a_term_that_allows_for_a_gap_keeps_its_row(cohort):
+    fit = cohort.glm("age ~ I(weight is None or weight < 70) + I(visits > 0 and log(visits) > 1)")
+    rows = TRIAL.assign(light=~(TRIAL.weight >= 70), often=TRIAL.visits > 2)
+    np.testing.assert_allclose(fit.params, smf.ols("age ~ light + often", rows).fit().params)
+    assert fit.nobs == len(TRIAL)
 
-    def shrink(*arguments):
-        sites[0].hold(cohort._clients[0], rows[:100])
-        check(*arguments)
 
-    monkeypatch.setattr(models, "refuse_collinear", shrink)
-    with pytest.raises(DataError, match="rows changed during glm"):
-        cohort.glm("age ~ dose")
+def test_a_saturated_poisson_model(ward):
+    rows = pd.DataFrame({"n": [18, 7, 11, 30], "arm": list("aabb"), "sex": list("fmfm")})
+    fit = ward(rows).glm("n ~ arm * sex", "poisson")
+    assert fit.params.iloc[-1] == pytest.approx(np.log(18 * 30 / 7 / 11))
+    assert fit.bse.iloc[-1] == pytest.approx((1 / rows.n).sum() ** 0.5)
+    with pytest.raises(DataError, match="4 terms need more than the cohort's 4"):
+        ward(rows).glm("n ~ arm * sex")
+
+
+def test_a_name_is_taken_letter_for_letter(spread):
+    micro, mu = "\xb5mol", "\u03bcmol"
+    cohort = spread(pd.DataFrame({"y": TRIAL.age, micro: TRIAL.dose}))
+    expected = smf.ols("age ~ dose + np.log(dose)", TRIAL).fit()
+    np.testing.assert_allclose(cohort.glm(f"y ~ {micro} + log({mu})").params, expected.params)
+    both = parsing.parse(f"{micro} / {mu}", {mu: "number", micro: "number"}, "text")
+    assert both.tree == ["/", ["column", micro], ["column", mu]]
+
+
+def test_the_summary_names_each_reference_level(cohort):
+    fit = cohort.glm("age ~ 0 + sex + C(stage, Treatment('II')) + ill")
+    named = "Reference levels: C(stage, Treatment('II')) = II; ill = False\n"
+    assert named in repr(fit.summary())
+    assert "levels: sex = female\n" in repr(cohort.cox("sex", duration="days", event="died"))

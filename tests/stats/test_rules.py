@@ -18,7 +18,7 @@ from fedexec.framework import RemoteExecutor
 from fedexec.graphs.site_calls import site_call
 from fedexec.policy.rules import STATISTICS
 from fedexec.site_stats.request import STATISTIC_SERVICE, STEPS, Request
-from fedexec.site_stats.service import Header, step_of
+from fedexec.site_stats.steps import Header, step_of
 from fedexec.stats import Cohort
 from fedexec.transport.channels.addresses import open_channel
 from tests.stats.study import CLIENTS
@@ -26,7 +26,7 @@ from tests.stats.study import CLIENTS
 IDS = tff.FederatedType(np.str_, tff.CLIENTS)
 AGES = fedexec.client_dataset({"age": tf.float64})
 ONE_BIN = {"statistic": "histogram", "step": "bins", "columns": {"age": "number"}}
-ONE_BIN |= {"factors": [{"value": ["column", "age"]}], "needs": ["age"]}
+ONE_BIN |= {"factors": [{"value": ["column", "age"]}]}
 SIZE = step_of(Request.of(ONE_BIN)).size
 LINE = {"statistic": "glm", "step": "glm", "outcome": 1, "terms": [[0]], "design": [[[0, None]]]}
 
@@ -141,8 +141,7 @@ def test_people_are_counted_and_not_rows_or_clients(federation, sites):
     both = ["first", "second"]
     cohort, total = Cohort(both, {"age": float}), program(count_rows)
     north.rule(min_people=4)
-    with pytest.warns(RuntimeWarning, match="several rows"):
-        assert cohort.histogram("age", [0, 100]).sum() == total(both) == 50
+    assert cohort.histogram("age", [0, 100]).sum() == total(both) == 50
     with pytest.raises(PolicyError, match="rule min_people.*a value for each client"):
         program(count_rows, combine=lambda each: each)(both)
     with pytest.raises(PolicyError, match="rule min_people"):
@@ -159,8 +158,10 @@ def test_people_are_counted_and_not_rows_or_clients(federation, sites):
 def test_min_clients_counts_a_statistics_clients(federation, sites):
     sites[0].rule(min_clients=2)
     assert Cohort(["ada", "bo"]).histogram("age", [0, 100]).sum() == 300
-    with pytest.raises(PolicyError, match="rule min_clients"):
-        Cohort(["ada", "bo"], {"age": float}).describe(by="client")
+    for rules in ({}, {"min_people": 5}):
+        sites[0].rule(min_clients=2, **rules)
+        with pytest.raises(PolicyError, match="rule min_clients"):
+            Cohort(["ada", "bo"], {"age": float}).describe(by="client")
 
 
 @pytest.mark.parametrize(
@@ -178,10 +179,11 @@ def test_min_clients_counts_a_statistics_clients(federation, sites):
         {"holdout": 0.5, "held_out": [True, False]},
         {"holdout": [0.5]},
         {"seed": [1, 2]},
-        {"needs": {"age": 1}},
         {"step": "sums", "statistic": "describe", "factors": {}},
         {"group": ["age"]},
-        {"needs": []},
+        {"strata": "age"},
+        {**LINE, "step": "scores"},
+        {"factors": [{"value": ["if", 1, 2]}]},
         {"offset": 1},
         {**LINE, "terms": []},
         {**LINE, "design": [[[0, 50]]]},
@@ -189,7 +191,7 @@ def test_min_clients_counts_a_statistics_clients(federation, sites):
         {**LINE, "design": [[[1, None]]]},
         {"family": ["gaussian"]},
         {"columns": ["age"]},
-        {"needs": ["age"] * 200_000},
+        {"where": ["and", *[1] * 400_000]},
     ],
 )
 def test_a_malformed_or_oversized_request_is_refused(change):

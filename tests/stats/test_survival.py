@@ -1,5 +1,6 @@
 """Curves, tests and Cox's model, against statsmodels on the pooled rows."""
 
+import datetime
 import sys
 
 import numpy as np
@@ -10,8 +11,9 @@ from statsmodels.duration.survfunc import survdiff
 
 from fedexec import ArgumentError, ComputationError, DataError
 from fedexec.site_stats import distinct
+from fedexec.stats import Cohort
 from fedexec.stats.survival import SurvivalCurves
-from tests.stats.study import TRIAL
+from tests.stats.study import COLUMNS, TRIAL
 
 
 def assert_like_statsmodels(curve, durations, events):
@@ -128,13 +130,17 @@ def test_survival_without_an_answer_says_why(cohort):
 
 def test_distinct_values_come_back_from_a_sum_or_not_at_all():
     random = np.random.default_rng(0)
-    for count in (0, 1, 100, 5000):
+    for count in (0, 2, 100, 5000):
         values = np.unique(random.normal(size=count) * 10.0 ** random.integers(-9, 9, count))
         parts = [values[::2], values[::3], values[1::2]]
-        for slots, fits in ((max(64, count), True), (count // 8 + 1, count < 2)):
-            table = sum(distinct.table_of(x, slots) for x in parts)
-            found = distinct.values_in(table)
-            assert np.array_equal(found, values) if fits else found is None
+        for slots, fits in ((max(64, 2 * count), True), (count // 8 + 1, count == 0)):
+            table = sum(distinct.table_of({0: x, 7: x[x > 0]}, slots) for x in parts)
+            found = distinct.lists_in(table)
+            if fits:
+                assert np.array_equal(found.get(0, []), values)
+                assert np.array_equal(found.get(7, []), values[values > 0])
+            else:
+                assert found is None
 
 
 def test_a_plot_without_matplotlib_says_what_to_install(monkeypatch):
@@ -142,3 +148,52 @@ def test_a_plot_without_matplotlib_says_what_to_install(monkeypatch):
     monkeypatch.delitem(sys.modules, "fedexec.stats.plots", raising=False)
     with pytest.raises(ModuleNotFoundError, match="pip install matplotlib"):
         SurvivalCurves().plot()
+
+
+@pytest.fixture
+def follow_up(sites, federation):
+    """Ten patients, of whom two die, after 100 and 200 days. The others are seen for 300."""
+    died_on = ["2020-04-10", "2020-07-19", *[None] * 8]
+    rows = {"enrolled": "2020-01-01", "died_on": died_on, "last": ["2020-10-27"] * 10}
+    rows = pd.DataFrame(rows).assign(days=[100, 200, *[300] * 8], id=range(10))
+    sites[0].hold("followed", rows)
+    dates = dict.fromkeys(["enrolled", "died_on", "last"], {"type": "date"})
+    sites[0].declare({**dates, "days": {"type": "number"}})
+    return Cohort(["followed"], {**dict.fromkeys(dates, datetime.date), "days": float})
+
+
+@pytest.mark.parametrize("duration", ["days", "(last if died_on is None else died_on) - enrolled"])
+def test_an_event_may_be_that_a_date_is_there(follow_up, duration):
+    curve = follow_up.kaplan_meier(duration, "died_on is not None")
+    assert curve.survival.to_dict() == pytest.approx({100: 0.9, 200: 0.8})
+
+
+@pytest.mark.parametrize("rules", [{}, {"min_people": 2}])
+def test_a_duration_that_only_the_dead_have_is_refused(follow_up, sites, rules):
+    sites[0].rule(**rules)
+    with pytest.raises(DataError, match="duration is missing for those who had no event"):
+        follow_up.kaplan_meier("died_on - enrolled", "died_on is not None")
+
+
+def test_no_average_of_a_curves_rows_passes_for_a_survival_time(cohort):
+    curves = cohort.kaplan_meier("days", "died", by="sex")
+    for average in (curves.median, curves.mean, curves.loc["male"].median, curves.round(2).median):
+        with pytest.raises(ArgumentError, match="is no survival time"):
+            average()
+    assert curves.describe().loc["max", "events"] == 1
+
+
+@pytest.mark.parametrize("strata", ["client", "site"])
+def test_strata_may_stand_for_a_term_of_an_interaction(federation, sites, strata):
+    rows = TRIAL.assign(site=TRIAL.client)
+    for site, client in zip(sites, ["ada", "cy", "di"]):
+        site.hold(f"all-{client}", rows[rows.site == client])
+        levels = {"type": "category", "levels": ["ada", "cy", "di"]}
+        site.declare({**COLUMNS, "site": levels})
+    cohort, rows = Cohort(["all-ada", "all-cy", "all-di"]), rows[rows.site != "bo"]
+    fit = cohort.cox("sex * site", duration="days", event="died", strata=strata)
+    male, layers = rows.sex == "male", pd.factorize(rows.site)[0]
+    x = np.array([male, male & (layers == 1), male & (layers == 2)], float).T
+    expected = sm.PHReg(rows.days, x, rows.died, strata=layers).fit()
+    np.testing.assert_allclose([fit.params, fit.bse], [expected.params, expected.bse], rtol=1e-6)
+    assert "The strata stand for site[T.cy], site[T.di]." in repr(fit)

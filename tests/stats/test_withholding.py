@@ -67,7 +67,7 @@ def test_a_small_cell_goes_with_another_and_the_rest_of_the_table_comes(ward):
 def test_the_sites_own_numbers_do_not_hold_a_hidden_cell(ward):
     rows = patients(stage=["I"] * 120 + ["II"] * 78 + ["III"] * 2)
     factors = [Factor(value=["column", "stage"], category=True)]
-    sums = ward(rows)._query("describe").needing(factors=factors).ask("sums", np.zeros(4))
+    sums = ward(rows)._query("describe").about(factors=factors).ask("sums", np.zeros(4))
     assert sums[0, :, 1:].tolist() == [[200, 200], [120, 120], [0, 0], [0, 0]]
 
 
@@ -263,6 +263,14 @@ def test_someone_whom_the_terms_single_out_is_withheld(ward, formula):
 
 
 @pytest.mark.parametrize(
+    "text",
+    [
+        "(age > 50) * 1e6 + (age == 71) * dose",
+        "dose if age == 71 else (age > 50) * 1e6",
+        "1e6 + (age == 71) * dose if age > 50 else 0",
+    ],
+)
+@pytest.mark.parametrize(
     "ask",
     [
         lambda cohort, text: cohort.glm(f"I({text}) ~ 1"),
@@ -271,11 +279,11 @@ def test_someone_whom_the_terms_single_out_is_withheld(ward, formula):
         lambda cohort, text: cohort.kaplan_meier(text, "ill"),
     ],
 )
-def test_a_crafted_formula_is_refused(ward, ask):
+def test_a_crafted_formula_is_refused(ward, ask, text):
     rows = patients()
     rows.loc[0, "age"] = 71
     with pytest.raises(PolicyError, match="condition on age inside some arithmetic singles out"):
-        ask(ward(rows), "(age > 50) * 1e6 + (age == 71) * dose")
+        ask(ward(rows), text)
 
 
 @pytest.mark.parametrize(
@@ -288,8 +296,7 @@ def test_a_newton_step_may_not_put_its_weight_on_a_few(ward, statistic, family, 
     fields = {"factors": [Factor(value=["column", "age"])], "terms": [[0]], "family": family}
     fields["outcome"] = ["column", "ill" if statistic == "glm" else "days"]
     fields["event"] = None if statistic == "glm" else ["column", "ill"]
-    needed = [["column", name] for name in ("age", "ill", "days")]
-    query = ward(rows)._query(statistic).needing(*needed, design=[[(0, None)]], **fields)
+    query = ward(rows)._query(statistic).about(design=[[(0, None)]], **fields)
     step, start = ("glm", [0]) if statistic == "glm" else ("own_cox", [])
     assert query.ask(step, [*start, centre + 0.5, 0.05]).all()
     assert not query.ask(step, [*start, centre + 0.5, slope]).any()
@@ -351,9 +358,9 @@ def test_without_strata_log_rank_is_from_groups_and_cox_is_by_site(cohort):
 @pytest.mark.parametrize("step", ["event_times", "risk_sets"])
 def test_no_sums_by_time_leave_for_cox(cohort, step):
     days, died = ["column", "days"], ["column", "died"]
-    query = cohort._query("cox").needing(days, died, outcome=days, event=died)
+    query = cohort._query("cox").about(outcome=days, event=died)
     with pytest.raises(PolicyError, match="may not have sums for each time"):
-        query.ask(step, [1.0] * (step == "risk_sets"))
+        query.ask(step, [0, 1.0] * (step == "risk_sets"))
 
 
 def test_quartiles_come_from_runs_of_people(ward):
@@ -401,3 +408,11 @@ def test_a_subset_is_narrower(federation, sites):
     expected = ((TRIAL.age > 40) | TRIAL.ill) & (TRIAL.dose < 1) & (TRIAL.sex == "male")
     assert subset.histogram("age", [0, 100]).sum() == expected.sum()
     assert "((age > 40 or ill) and (dose < 1)) and (sex == 'male')" in repr(subset)
+
+
+def test_the_rows_that_a_term_keeps_are_those_that_are_counted(ward):
+    rows = patients(place=np.arange(200))
+    rows.loc[3:, "dose"] = np.nan
+    assert ward(rows).glm("age ~ I(dose is None and ill)").nobs == 200
+    with pytest.raises(PolicyError, match="withheld everybody"):
+        ward(rows).glm("I(dose > 0 or place < 0) ~ 1")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import collections
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -37,6 +38,12 @@ class Stage:
         self.aggregates = [sink for sink in sinks if isinstance(sink, plan.Aggregate)]
         self.gathers = [sink for sink in sinks if isinstance(sink, plan.Gather)]
         self.watch: Callable[[int, list[Any]], None] | None = None
+
+    def without_sums(self) -> Stage:
+        """The same work, whose values are kept in place of being aggregated."""
+        stage = copy.copy(self)
+        stage.aggregates, stage.retained = [], [sink.inputs[0] for sink in self.aggregates]
+        return stage
 
 
 class Strategy(abc.ABC):

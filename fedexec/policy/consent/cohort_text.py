@@ -16,7 +16,8 @@ _METHODS = {
     "describe": "a table of the columns. Counts, means, spreads and quartiles leave.",
     "histogram": "the count in each bin leaves.",
     "glm": "linear, logistic and Poisson regression. The levels of its categories leave, and at "
-    "each step of the fit, sums of products of its terms.",
+    "each step of the fit, sums of products of its terms. If people have several rows, so does "
+    "the spread of their residuals.",
     "cox": "regression on the time to an event. Sums leave, as for a regression.",
     "kaplan_meier": "survival curves. Times leave, and how many had the event or left at each.",
     "log_rank": "a test of whether groups differ in survival. The same leaves as for a survival "

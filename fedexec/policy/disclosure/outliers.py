@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import special
+from scipy import sparse, special
 
+from fedexec.site_stats import clustering
 from fedexec.site_stats.request import Product, Request
 from fedexec.site_stats.rows import Rows, positions_by
 
@@ -81,12 +82,38 @@ def by_terms(rows: Rows, design: list[Product], few: Few) -> tuple[np.ndarray, i
     return np.isin(rows.people, np.array(found, np.uint64)), 1 + int(kept.sum())
 
 
+def by_pairs(tables: Sequence[np.ndarray], people: np.ndarray, least: int) -> np.ndarray:
+    """A mask of the people who are in two cells that only a few are both in.
+
+    Clustered errors have a sum of squared residuals for each such pair. A table has each row's
+    cell, or -1.
+    """
+    numbers = pd.factorize(people)[0]
+    blocks = [sparse.coo_array((numbers.max() + 1, 0), dtype=int)]
+    for cells in tables:
+        places = numbers[cells >= 0], cells[cells >= 0]
+        shape = numbers.max() + 1, cells.max() + 1
+        blocks.append(sparse.coo_array((np.ones(len(places[0]), int), places), shape))
+    inside = sparse.hstack(blocks, "csr").sign()
+    shared = inside.T @ inside
+    shared.data = 1 * (shared.data < least)
+    shared.eliminate_zeros()
+    return (inside @ shared).multiply(inside).sum(1)[numbers] > 0
+
+
 def weight_on_few(
     rows: Rows, request: Request, parameters: np.ndarray, cells: Iterable[np.ndarray], few: Few
 ) -> bool:
-    """Whether a Newton step would rest on a few people: in all, or in a cell of some term."""
-    size = len(request.design)
-    if not len(rows) or (request.step == "glm" and (request.family == "gaussian" or parameters[0])):
+    """Whether a model's step would rest on a few people: in all, or in a cell of some term."""
+    size, is_glm = len(request.design), request.statistic == "glm"
+    if not len(rows) or (request.step == "glm" and parameters[0]):
+        return False
+    if request.step == "scores":
+        with np.errstate(all="ignore"):
+            squares = clustering.by_person(rows, request, parameters) ** 2
+        if any(_heaviest(each, np.arange(len(each)), few, _OF_VALUES) for each in squares):
+            return True
+    if is_glm and request.family == "gaussian":
         return False
     centres, coefficients = np.split(parameters[len(parameters) - 2 * size :], 2)
     with np.errstate(all="ignore"):
@@ -97,7 +124,7 @@ def weight_on_few(
     if not np.isfinite(linear).all():
         return True
     logarithms = [linear]
-    if request.step == "glm" and request.family == "binomial":
+    if is_glm and request.family == "binomial":
         yes, no = special.log_expit(linear), special.log_expit(-linear)
         logarithms = [yes, no, yes + no]
         of_yes, of_no, of_both = (special.logsumexp(x) - np.log(len(x)) for x in logarithms)

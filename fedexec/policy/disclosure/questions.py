@@ -17,10 +17,10 @@ from fedexec.policy.disclosure.memory import content_ids
 from fedexec.policy.disclosure.withholding import Cells, Check, TablesOf, Withholding
 from fedexec.policy.rules import refusal
 from fedexec.site_stats.columns import bin_numbers
-from fedexec.site_stats.expressions import CONDITIONS, Expression, columns_in
+from fedexec.site_stats.expressions import CONDITIONS, Expression, columns_in, value_of
 from fedexec.site_stats.request import MAX_TERMS, MODELS, Product, Request
-from fedexec.site_stats.rows import Rows, value_of
-from fedexec.site_stats.service import Header
+from fedexec.site_stats.rows import Rows
+from fedexec.site_stats.steps import Header
 
 PEOPLE_PER_TERM = 3
 MOST_PARTS = 1000
@@ -76,7 +76,7 @@ class Question:
         self._clients, self._least = clients, withholding.least
         self._few = outliers.Few(withholding.least, withholding.most_rows)
         self._everyone = np.zeros(len(rows), int)
-        self._curve = rows.layer * request.groups + rows.group
+        self._curve = rows.curves(request)
         self._hidden: dict[int, np.ndarray] = {}
         self._left_out: dict[int, int] = {}
 
@@ -110,7 +110,6 @@ class Question:
         header = Header(
             rows=cohort_rows if is_counted else len(index),
             used=len(index),
-            repeats=withholding.count(index) < len(index),
             guarded=1,
             least=self._least,
             left_out=self._bound(everyone, index),
@@ -209,6 +208,7 @@ class Question:
             for term, groups in zip(request.terms, divided)
             if (values := [f.value for i in term if not (f := request.factors[i]).category])
         ]
+        slopes = list(numbers)
         # Where a number has a slope in each cell, its sum over that cell's cases leaves.
         sloped = [self._everyone, *(number.groups for number in numbers if number.groups.any())]
         if request.statistic == "glm":
@@ -217,7 +217,10 @@ class Question:
         numbers = self._with_parts(numbers, index)
         if request.event is not None:
             numbers += self._parts_of_time(index)
-        events = self._withholding.secret.number("events")
+        events, repeats = map(self._withholding.secret.number, ("events", "repeats"))
+        # A model is clustered if anybody has several rows, so this site need not wait to be told.
+        has_repeats = self._withholding.count(index) < len(index)
+        is_clustered = request.statistic in MODELS and (request.clustered or has_repeats)
 
         def tables(some: np.ndarray) -> Iterator[Cells]:
             nobody = self._everyone[some]
@@ -227,6 +230,14 @@ class Question:
             # No total of the events leaves, to set beside other sets'.
             for groups in sloped if request.event is not None else ():
                 yield Cells(groups[some], rows.event[some].astype(int) - 1, [0], kind=events)
+            if is_clustered:  # Clustered errors less plain ones are about those with several rows.
+                several = pd.Series(rows.people[some]).duplicated(keep=False).to_numpy()
+                yield Cells(nobody, several - 1, kind=repeats)
+
+        def pairs(some: np.ndarray) -> tuple[str, np.ndarray]:
+            cells = [groups[some] for groups in divided if groups.any()]
+            cells += [table.levels - 1 for table in self._tables(slopes, some)]
+            return "small_group", outliers.by_pairs(cells, rows.people[some], self._least)
 
         def terms(some: np.ndarray) -> tuple[str, np.ndarray]:
             design = [
@@ -240,7 +251,8 @@ class Question:
                     return "stands_out", alone
             return "many_terms", np.ones(len(some), bool)
 
-        return self._settle(index, tables, [self._standing_out(numbers), terms])
+        checks = [self._standing_out(numbers), terms, *[pairs] * is_clustered]
+        return self._settle(index, tables, checks)
 
     def _settle(
         self,
@@ -319,7 +331,15 @@ class Question:
 
 def parts_of(expression: Expression) -> Iterator[Expression]:
     """Those that vary. Of a condition only the result matters, so it has none."""
-    if isinstance(expression, list) and expression[0] not in ("column", *CONDITIONS):
+    if isinstance(expression, list) and expression[0] == "if":
+        _, test, *branches = expression
+        if columns_in([test]):
+            yield test
+        for taken, branch in zip((test, ["not", test]), branches):
+            for part in filter(lambda part: columns_in([part]), (branch, *parts_of(branch))):
+                # In the other branch's rows it may have no value.
+                yield ["and", taken, part] if part[0] in CONDITIONS else ["if", taken, part, 0]
+    elif isinstance(expression, list) and expression[0] not in ("column", *CONDITIONS):
         for part in expression[1:]:
             if columns_in([part]):
                 yield part

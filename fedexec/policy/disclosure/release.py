@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import secrets
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -15,10 +16,12 @@ from fedexec.policy.disclosure.memory import Memory, Secret, Sketches, numbered
 from fedexec.policy.disclosure.questions import Question, Verdict, parts_of, term_cells
 from fedexec.policy.disclosure.withholding import Withholding
 from fedexec.policy.rules import refusal
-from fedexec.site_stats.expressions import Expression, columns_in
-from fedexec.site_stats.request import Request
-from fedexec.site_stats.rows import Rows, Selection, value_of
-from fedexec.site_stats.service import REASONS, Answer, Header, Marks, step_of
+from fedexec.site_stats import pooling
+from fedexec.site_stats.expressions import Expression, columns_in, value_of
+from fedexec.site_stats.request import BY_TIME, Request
+from fedexec.site_stats.rows import Rows, Selection
+from fedexec.site_stats.service import Answer
+from fedexec.site_stats.steps import REASONS, Marks, step_of
 
 
 class Disclosure:
@@ -26,28 +29,30 @@ class Disclosure:
 
     def __init__(self, state_dir: str | None, limits: Limits) -> None:
         self._memory: Memory[Verdict] = Memory(state_dir, limits)
+        self._versions_key = secrets.token_bytes(32)
 
     def release(
-        self, answers: Sequence[Answer], researcher: str | None, least: int
+        self, answers: Sequence[Answer], researcher: str | None, least: int | None
     ) -> tuple[np.ndarray, list[str]]:
         """Returns what takes the place of the answers' sum, and what it withholds, for the log."""
-        request, parameters = answers[0].request, answers[0].parameters
-        if len({answer.client_id for answer in answers}) < len(answers) or any(
-            not np.array_equal(answer.parameters, parameters) for answer in answers
-        ):
-            raise refusal("min_people", "a statistic must ask each client once, and all the same")
-        if request.statistic == "cox" and request.step in ("event_times", "risk_sets"):
+        # So that no digit depends on which client was ready first.
+        asked, by_id = len(answers), {answer.client_id: answer for answer in answers}
+        answers = [by_id[client_id] for client_id in sorted(by_id)]
+        if least is None:
+            return pooling.total(answers, self._versions_key), []
+        request, parameters = answers[0].request, pooling.parameters_of(answers)
+        if len(answers) < asked:
+            raise refusal("min_people", "a statistic must ask each client once")
+        if request.statistic == "cox" and request.step in BY_TIME:
             raise refusal("min_people", "cox may not have sums for each time of an event")
-        step = step_of(request)
-        if request.step == "rules":
-            return step.pack(Header(guarded=1), np.empty(0)), []
         if request.statistic == "features":
             self.check_features(answers, least)
-        verdict = self._verdict(sorted(answers, key=lambda a: a.client_id), researcher, least)
-        rows, header = verdict.rows, verdict.header
+        step, verdict = step_of(request), self._verdict(answers, researcher, least)
+        rows = verdict.rows
+        header = pooling.completed(verdict.header, rows, answers, least, self._versions_key)
         if request.step == "ranks":
             rows = dataclasses.replace(rows, factors=verdict.ranked)
-        elif request.step in ("glm", "own_cox"):
+        elif request.step in ("glm", "own_cox", "scores"):
             cells = filter(np.any, (term_cells(rows, request, term) for term in request.terms))
             if outliers.weight_on_few(rows, request, parameters, cells, verdict.few):
                 rows, header = rows[:0], header._replace(concentrated=1)
@@ -83,7 +88,7 @@ class Disclosure:
         places = [each.rows.group[:1].tolist() for each in selections if request.each_client]
         asked = [
             request.question,
-            request.step == "own_log_rank",
+            request.step == "own_log_rank" or request.clustered,
             edges.tolist(),
             least,
             clients,
@@ -95,10 +100,7 @@ class Disclosure:
                 digest.update(np.ascontiguousarray(array).data)
 
         def decide(secret: Secret, known: Sketches) -> Verdict:
-            rows = Rows.join([each.rows for each in selections])
-            if request.by_client:
-                sizes = [len(each.rows) for each in selections]
-                rows = dataclasses.replace(rows, client=np.repeat(np.arange(len(sizes)), sizes))
+            rows = pooling.rows_of(answers)
             people = _of_cohort(selections, [each.everyone for each in selections])
             ids = _of_cohort(selections, [numbered(each.everyone) for each in selections])
             withholding = Withholding(people, ids, least, secret, known)

@@ -1,0 +1,123 @@
+"""What ten times the size costs: `python -m benchmarks.growth [CASE ...]`.
+
+A case is a function from a size and an empty folder to a `Cost`, and a row of `CASES`.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import os
+import tempfile
+import tracemalloc
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+
+import numpy as np
+import pandas as pd
+import psutil
+
+import fedexec
+
+
+class Cost(NamedTuple):
+    seconds: float
+    peak_bytes: float | None = None
+
+
+def processor_seconds() -> float:
+    """Of this process and its workers. Other work on the machine adds little to them."""
+    own = psutil.Process()
+    return sum(sum(each.cpu_times()[:2]) for each in (own, *own.children(recursive=True)))
+
+
+def cost_of(work: Callable[[], object]) -> Cost:
+    """Runs it three times: to warm up, for the time, and for the most that this process holds."""
+    work()
+    start = processor_seconds()
+    work()
+    seconds = processor_seconds() - start
+    tracemalloc.start()
+    work()
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    return Cost(seconds, peak)
+
+
+@contextlib.contextmanager
+def wards(folder: Path, count: int, people: int, **options) -> Iterator[fedexec.stats.Cohort]:
+    """The cohort of one site, whose people have one row each, or two under `person="id"`."""
+    random = np.random.default_rng(0)
+    for ward in range(count):
+        rows = {"days": random.exponential(500, people), "died": random.random(people) < 0.6}
+        rows |= {
+            "age": random.normal(60, 9, people),
+            "id": (ward * people + np.arange(people)) // 2,
+        }
+        pd.DataFrame(rows).to_parquet(folder / f"ward-{ward}.parquet")
+    with (
+        fedexec.LocalCluster([folder], **options) as cluster,
+        fedexec.connect(cluster.addresses) as federation,
+    ):
+        columns = {"days": float, "died": bool, "age": float}
+        yield fedexec.stats.Cohort(federation.client_ids, columns)
+
+
+def curves_by_client(clients: int, folder: Path, withholding: bool = False) -> Cost:
+    policy = folder / "policy.json"
+    policy.write_text('{"version": 1, "min_people": 5}' if withholding else '{"version": 1}')
+    (data := folder / "data").mkdir()
+    with wards(data, clients, 500, policy=policy) as cohort:
+        # A site decides on each question once, so each run asks a new one.
+        durations = (f"days + {number}" for number in range(3))
+        return cost_of(lambda: cohort.kaplan_meier(next(durations), "died", by="client"))
+
+
+def table_by_client(clients: int, folder: Path) -> Cost:
+    with wards(folder, clients, 500) as cohort:
+        return cost_of(lambda: cohort.describe(by="client"))
+
+
+def clustered_cox(rows: int, folder: Path) -> Cost:
+    with wards(folder, 4, rows // 4, person="id") as cohort:
+        return cost_of(lambda: cohort.cox("age", duration="days", event="died"))
+
+
+# By name: the function, the smaller size, and what that counts.
+CASES: dict[str, tuple[Callable[[int, Path], Cost], int, str]] = {
+    "curves": (curves_by_client, 20, "clients"),
+    "withheld-curves": (functools.partial(curves_by_client, withholding=True), 20, "clients"),
+    "table": (table_by_client, 20, "clients"),
+    "clustered-cox": (clustered_cox, 20_000, "rows"),
+}
+
+
+def measure(name: str) -> str:
+    (function, size, unit), costs = CASES[name], []
+    for each in (size, 10 * size):
+        with tempfile.TemporaryDirectory() as folder:
+            costs.append(function(each, Path(folder)))
+    (short, little), (long, much) = costs
+    memory = f"{much / 1e6:.1f} | {much / little:.1f}" if little and much else " | "
+    time = f"{short:.3g} | {long:.3g} | {long / short:.1f}"
+    return f"| {name} | {size:,} {unit} | {time} | {memory} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    names = parser.parse_args().cases or list(CASES)
+    if unknown := set(names) - set(CASES):
+        parser.error(f"there is no case {min(unknown)}")
+    print("| Case | Size | Time, s | At ten times, s | Ratio | Memory then, MB | Ratio |")
+    print("|---|--:|--:|--:|--:|--:|--:|")
+    for name in names:
+        print(measure(name), flush=True)
+
+
+if __name__ == "__main__":
+    main()

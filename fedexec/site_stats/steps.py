@@ -1,0 +1,131 @@
+"""The steps of the statistics: what each takes, and how its answer is laid out."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from fedexec.errors import ArgumentError
+from fedexec.site_stats import clustering, columns, distinct, glm, survival
+from fedexec.site_stats.request import Request
+from fedexec.site_stats.rows import Rows
+
+MAX_RESULT = 2**25
+REASONS = ("small_group", "few_outcomes", "stands_out", "near_answer", "many_terms")
+
+
+class Header(NamedTuple):
+    """How every answer begins. Each field is summed over the sites.
+
+    Attributes:
+        rows: How many the cohort has.
+        used: How many of those the answer rests on.
+        version: A keyed digest of those.
+        repeats: Whether anybody has several of them; for curves, in one curve.
+        censored: Whether any had no event.
+        untimed: Whether any that had no event are left out for want of a duration.
+        guarded: Whether the site has `min_people`. The rest is 0 unless it does.
+        least: Its `min_people`.
+        left_out: The site withheld fewer people than this, for the `REASONS` that follow.
+        uncounted: Whether `rows` is withheld, and only repeats `used`.
+        grouped: Whether times or quartiles come from groups of people.
+        concentrated: Whether this Newton step is withheld, since a few people carry its weight.
+    """
+
+    rows: int = 0
+    used: int = 0
+    version: int = 0
+    repeats: int = 0
+    censored: int = 0
+    untimed: int = 0
+    guarded: int = 0
+    least: int = 0
+    left_out: int = 0
+    small_group: int = 0
+    few_outcomes: int = 0
+    stands_out: int = 0
+    near_answer: int = 0
+    many_terms: int = 0
+    uncounted: int = 0
+    grouped: int = 0
+    concentrated: int = 0
+
+
+class Marks(NamedTuple):
+    """How an answer ends. Each has a number for each group, and each of its values or bins.
+
+    Attributes:
+        hidden: Whether a site withheld that figure.
+        alone: A bound on the people who were withheld from that value alone.
+        left_out: The same for those who were withheld from all of them.
+        run: Over how many people's values a site's grouping may have moved one, or 0.
+    """
+
+    hidden: np.ndarray
+    alone: np.ndarray
+    left_out: np.ndarray
+    run: np.ndarray
+
+    @classmethod
+    def blank(cls, shape: tuple[int, ...]) -> Marks:
+        return cls(*np.zeros((len(cls._fields), *shape)))
+
+
+class Step(NamedTuple):
+    """An answer has a `Header`, a result of this `shape`, and `Marks` of the shape `marks`."""
+
+    function: Callable[[Rows, Request, np.ndarray], np.ndarray]
+    parameters: int
+    shape: tuple[int, ...]
+    marks: tuple[int, int] = (0, 0)
+
+    @property
+    def size(self) -> int:
+        marks = len(Marks._fields) * math.prod(self.marks)
+        return len(Header._fields) + math.prod(self.shape) + marks
+
+    def run(self, rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
+        with np.errstate(all="ignore"):  # A Newton step may overshoot, and is then taken back.
+            return self.function(rows, request, parameters).reshape(self.shape)
+
+    def pack(self, header: Header, result: np.ndarray, marks: Marks | None = None) -> np.ndarray:
+        ending = np.ravel(marks or Marks.blank(self.marks))
+        return np.concatenate([header, result.ravel(), ending], dtype=float)
+
+    def unpack(self, total: np.ndarray) -> tuple[Header, np.ndarray, Marks]:
+        ends = np.cumsum([len(Header._fields), math.prod(self.shape)])
+        header, result, marks = np.split(total, ends)
+        marks = marks.reshape(len(Marks._fields), *self.marks)
+        return Header(*map(int, header)), result.reshape(self.shape), Marks(*marks)
+
+
+def step_of(request: Request) -> Step:
+    """Raises `ArgumentError` if its result would be too large."""
+    groups, length = request.groups, request.length
+    terms = len(request.values)
+    moments, by_time = 2 + terms + terms * (terms + 1) // 2, 2 + 2 * (1 + 2 * terms)
+    targets, table = (groups, terms, columns.TARGETS), (distinct.HASHES, length, distinct.FIELDS)
+    step = {
+        "sums": Step(columns.sums, groups * terms, (groups, terms, 3), (groups, terms)),
+        "ranks": Step(columns.ranks, 2 * math.prod(targets), (*targets, length + 1)),
+        "bins": Step(columns.bins, length + 1, (length,), (1, length)),
+        "distinct": Step(distinct.levels, 0, table),
+        "event_times": Step(distinct.event_times, 0, table),
+        "glm": Step(glm.newton_sums, 1 + 2 * terms, (1 + terms + terms**2,)),
+        "at_times": Step(survival.counts, 2 * length, (length, 2), (groups, 1)),
+        "risk_sets": Step(survival.risk_sets, 2 * terms + 2 * length, (length, 2, moments)),
+        "own_cox": Step(survival.own_cox, 2 * terms, (1 + terms + 2 * terms**2,)),
+        "own_log_rank": Step(survival.own_log_rank, 0, (1 + groups, groups)),
+        "scores": Step(clustering.products, 2 * terms, (1 + terms**2,)),
+        "shared_scores": Step(clustering.products, 2 * terms + length * by_time, (1 + terms**2,)),
+    }[request.step]
+    if (size := max(math.prod(step.shape), step.parameters)) > MAX_RESULT:
+        advice = ', or strata="client"' * (request.statistic == "cox")
+        raise ArgumentError(
+            f"This {request.statistic} needs {size:,} numbers from each site, and the limit is "
+            f"{MAX_RESULT:,}. Use fewer columns, groups, bins or distinct times{advice}."
+        )
+    return step
