@@ -6,10 +6,14 @@ A case is a function from a size and an empty folder to a `Cost`, and a row of `
 from __future__ import annotations
 
 import argparse
+import concurrent.futures
 import contextlib
 import functools
 import os
+import statistics
 import tempfile
+import time
+import timeit
 import tracemalloc
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,6 +24,8 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import numpy as np
 import pandas as pd
 import psutil
+import tensorflow as tf
+import tensorflow_federated as tff
 
 import fedexec
 
@@ -87,12 +93,42 @@ def clustered_cox(rows: int, folder: Path) -> Cost:
         return cost_of(lambda: cohort.cox("age", duration="days", event="died"))
 
 
+def behind_a_backlog(calls: int, folder: Path) -> Cost:
+    """How long a small call takes by the clock, while another coordinator has long ones open."""
+
+    @tff.tensorflow.computation(np.int64)
+    def count_to(end: tf.Tensor) -> tf.Tensor:
+        return tf.while_loop(lambda n: n < end, lambda n: [n + 1], [tf.constant(0, tf.int64)])[0]
+
+    count = tff.federated_computation(
+        lambda ends: tff.federated_map(count_to, ends), tff.FederatedType(np.int64, tff.CLIENTS)
+    )
+
+    def long_call() -> None:
+        tff.framework.set_default_context(busy.context)
+        with contextlib.suppress(fedexec.FedexecError):  # It is cut short at the end.
+            count([10**7])
+
+    with (
+        fedexec.LocalCluster() as cluster,
+        concurrent.futures.ThreadPoolExecutor(calls) as threads,
+        fedexec.connect(cluster.addresses) as busy,
+        fedexec.connect(cluster.addresses),
+    ):
+        count([1])
+        for _ in range(calls):
+            threads.submit(long_call)
+        time.sleep(5)
+        return Cost(statistics.median(timeit.repeat(lambda: count([1]), number=1, repeat=9)))
+
+
 # By name: the function, the smaller size, and what that counts.
 CASES: dict[str, tuple[Callable[[int, Path], Cost], int, str]] = {
     "curves": (curves_by_client, 20, "clients"),
     "withheld-curves": (functools.partial(curves_by_client, withholding=True), 20, "clients"),
     "table": (table_by_client, 20, "clients"),
     "clustered-cox": (clustered_cox, 20_000, "rows"),
+    "backlog": (behind_a_backlog, 20, "calls"),
 }
 
 
@@ -103,8 +139,8 @@ def measure(name: str) -> str:
             costs.append(function(each, Path(folder)))
     (short, little), (long, much) = costs
     memory = f"{much / 1e6:.1f} | {much / little:.1f}" if little and much else " | "
-    time = f"{short:.3g} | {long:.3g} | {long / short:.1f}"
-    return f"| {name} | {size:,} {unit} | {time} | {memory} |"
+    times = f"{short:.3g} | {long:.3g} | {long / short:.1f}"
+    return f"| {name} | {size:,} {unit} | {times} | {memory} |"
 
 
 def main() -> None:
