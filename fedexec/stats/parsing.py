@@ -54,6 +54,7 @@ def syntax_of(text: Any, what: str) -> ast.expr:
         raise ArgumentError(f"{what} must be text of up to {MAX_TEXT:,} characters.")
     try:
         tree = ast.parse(text.strip(), mode="eval").body
+        ast.unparse(tree)  # Which messages do, and which fails for a vast number or depth.
     except (SyntaxError, ValueError, RecursionError, MemoryError):
         raise ArgumentError(
             f"Cannot read {what} {text[:200]!r}. Write it as in Python: == for equality, and, or "

@@ -46,12 +46,8 @@ class LogRank(_Test):
         return super().__repr__() + as_text(self.notes)
 
 
-class _CurveRows(NotedFrame):
-    """Also what is sliced or rounded from curves. pandas' averages of these rows mean nothing."""
-
-    @property
-    def _constructor(self) -> Any:
-        return _CurveRows
+class _NoAverages:
+    """pandas' averages of a curve's rows mean nothing."""
 
     def median(self, *_: Any, **__: Any) -> NoReturn:
         raise ArgumentError(
@@ -60,6 +56,23 @@ class _CurveRows(NotedFrame):
         )
 
     mean = quantile = median
+
+
+class _CurveGroups(_NoAverages, pd.api.typing.DataFrameGroupBy):
+    pass
+
+
+class _CurveRows(_NoAverages, NotedFrame):
+    """Also what is sliced or rounded from curves."""
+
+    @property
+    def _constructor(self) -> Any:
+        return _CurveRows
+
+    def groupby(self, *arguments: Any, **options: Any) -> _CurveGroups:
+        groups = super().groupby(*arguments, **options)
+        groups.__class__ = _CurveGroups
+        return groups
 
 
 class SurvivalCurves(_CurveRows):
@@ -95,9 +108,8 @@ def kaplan_meier(query: Query, by: str | None, times: Any) -> SurvivalCurves:
         if curve["at_risk"].any()
     }
     table = curves[None] if by is None else pd.concat(curves, names=[label(by)])
-    notes = _notes(
-        header, "the curves and their counts are approximate. The intervals allow for that"
-    )
+    allowance = ". The intervals allow for that" * (not header.repeats)
+    notes = _notes(header, f"the curves and their counts are approximate{allowance}")
     if header.left_out and (lost := [str(name) for name in labels if name not in curves]):
         notes += [f"Nobody is left for {', '.join(lost)}."]
     if header.repeats:
@@ -132,9 +144,9 @@ def _read(curve: pd.DataFrame, times: np.ndarray, shown: pd.Index) -> pd.DataFra
 
 
 def log_rank(query: Query, by: str, strata: str | None) -> LogRank:
-    if by is None or (isinstance(by, str) and by == strata):
-        raise ArgumentError('by must be a category, a boolean or "client", and not the strata.')
     query, notes = query.within(strata).divided(by)[1], []
+    if by in (None, strata):
+        raise ArgumentError('by must be a category, a boolean or "client", and not the strata.')
     sums = query.ask("own_log_rank") if strata == "client" else _shared_log_rank(query)
     # Groups that are withheld for their outcomes would make a difference where there is none.
     if query.header.few_outcomes and "client" not in (by, strata):

@@ -105,6 +105,7 @@ def test_where(federation, where, expected):
         ("seen > '2024-10-15 08:00+02:00'", "without a time zone"),
         ("age > '40'", "Text stands only for a level or a date"),
         ("stage in ['I', None]", "stage is None"),
+        pytest.param("f(" + "-" * 900 + "1)", "Cannot read where", id="deep"),
         ("age > 10**400", "not a finite number"),
         ("__import__('os').getpid() > 0", "Cannot use"),
         ("not " * 60 + "ill", "nested 50 deep"),

@@ -177,7 +177,8 @@ def test_a_duration_that_only_the_dead_have_is_refused(follow_up, sites, rules):
 
 def test_no_average_of_a_curves_rows_passes_for_a_survival_time(cohort):
     curves = cohort.kaplan_meier("days", "died", by="sex")
-    for average in (curves.median, curves.mean, curves.loc["male"].median, curves.round(2).median):
+    views = (curves, curves.loc["male"], curves.round(2), curves.groupby("sex"))
+    for average in (curves.mean, *(view.median for view in views)):
         with pytest.raises(ArgumentError, match="is no survival time"):
             average()
     assert curves.describe().loc["max", "events"] == 1

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from fedexec.limits import Limits
-from fedexec.policy.counting import people_in_cells
+from fedexec.policy.counting import people_in, people_in_cells
 from fedexec.policy.disclosure import outliers
 from fedexec.policy.disclosure.memory import Memory, Secret, Sketches, numbered
 from fedexec.policy.disclosure.questions import Question, Verdict, parts_of, term_cells
@@ -86,9 +86,12 @@ class Disclosure:
         edges = answers[0].parameters if request.step == "bins" else np.empty(0)
         selections = [answer.selection for answer in answers]
         places = [each.rows.group[:1].tolist() for each in selections if request.each_client]
+        # With repeats, a model is judged as clustered from its first step, and so only once.
+        people = [each.rows.people for each in selections]
+        is_stricter = request.clustered and people_in(*people) == sum(map(len, people))
         asked = [
             request.question,
-            request.step == "own_log_rank" or request.clustered,
+            request.step == "own_log_rank" or is_stricter,
             edges.tolist(),
             least,
             clients,
