@@ -24,10 +24,9 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 import numpy as np
 import pandas as pd
 import psutil
-import tensorflow as tf
-import tensorflow_federated as tff
 
 import fedexec
+from fedexec._tff import tf, tff
 
 
 class Cost(NamedTuple):
