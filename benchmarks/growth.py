@@ -21,6 +21,7 @@ from typing import NamedTuple
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+import keras
 import numpy as np
 import pandas as pd
 import psutil
@@ -121,6 +122,30 @@ def behind_a_backlog(calls: int, folder: Path) -> Cost:
         return Cost(statistics.median(timeit.repeat(lambda: count([1]), number=1, repeat=9)))
 
 
+def rounds_with_state(rounds: int, folder: Path) -> Cost:
+
+    def model_fn() -> keras.Model:
+        own = keras.layers.Dense(1, name="own")
+        return keras.Sequential([keras.Input([4]), keras.layers.Dense(4), own])
+
+    (data := folder / "data").mkdir()
+    for client in range(10):
+        np.savez(data / f"{client}.npz", x=np.eye(4), y=np.ones([4, 1]))
+    examples = fedexec.client_dataset({"x": tf.TensorSpec([4]), "y": tf.TensorSpec([1])})
+    process = fedexec.learning.build_fed_avg(
+        model_fn, data=examples, loss="mse", local_layers=["own"]
+    )
+    with (
+        fedexec.LocalCluster([data], state_dir=folder / "state") as cluster,
+        fedexec.connect(cluster.addresses) as federation,
+    ):
+        state, _ = process.next(process.initialize(), federation.client_ids)
+        start = processor_seconds()
+        for _ in range(rounds):
+            state, _ = process.next(state, federation.client_ids)
+        return Cost(processor_seconds() - start)
+
+
 # By name: the function, the smaller size, and what that counts.
 CASES: dict[str, tuple[Callable[[int, Path], Cost], int, str]] = {
     "curves": (curves_by_client, 20, "clients"),
@@ -128,6 +153,7 @@ CASES: dict[str, tuple[Callable[[int, Path], Cost], int, str]] = {
     "table": (table_by_client, 20, "clients"),
     "clustered-cox": (clustered_cox, 20_000, "rows"),
     "backlog": (behind_a_backlog, 20, "calls"),
+    "client-state": (rounds_with_state, 60, "rounds"),
 }
 
 
