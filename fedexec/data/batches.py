@@ -113,9 +113,10 @@ class Batch:
         """The one that `1.234` or `1,234` may have in a column, or "" if both are in doubt."""
         if own := self.signs(name) & {".", ","}:
             return min(own) if len(own) == 1 else ""
-        if self.style.shares_marks and len(shared := self.signs(None) & {".", ","}) == 1:
-            return min(shared)
-        return "." if self.style.usual_mark == "." else ""
+        usual = self.style.usual_mark
+        # Other columns can confirm the usual mark or put it in doubt, but not bring in another.
+        others = self.signs(None) & {".", ","} if self.style.shares_marks else set()
+        return usual if usual in others or (usual == "." and not others) else ""
 
     def alone(self) -> Batch:
         """For a private sum, in which no row may be refused for what the others hold."""
@@ -193,7 +194,10 @@ class Batch:
             raise
 
     def fault_at(self, index: int, reason: str, name: str) -> Fault:
-        detail = f"The cell holds {quote(self.column(name)[index].as_py())}."
+        cell = self.column(name)[index]
+        if pa.types.is_temporal(cell.type):  # Python's dates end with the year 9999.
+            cell = cell.cast(pa.string())
+        detail = f"The cell holds {quote(cell.as_py())}."
         file = self.files[index] if self.files else self.part
         return Fault(reason, int(self.rows[index]), name, detail, file)
 

@@ -19,6 +19,7 @@ FILE_OPTIONS = (
     "csv_separator",
     "csv_decimal",
     "csv_header_row",
+    "csv_all_rows",
     "encoding",
     "sheet",
     "image_folders",
@@ -97,6 +98,7 @@ class DataOptions(Flags):
     csv_header_row: _Row | None = option(
         None, "the row of a CSV file or workbook that names the columns, from 1", "N"
     )
+    csv_all_rows: bool = option(False, "read rows that look like totals or notes as people too")
     sheet: str | None = option(None, "which sheet of a workbook to read", "NAME")
     image_folders: Literal["labels", "columns"] | None = option(
         None, "what folders of images are: classes, or the parts of an example", "labels|columns"

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -17,7 +18,6 @@ from fedexec.data.request import Field, Request
 from fedexec.data.sources.source import Table
 
 T = TypeVar("T")
-U = TypeVar("U")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,22 +77,17 @@ def _converted(
     client_id: str,
 ) -> list[T]:
     """`convert` takes some rows, and their places in the table."""
-    bad_rows = BadRows()
+    bad_rows, parts, rows_before = BadRows(), list[T](), 0
+    with table.view(fields) as (stored, translate):
 
-    def in_parts(batch: Batch, step: Callable[[Batch, np.ndarray], U]) -> Iterator[U]:
-        batch = dataclasses.replace(batch.alone(), table=batch.table.combine_chunks())
-        return bad_rows.around(len(batch.rows), lambda some: step(batch.take(some), some))
+        def attempt(batch: Batch, before: int, positions: np.ndarray) -> T:
+            return convert(translate(batch.take(positions)), before + positions)
 
-    def translated(batch: Batch, translate: Callable[[Batch], Batch]) -> Iterator[Batch]:
-        return in_parts(batch, lambda part, _: translate(part))
-
-    def shifted(rows_before: int) -> Callable[[Batch, np.ndarray], T]:
-        return lambda part, positions: convert(part, rows_before + positions)
-
-    parts: list[T] = []
-    rows_before = 0
-    for batch in table.read(fields, translated):
-        parts += in_parts(batch, shifted(rows_before))
-        rows_before += len(batch.rows)
+        for batch in table.stored(stored):
+            batch = dataclasses.replace(batch.alone(), table=batch.table.combine_chunks())
+            parts += bad_rows.around(
+                len(batch.rows), functools.partial(attempt, batch, rows_before)
+            )
+            rows_before += len(batch.rows)
     bad_rows.log(f"client {client_id!r}")
     return parts

@@ -19,7 +19,7 @@ from pyarrow import parquet
 
 from fedexec.data.batches import Batch, from_objects, is_bytes, is_text, name_key, plain
 from fedexec.data.consistent_read import read_steadily
-from fedexec.data.convert import cells, shapes
+from fedexec.data.convert import cells, numerals, shapes
 from fedexec.data.convert.spelling import client_ids, to_text
 from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, located, quote
@@ -29,7 +29,6 @@ from fedexec.data.readers.parts import PartsFolder
 from fedexec.data.sources.choose import check_file_options
 from fedexec.data.sources.files import data_table
 from fedexec.data.sources.source import Table
-from fedexec.data.survey import profile
 from fedexec.errors import ArgumentError, DataError
 
 _LONGEST_NAME_BYTES = 255
@@ -134,10 +133,11 @@ def _with_decimal_points(batch: Batch, client_column: str | None) -> Batch:
     for position, (name, column) in enumerate(zip(names, columns)):
         if not is_text(column) or name_key(name) == name_key(client_column or ""):
             continue
-        if not profile(column, batch, name)[0].is_numeric:
+        if not numerals.has_doubtful(column):
             continue
         parsed = cells.respell(column, batch, name)
-        batch.refuse(parsed.ambiguous, cells.mark_complaint(batch), name)
+        if 2 * parsed.unreadable.sum() < len(column):
+            batch.refuse(parsed.ambiguous, cells.mark_complaint(batch), name)
         marked = pc.match_substring_regex(column, "[.,]")
         columns[position] = pc.if_else(marked, pc.coalesce(parsed.text, column), column)
     table = pa.Table.from_arrays(columns, schema=batch.table.schema)

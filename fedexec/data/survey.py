@@ -185,7 +185,7 @@ def _note(split: Split, name: str, batch: Batch, position: int) -> None:
     values = plain(batch.table.column(position))
     if batch.labels(name) and levels.is_among(values, {"", *batch.labels(name)}).all():
         values = levels.labelled(batch, name)
-    found, refused = profile(values, batch, name)
+    found, refused = _profile(values, batch, name)
     if found.counts["number"] and is_text(values) and not batch.style.declares_types:
         split.settled.update(dict.fromkeys(_marks(values, batch)))
     column = split.columns.setdefault(name_key(name), Column(name))
@@ -265,7 +265,7 @@ class Profile:
         return f"{' or '.join(sorted(kinds)) or 'empty'} {sizes}".strip()
 
 
-def profile(column: pa.Array, batch: Batch, name: str) -> tuple[Profile, dict[str, np.ndarray]]:
+def _profile(column: pa.Array, batch: Batch, name: str) -> tuple[Profile, dict[str, np.ndarray]]:
     """Also returns the rows that cannot be read as numbers, by the reason."""
     nested = shapes.unnest(column)
     stored = nested.shapes[~nested.absent]

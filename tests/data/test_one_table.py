@@ -18,6 +18,7 @@ import fedexec
 from fedexec.data import settled
 from fedexec.stats.columns import settle
 from tests.data.reading import open_site, read, read_file, refused, write
+from tests.data.test_dictionary import described
 from tests.data.test_formats import json_lines, write_workbook
 from tests.data.test_limits import write_archive
 from tests.data.test_on_workers import at_clients
@@ -97,8 +98,8 @@ def test_two_tables_in_one_grid_are_refused(grid, rows, phrase):
 
 
 def test_a_header_of_two_rows_is_read(grid):
-    top = [["ID", "Pressure", None], [None, "sbp", "dbp"]]
-    path = grid([*top, [1, 120, 80], [2, 130, 85]], ["A1:A2", "B1:C1"])
+    top = [["ID", "Age", "Pressure", None], [None, None, "sbp", "dbp"]]
+    path = grid([*top, [1, 50, 120, 80], [2, 60, 130, 85]], ["A1:A2", "B1:B2", "C1:D1"])
     spec = dict.fromkeys(["id", "sbp", "dbp"], tf.int32)
     assert read_file(path, spec) == {"id": [1, 2], "sbp": [120, 130], "dbp": [80, 85]}
 
@@ -106,7 +107,6 @@ def test_a_header_of_two_rows_is_read(grid):
 @pytest.mark.parametrize(
     "top, flags",
     [
-        ([["ID", "Age", "Pressure", None], [None, None, "sbp", "dbp"]], {}),
         ([["ID", "Age", "Pressure", None], [None, None, 1, 2]], {}),
         (
             [["ID", "Age", "SBP", "DBP"], [None, "years", "mmHg", "mmHg"]],
@@ -114,7 +114,7 @@ def test_a_header_of_two_rows_is_read(grid):
         ),
         ([["ID", "Age", "SBP", "DBP"], ["-"] * 4], {"csv_columns": "i,age,s,d"}),
     ],
-    ids=["names", "visits", "units", "dashes"],
+    ids=["visits", "units", "dashes"],
 )
 def test_the_second_row_of_a_header_is_never_a_person(grid, top, flags):
     path = grid([*top, [1, 50, 120, 80], [2, 60, 130, 85]])
@@ -143,12 +143,84 @@ NAMED = [["name", "age"], ["ada", 50], ["bo", 60], ["cy", 70]]
         [*PEOPLE, ["Median", 61], [4, 61]],
         [*NAMED, [], ["Exported from the registry"]],
         [*NAMED, ["* corrected"]],
+        [*NAMED, ["Source: lab"], ["Exported 2024-01-31"]],
+        [*NAMED, ["Итого", 180]],
+        [*NAMED, ["Median", 61], ["Min", 50], ["Max", 70]],
+        [["age", "arm"], [50, "a"], [60, "b"], [70, "a"], [180, "Total"]],
         [*PEOPLE, ["Ward 2"], [4, 80]],
     ],
 )
 def test_totals_and_notes_are_not_people(grid, rows):
-    with refused("would pass for a person"):
-        open_site(grid(rows), name="c").table("c", {"age": "number"})
+    with refused("would pass for a person", "--csv-all-rows"):
+        open_site(path := grid(rows), name="c").table("c", {"age": "number"})
+    overruled = open_site(path, name="c", csv_all_rows=True)
+    assert len(overruled.table("c", {"age": "number"})) == len(list(filter(None, rows))) - 1
+
+
+@pytest.mark.parametrize("last", [[None, 150_000], ["Average", 50]])
+def test_nor_are_they_at_the_end_of_a_long_file(tmp_path, monkeypatch, last):
+    monkeypatch.setattr("fedexec.data.batches.BATCH_BYTES", 2**13)
+    rows = [NAMED[0], *([f"p{n}", 40 + n % 3 * 10] for n in range(3000)), last]
+    with refused("row 3002", "totals"):
+        read_file(write_grid(tmp_path / "c.csv", rows), AGE)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "v,smoker,\nAnn,yes,\nBob,no,\nCy,no,moved\n",
+        "v,Study arm,stage\nAnn,f,2a\n\nBob,m,1b\nCy,m,3\n",
+        "v,crp,dx\nAnn,<5,V3000\nBob,60,4019\nCy,7,4280\n",
+    ],
+)
+def test_a_person_is_not_taken_for_a_header(tmp_path, content):
+    found = read_file(write(tmp_path / "c.csv", content), {"v": tf.string})
+    assert found == {"v": ["Ann", "Bob", "Cy"]}
+
+
+def test_no_row_is_lost_above_the_names_that_a_flag_gives(tmp_path):
+    with refused("row 3", "another table"):
+        path = write(tmp_path / "c.csv", "1,50\n2,60\nid,age\n3,70\n")
+        read_file(path, AGE, flags={"csv_columns": "id,age"})
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        [["stat", "north", "south", "east", "age"], ["n", 1, 1, 1, 180]],
+        [["age in years"], [50], [60]],
+        [["id", "test", "value"], [1, "ward", 2], [1, "age", 3]],
+    ],
+)
+def test_no_table_is_mistaken_for_prose_or_a_code_book(tmp_path, other):
+    data = [["id", "ward", "age"], [1, "north", 50], [2, "south", 60], [3, "east", 70]]
+    with refused("--sheet"):
+        read_file(write_workbook(tmp_path / "c.xlsx", a=data, b=other), AGE)
+
+
+def test_a_record_that_has_a_list_of_its_own_is_one_row(tmp_path):
+    path = write(tmp_path / "c.json", '{"age": 50, "visits": [{"age": 1}, {"age": 2}]}')
+    assert read_file(path, AGE) == {"age": [50]}
+
+
+@pytest.mark.parametrize("content", ["v\tcodes\n1,234\t1,2\n", "v;icd\n1.234;250.01\n"])
+def test_another_column_brings_in_no_decimal_mark(tmp_path, content):
+    with refused("--csv-decimal"):
+        read_file(write(tmp_path / "c.csv", content), {"v": tf.float64})
+
+
+def test_a_bad_cell_moves_nobody_in_a_private_sum(tmp_path):
+    number = {"type": "number"}
+    site = described(tmp_path, "a,b\n1,1\n2,x\n3,3\n", "row", a=number, b=number)
+    people = site.table("c", {"a": "number"}).index
+    assert list(site.readable_table("c", {"b": "number"}).index) == list(people[[0, 2]])
+
+
+def test_parts_do_not_pool_dates_with_numbers(tmp_path):
+    for number, day in enumerate([datetime.date(2024, 1, 31), 45322]):
+        parquet.write_table(pa.table({"day": [day]}), write(tmp_path / f"c/part-{number}.pq", ""))
+    with refused("dates at some"):
+        read(open_site(tmp_path), "c", {"day": tf.float64})
 
 
 @pytest.mark.parametrize(
@@ -156,6 +228,9 @@ def test_totals_and_notes_are_not_people(grid, rows):
     [
         [["Total", 50], ["Partial", 60], ["Subtotal", 70], ["Total", 80]],
         [["Good", 50], ["Poor", 60], ["Average", 71]],
+        [["NY", 50], ["CA", 60], ["SD", 70]],
+        [["AML", 50], ["CML", 70], ["ALL", 60], ["CLL", 66]],
+        [["Ulnar", 50], ["Radial", 60], ["Median", 38], ["Total hip", 2]],
         [["Max", 50], ["Al", 50], ["Sam", 100]],
         [["ada", 50], ["bo", 60], [], ["cy", None]],
         [["ada", 0], ["bo", 0], ["cy", 0], [None, 0]],

@@ -164,6 +164,41 @@ def test_a_far_date_does_not_wrap_round(tmp_path):
     assert read_file(tmp_path / "c.parquet", {"end": tf.string})["end"][0] == "9999-12-31"
 
 
+def test_a_far_date_keeps_its_zone_and_can_mark_a_gap(tmp_path):
+    end = pa.array([datetime.datetime(9999, 12, 31, 23)], pa.timestamp("us", "Europe/Berlin"))
+    parquet.write_table(pa.table({"end": end}), tmp_path / "c.parquet")
+    assert read_file(tmp_path / "c.parquet", {"end": tf.int32}) == {"end": [2_932_897]}
+    with refused("is a date"):
+        open_site(tmp_path / "c.parquet").table("c", {"end": "number"})
+    entry = {"type": "date", "format": "%d.%m.%Y", "missing": ["31.12.9999"]}
+    site = described(tmp_path, "end\n9999-12-31\n", end=entry)
+    assert site.table("c", {"end": "date"})["end"].isna().all()
+
+
+def test_a_formulas_result_is_what_the_sheet_shows(tmp_path):
+    path = write_workbook(tmp_path / "c.xlsx", a=[["v"], [1.1 + 4.6], [99.9]])
+    flags = {"csv_missing": ["99,90"]}
+    assert read_file(path, {"v": tf.float64}, flags=flags, missing="drop") == {"v": [5.7]}
+
+
+def test_a_code_of_one_is_not_taken_for_yes(tmp_path):
+    labels, path = {"v": {1: "Nein", 2: "Ja"}}, tmp_path / "c.sav"
+    pyreadstat.write_sav(pd.DataFrame({"v": [1]}), str(path), variable_value_labels=labels)
+    with refused("true, false"):
+        read_file(path, {"v": tf.bool})
+
+
+def test_a_split_respells_only_what_would_be_in_doubt(tmp_path):
+    path, out = (
+        write(tmp_path / "t.csv", "ticked;v\n1,2;1.234\n2,10;n.d.\n3;n.d.\n"),
+        tmp_path / "o",
+    )
+    flags = ["--out", str(out), "--sites", "1", "--clients", "1", "--csv-decimal", ","]
+    assert main(["data", "split", str(path), *flags]) == 0
+    found = read_file(out / "site-1/client-1.csv", {"ticked": tf.string, "v": tf.string})
+    assert found == {"ticked": ["1,2", "2,10", "3"], "v": ["1234", "n.d.", "n.d."]}
+
+
 def test_a_declared_level_outranks_a_spelling_of_a_gap(tmp_path):
     site = open_site(write(tmp_path / "c.csv", "n,v\n1,NA\n2,EU\n3,\n4,null\n"))
     found = _floats(site.table("c", {"v": ["EU", "NA"]})["v"], [])

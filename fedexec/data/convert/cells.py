@@ -51,9 +51,11 @@ def as_meant(batch: Batch, name: str, field: Field) -> pa.Array:
 
 
 def for_booleans(batch: Batch, name: str) -> pa.Array:
-    """Labels that say yes and no count, whichever codes they have."""
-    said = {label.strip().lower() for label in batch.labels(name).values()} & {*TRUE, *FALSE}
-    return levels.labelled(batch, name) if said else batch.column(name)
+    """Labels that say yes and no count, whichever codes they have. Of 1 and 2, 1 may mean no."""
+    labels = batch.labels(name)
+    said = {label.strip().lower() for label in labels.values()} & {*TRUE, *FALSE}
+    from_one = "2" in labels and "0" not in labels
+    return levels.labelled(batch, name) if said or from_one else batch.column(name)
 
 
 def convert(column: pa.Array, field: Field, batch: Batch, name: str) -> Cells:

@@ -94,7 +94,9 @@ def to_days(column: pa.Array, format_: str | None = None) -> Cells:
     """Floats, in which a time of day is a fraction."""
     if is_typed(column):
         column = local_clock(column) if pa.types.is_timestamp(column.type) else column
-        stamps = column.to_numpy(zero_copy_only=False).astype("datetime64[us]")
+        stamps = column.to_numpy(zero_copy_only=False)
+        if stamps.dtype == "datetime64[ns]":  # More digits than a float64 has.
+            stamps = stamps.astype("datetime64[us]")
         days = (stamps - np.datetime64(0, "D")) / np.timedelta64(1, "D")
         return Cells(days, np.isnan(days))
     encoded = pc.utf8_trim_whitespace(to_text(column)).fill_null("").dictionary_encode()
@@ -121,7 +123,7 @@ def holds_dates(column: pa.Array) -> bool | None:
     """Of a column that is read as numbers, so that any value tells. None if it has no value."""
     if not (is_text(column) or is_bytes(column)):
         return None if to_mask(column.is_null(nan_is_null=True)).all() else is_typed(column)
-    cells = ((cell.as_py() or "").strip() for cell in to_text(column).unique())
+    cells = ((cell.as_py() or "").strip() for cell in to_text(column))
     first = next((cell for cell in cells if cell.lower() not in (*MISSING, "nat")), None)
     return None if first is None else _YEAR_FIRST.match(first) is not None
 
@@ -134,8 +136,9 @@ def require_alike(known: dict[str, bool], found: Mapping[str, bool]) -> None:
     for name, is_date in found.items():
         if known.setdefault(name, is_date) != is_date:
             raise DataError(
-                f"The column {name!r} holds dates at some clients and plain numbers at others, "
-                "which may count from another day. Have every site save its dates as 2024-01-31."
+                f"The column {name!r} holds dates at some clients or in some files, and "
+                "plain numbers in others, which may count from another day. Have every site save "
+                "its dates as 2024-01-31."
             )
 
 

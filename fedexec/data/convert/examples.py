@@ -97,10 +97,11 @@ def noting_dates(
     numeric = (f for f in request.fields if f.dtype not in ("string", "bool") and not f.classes)
     names = [name for f in numeric if f.size == len(f.columns) <= _MOST_DATES for name in f.columns]
     for batch in batches:
-        for name in set(names) - dated.keys():
-            if (is_date := dates.holds_dates(batch.column(name))) is not None:
-                dated[name] = is_date
         yield batch
+        found = {name: dates.holds_dates(batch.column(name)) for name in names}
+        dates.require_alike(
+            dated, {n: is_date for n, is_date in found.items() if is_date is not None}
+        )
 
 
 def read_field(batch: Batch, field: Field, missing: str) -> tuple[Values, np.ndarray]:

@@ -89,6 +89,10 @@ def signs(cells: pa.Array) -> set[str]:
     return marks | ({NUMBER} if numbers.any() else set())
 
 
+def has_doubtful(cells: pa.Array) -> bool:
+    return bool(_matches(_tidied(cells), _EITHER_STYLE).any())
+
+
 def _tidied(cells: pa.Array) -> pa.Array:
     return pc.replace_substring(pc.utf8_lower(pc.utf8_trim_whitespace(cells)), "\u2212", "-")
 

@@ -31,8 +31,13 @@ def to_text(column: pa.Array) -> pa.Array:
 
 
 def local_clock(column: pa.Array) -> pa.Array:
-    """Timestamps without their time zone. Arrow's own way forgets summer time after 2037."""
-    return pa.array(column.to_pandas().dt.tz_localize(None)) if column.type.tz else column
+    """Timestamps without their time zone."""
+    if not column.type.tz:
+        return column
+    # Arrow forgets summer time after 2037, and pandas fails at the end of 9999.
+    rough = pc.local_timestamp(column)
+    near = pc.if_else(pc.less(pc.year(rough), 9000), column, None)
+    return pc.coalesce(pa.array(near.to_pandas().dt.tz_localize(None)).cast(rough.type), rough)
 
 
 def label_key(label: str) -> str:
@@ -42,7 +47,8 @@ def label_key(label: str) -> str:
 
 
 def wrong_kind(column: pa.Array, wanted: str) -> Fault:
-    kind = "records" if pa.types.is_nested(column.type) else f"values of the type {column.type}"
+    name = str(column.type).partition("[")[0]  # A time zone is the file's own text.
+    kind = "records" if pa.types.is_nested(column.type) else f"values of the type {name}"
     return Fault(f"it holds {kind}, which cannot be read as {wanted}. Change the spec's dtype.")
 
 

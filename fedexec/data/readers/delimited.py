@@ -20,7 +20,7 @@ _STAND_IN = "\0"
 # In order of precedence: a file cut by tabs or semicolons often has commas in its cells.
 _SEPARATORS = "\t;,|"
 _SEPARATOR_LINE = re.compile(r'"?sep=([\t -~])"?[\t;,]*\r?\n?', re.IGNORECASE)
-_ONE_COLUMN_OF_DECIMALS = re.compile(r"[^\r\n,]*[^\W\d][^\r\n,]*(?:[\r\n]+-?\d+(?:,\d+)?)+")
+_ONE_COLUMN_OF_DECIMALS = re.compile(r"[^\r\n,]*[^\W\d][^\r\n,]*(?:[\r\n]+(?:-?\d+(?:,\d+)?|NA))+")
 _COMMA = re.compile(r",\d")
 _QUOTED_COMMA = re.compile(r'"[^"\r\n,a-zA-Z]{0,40},\d{1,40} ?"')
 
@@ -127,9 +127,10 @@ def _separator(lines: list[str], options: DataOptions) -> str:
     if len(present) == 1 and present != [","]:
         return present[0] if merit(present[0])[1] > 0.5 else ","
     filled = list(filter(str.strip, start.splitlines()))
-    counts = ({line.count(mark) for line in filled} for mark in " :~^#¦")
-    if not (present or given) and len(filled) > 1 and any(len(c) == 1 and c != {0} for c in counts):
-        raise Fault("it may have one column or several. Pass --csv-separator.")
+    for mark in "" if present or given or len(filled) < 2 else " :~^#¦":
+        (width, *others), cells = {line.count(mark) for line in filled}, filled[1].split(mark)
+        if width and not others and any(map(header.NUMBER.fullmatch, cells)):
+            raise Fault("it may have one column or several. Pass --csv-separator.")
     best = max(present, key=merit, default=",")
     one_column = _ONE_COLUMN_OF_DECIMALS.fullmatch(start[: 2**12].rstrip(",\r\n"))
     return ";" if best == "," and one_column and given is None else best

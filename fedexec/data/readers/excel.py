@@ -95,20 +95,20 @@ def _sheets(path: Path, options: DataOptions) -> list[_Sheet]:
 
 def _choose(sheets: list[_Sheet], options: DataOptions) -> _Sheet:
     """The only sheet that holds a table. A page of prose is none, and nor is a code book."""
-    rows = [[list(filter(None, row)) for row in s.head(options) if any(row)] for s in sheets]
+    heads = [(sheet, sheet.head(options)) for sheet in sheets]
+    filled = [(sheet, head) for sheet, head in heads if any(map(str.strip, itertools.chain(*head)))]
+    headers = [set(map(name_key, head[header.header_index(head)])) - {""} for _, head in filled]
 
-    def is_prose(own: list[list[str]]) -> bool:
-        return all(len(row) == 1 for row in own) and (len(own) < 2 or any(" " in r[0] for r in own))
+    def is_table(head: list[list[str]], own: set[str]) -> bool:
+        rows = [list(filter(None, row)) for row in head if any(row)]
+        if all(len(row) == 1 and not header.NUMBER.fullmatch(row[0]) for row in rows):
+            return len(rows) > 1 and not any(" " in row[0] for row in rows)
+        # Most rows of a code book each start with another name of a header that is unlike its own.
+        words = (itertools.filterfalse(header.NUMBER.fullmatch, row) for row in rows[1:])
+        starts, most = {name_key(next(row, "")) for row in words}, max(2, len(rows) - 1) / 2
+        return not any(len(starts & names) > most and not own & names for names in headers)
 
-    def is_code_book(own: list[list[str]]) -> bool:
-        """Whether most of its rows each start with another of the names in a second sheet's row."""
-        words = (itertools.filterfalse(header.NUMBER.fullmatch, row) for row in own[1:])
-        starts = {name_key(next(row, "")) for row in words}
-        headers = (set(map(name_key, row)) for other in rows if other is not own for row in other)
-        return any(2 * len(starts & names) > max(2, len(own) - 1) for names in headers)
-
-    filled = [(sheet, own) for sheet, own in zip(sheets, rows) if own]
-    tables = [sheet for sheet, own in filled if not (is_prose(own) or is_code_book(own))]
+    tables = [sheet for (sheet, head), own in zip(filled, headers) if is_table(head, own)]
     tables = tables or [sheet for sheet, _ in filled] or sheets[:1]
     if len(tables) > 1:
         raise Fault(

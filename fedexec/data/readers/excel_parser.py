@@ -44,7 +44,9 @@ def _spell(cell: Any) -> str | float:
     if isinstance(cell, bool):
         return "TRUE" if cell else "FALSE"
     if isinstance(cell, (int, float)):
-        return cell if abs(cell) < _INEXACT else f"{cell:.15e}"
+        # A formula's 5.699999999999999 shows as 5.7.
+        shown = float(f"{cell:.15g}") if f"{cell:.15g}" == f"{cell:.12g}" else cell
+        return shown if abs(cell) < _INEXACT else f"{cell:.15e}"
     return str(cell)
 
 

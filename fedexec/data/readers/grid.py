@@ -14,11 +14,12 @@ from fedexec.data.batches import Batch, Style, batch_bytes
 from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, quote
 from fedexec.data.readers.header import Layout
-from fedexec.data.readers.stray_rows import first_stray_row
+from fedexec.data.readers.stray_rows import StrayRows
 
 _FLAGS = (
     "If the file was misread, pass --csv-header-row, --csv-columns, --csv-separator or --sheet."
 )
+_DECIMAL = re.compile(r"(-?\d+)(?:[.,](\d*?)0*)?")
 
 
 def to_batches(
@@ -36,9 +37,9 @@ def to_batches(
             gaps = pc.is_in(pc.utf8_trim_whitespace(every), _spellings(options.csv_missing))
             every = pc.if_else(gaps, None, every)
         table = pa.Table.from_arrays([every.take(starts + n) for n in range(width)], layout.names)
-        found = Batch(table, np.array(numbers, np.int64), style)
-        may_be_header = is_first and options.csv_header_row is None
-        return dataclasses.replace(found, doubt=first_stray_row(found, may_be_header, is_last))
+        mark = style.stated_mark or style.usual_mark
+        doubt = StrayRows(layout.names, cells, numbers, mark, is_first, is_last).first(options)
+        return Batch(table, np.array(numbers, np.int64), style, doubt=doubt)
 
     for number, row in enumerate(rows, layout.skip + 1):
         if not (length := len("".join(row).strip())):
@@ -68,8 +69,10 @@ def _fitted(row: list[str], number: int, layout: Layout) -> list[str]:
 
 
 def _spellings(markers: Iterable[str]) -> pa.Array:
+    """A column of floats may write -9 as -9.0, and 99.9 as 99,90."""
     spellings = [marker.strip() for marker in markers]
-    for whole in filter(None, map(re.compile(r"(-?\d+)([.,]0+)?").fullmatch, spellings.copy())):
-        # A column of floats writes -9 as -9.0.
-        spellings += [whole[1], *(whole[1] + mark + "0" * n for mark in ".," for n in range(1, 7))]
+    for number in filter(None, map(_DECIMAL.fullmatch, spellings.copy())):
+        whole, fraction = number[1], number[2] or ""
+        spellings += [whole] * (not fraction)
+        spellings += [f"{whole}{mark}{fraction}{'0' * n}" for mark in ".," for n in range(7)]
     return pa.array(spellings, pa.large_string())

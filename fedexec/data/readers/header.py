@@ -16,7 +16,7 @@ from fedexec.errors import ArgumentError
 
 Rows = Sequence[Sequence[str]]
 NUMBER = re.compile(r"\s*[-+]?(\d[\d.,]*|[.,]\d+)(e[-+]?\d+)?\s*", re.IGNORECASE)
-_MARKERS = set(MISSING) - {""}
+_STARTS_AS_NUMBER = re.compile(r"\s*[-+<>]?[.,]?\d")
 
 
 class Layout(NamedTuple):
@@ -68,6 +68,8 @@ def find_layout(head: Rows, options: DataOptions) -> Layout:
                 map(name_key, given)
             ):
                 return _layout_under(head, index, usual)
+            if _filled(row) > 1 and any(map(NUMBER.fullmatch, row)):
+                break
         return Layout(given, 0, max(len(given), usual))
     if not usual:
         raise Fault("it is empty. A client without examples still needs a header.")
@@ -81,10 +83,6 @@ def find_layout(head: Rows, options: DataOptions) -> Layout:
     return _layout_under(head, index, usual)
 
 
-def _has_numbers_below(head: Rows, index: int) -> bool:
-    return index + 1 < len(head) and any(map(NUMBER.fullmatch, head[index + 1]))
-
-
 def _layout_under(head: Rows, index: int, usual: int) -> Layout:
     names = [cell.strip() for cell in head[index]]
     while len(names) > usual and not names[-1]:
@@ -92,8 +90,8 @@ def _layout_under(head: Rows, index: int, usual: int) -> Layout:
     if index and len(head[index - 1]) == len(names) and _filled(head[index - 1]) > 1:
         # In a header of two rows, a name that spans both stands in the upper one.
         names = [name or above.strip() for name, above in zip(names, head[index - 1])]
-    blocks = [set(block) for named, block in itertools.groupby(names, bool) if named]
-    if len(blocks) > 1 and blocks[0] & blocks[1]:
+    starts = [next(block) for named, block in itertools.groupby(names, bool) if named]
+    if len(set(starts)) < len(starts):
         raise Fault("it holds tables side by side. Give each a file or a sheet.", row=index + 1)
     return Layout(names, index + 1, max(len(names), usual))
 
@@ -106,34 +104,35 @@ def usual_width(head: Rows) -> int:
 
 
 def header_index(head: Rows) -> int:
-    """Skips titles and notes. A wrong choice loses the names, so it cannot go unnoticed."""
+    """Skips titles and notes, but nothing that may be a person's row."""
     usual = usual_width(head)
     filled = [index for index, row in enumerate(head) if _filled(row)]
-    several = [index for index in filled if _filled(head[index]) > 1]
-    first = several[0] if several else filled[0]
+    first = next((index for index in filled if _filled(head[index]) > 1), filled[0])
     # A header that has one name stands directly above data, as a title does not.
-    if several and first != filled[0] and is_data(head[first]) and len(head[first - 1]) == usual:
+    if first != filled[0] and is_data(head[first]) and len(head[first - 1]) == usual:
         return filled[filled.index(first) - 1]
-    candidates = [first]
-    for index in filled[filled.index(first) + 1 :]:
-        if not any(NUMBER.fullmatch(c) or c.strip().lower() in _MARKERS for c in head[index]):
-            candidates.append(index)
 
-    def merit(index: int) -> tuple[bool, int, bool]:
+    def is_note(row: Sequence[str], names: int) -> bool:
+        return len(row) != usual or row[0].rstrip().endswith(":") or 2 * _filled(row) <= names
+
+    def takes_over(index: int) -> bool:
+        """From the only row above it, which is then a title or the upper half of the header."""
+        row, upper = head[index], head[first]
+        numbers_below = any(map(NUMBER.fullmatch, (*head[index + 1 : index + 2], [])[0]))
+        if any(name.strip() and not above.strip() for name, above in zip(row, upper)):
+            return numbers_below or index > first + 1
+        return numbers_below and index > first + 1 and " " in "".join(upper).strip()
+
+    above: list[Sequence[str]] = []
+    for index in filled[filled.index(first) :]:
         row = head[index]
-        # pandas and R leave the first name empty, and "Site:" starts a note.
-        names = _filled(row) + (not row[0].strip()) - row[0].rstrip().endswith(":")
-        below_a_title = index - 1 not in filled and " " in "".join(head[first]).strip()
-        return len(row) == usual, names, below_a_title and _has_numbers_below(head, index)
-
-    best = max(candidates, key=merit)
-    # The header is at the top: a row of words below rows of numbers is a row of data.
-    above = [head[index] for index in filled if first < index < best]
-    return first if any(is_data(row) or _is_record(row, usual) for row in above) else best
-
-
-def _is_record(row: Sequence[str], usual: int) -> bool:
-    return usual > 2 and _filled(row) == usual and any(map(NUMBER.fullmatch, row))
+        has_names = not is_note(row, 0) and not any(map(_STARTS_AS_NUMBER.match, row))
+        if above and has_names:
+            only_notes = all(is_note(note, _filled(row)) for note in above)
+            if only_notes or (len(above) == 1 and takes_over(index)):
+                return index
+        above.append(row)
+    return first
 
 
 def is_data(row: Sequence[str]) -> bool:

@@ -151,12 +151,13 @@ def _table_records(document: Any, options: DataOptions) -> Iterable[Any]:
     data = document.get("data")
     if isinstance(data, list) and isinstance(document.get("columns"), list):
         return _under_names(document["columns"], data)
-    if tables := [name for name, member in document.items() if _is_records(member)]:
-        if len(tables) > 1:
-            detail = f"They are {', '.join(map(quote, tables[:20]))}."
-            raise Fault("it holds several tables. Give each a file of its own.", detail=detail)
-        return document[tables[0]]
-    members = list(document.values())
+    members, tables = list(document.values()), [n for n in document if _is_records(document[n])]
+    is_wrapped = "data" in tables or data == []
+    if is_wrapped or (tables and all(isinstance(member, (list, dict)) for member in members)):
+        if tables not in (["data"], []) and len(document) > 1:
+            detail = f"Its members are {', '.join(map(quote, list(document)[:20]))}."
+            raise Fault("it may hold several tables. Give each a file of its own.", detail=detail)
+        return document[tables[0]] if tables else []
     lengths = {len(member) if isinstance(member, list) else 0 for member in members}
     if len(members) > 1 and len(lengths) == 1 and min(lengths) > 1:
         raise Fault(_ROW_OR_TABLE)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
+import math
 import re
+import statistics
+from collections.abc import Sequence
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from fedexec.data.batches import Batch, Style, plain, to_mask
-from fedexec.data.convert import numerals
+from fedexec.data.convert.numerals import MISSING
+from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, quote
 from fedexec.data.readers.header import NUMBER
 
@@ -19,144 +17,177 @@ _HEADER = (
     "its header seems to go on in this row. Name the header's last row with --csv-header-row, and "
     "if need be all the columns with --csv-columns."
 )
-_TABLE = "another table seems to begin here. Give each a file or a sheet, or remove this header."
-_NOTE = "it looks like a note, and would pass for a person. Remove it."
-_TOTALS = "it looks like a row of totals or means, and would pass for a person. Remove it."
-
-_TOTAL = (
-    "(grand |sub-? ?)?totals?|totale|totaal|totalt|(zwischen|gesamt)?summe|(ins)?gesamt|sum|summa"
-    "|somme|suma|mean|median|std|sd|mittelwert|moyenne|durchschnitt"
+_STRAY = (
+    "it looks like {}, and would pass for a person. Remove it; or, if it is one, pass "
+    "--csv-all-rows."
 )
-# These are as often levels or names, so only their numbers can tell.
-_OTHERS = "all|overall|average|avg|count|media|.* total"
-_LABEL = r"(?i)^\s*({})( ?[:(].*| .*\d.*)?\s*$"
-_IS_TOTAL, _IS_LABEL = _LABEL.format(_TOTAL), _LABEL.format(f"({_TOTAL}|{_OTHERS})( \\w+)?")
-_IS_NOTE = re.compile(r"\s*([*#†©]|[^\d:]+:(\s|$))")
+
+_TOTALS = "(grand |sub-? ?)?totals?|total[et]|totaal|(zwischen|gesamt)?summe|(ins)?gesamt|sum|somme"
+_MEANS = "mean|average|avg|median|mittelwert|durchschnitt|moyenne|media|promedio|gemiddelde"
+_OTHERS = (
+    r".{0,40} total|total \w+|all( \w+)?|overall|min(imum)?|max(imum)?|n|count|sd|std\.? ?(dev)?"
+)
+# What may follow a label, as in "Total (n=3)" and "Mean:".
+_LABEL = r"(?i)^\s*({})( ?[:(].*| \d.*)?\s*$"
+_IS_TOTAL, _IS_MEAN, _IS_LABEL = (
+    re.compile(_LABEL.format(words)) for words in (_TOTALS, _MEANS, f"{_TOTALS}|{_MEANS}|{_OTHERS}")
+)
+_IS_NOTE = re.compile(r"[*#†©(]|[^\d:]+:(\s|$)")
 # A label that stands in more rows than this is a level. So many rows show what a column holds.
-_MOST_ROWS = 50
-
-
-def first_stray_row(batch: Batch, may_be_header: bool, is_last: bool) -> Fault | None:
-    """The last two say whether the batch's first row may be a header's, and it ends the file."""
-    if not len(batch.rows):
-        return None
-    grid, last = _Grid(batch), len(batch.rows) - 1
-    set_apart = (np.flatnonzero(np.diff(batch.rows) > 1) + 1).tolist()
-    odd = pc.equal(grid.columns[0], grid.names[0])
-    if grid.is_numeric(0):
-        odd = pc.match_substring_regex(grid.columns[0], r"\pL\pL")
-    suspects = {
-        0,
-        last,
-        *set_apart[:_MOST_ROWS],
-        *np.flatnonzero(to_mask(odd))[:_MOST_ROWS].tolist(),
-    }
-    for index in sorted(suspects.union(*grid.labelled.values())):
-        reason, at_end = None, is_last and index == last
-        if index == 0 and may_be_header and (grid.is_header(0) or grid.names_the_unnamed()):
-            reason = _HEADER
-        elif grid.is_copy_of_header(index) or (index in set_apart and grid.is_header(index)):
-            reason = _TABLE
-        elif grid.is_summary(index, at_end):
-            reason = _TOTALS
-        elif grid.is_note(index, at_end, bool(set_apart) and set_apart[-1] > last - 5):
-            reason = _NOTE
-        if reason:
-            detail = f"The row is {quote(grid.row(index))}."
-            return Fault(reason, int(batch.rows[index]), detail=detail)
-    return None
+_MOST_ROWS = 100
+# How many rows at the end of a file may be notes, or totals without a label.
+_TAIL = 5
 
 
 def _is_word(cell: str) -> bool:
-    return cell.lower() not in numerals.MISSING and not NUMBER.fullmatch(cell)
+    return cell.lower() not in MISSING and not NUMBER.fullmatch(cell)
 
 
-def _row(columns: list[pa.Array], index: int) -> list[str]:
-    return [(cells[index].as_py() or "").strip() for cells in columns]
+def _is_code(cell: str) -> bool:
+    """Such as V3000 or <5, which stand among numbers as of right."""
+    return " " not in cell and any(map(str.isdigit, cell))
 
 
-def _is_numeric(columns: list[pa.Array], place: int) -> bool:
-    """Whether a column has numbers, and no more words than those."""
-    cells = [cell.strip() for cell in columns[place][:_MOST_ROWS].drop_null().to_pylist()]
-    return sum(map(bool, map(NUMBER.fullmatch, cells))) >= max(1, sum(map(_is_word, cells)))
+class StrayRows:
+    """Looks through one batch.
 
+    Args:
+        cells: Those of each row in turn.
+        numbers: Each row's number in the file.
+        mark: The likeliest decimal mark.
+        starts: Whether the batch starts its file; and `ends` likewise.
+    """
 
-def _values(columns: list[pa.Array], style: Style, place: int) -> np.ndarray:
-    return numerals.respell(columns[place], style.stated_mark, lambda: style.usual_mark).floats
+    def __init__(
+        self,
+        names: list[str],
+        cells: list[str],
+        numbers: Sequence[int],
+        mark: str,
+        starts: bool,
+        ends: bool,
+    ) -> None:
+        self._names, self._cells, self._numbers, self._mark = names, cells, numbers, mark
+        self._width, self._count, self._starts = len(names), len(numbers), starts
+        self._tail = max(0, self._count - _TAIL) if ends else self._count
+        self._set_apart = [n for n in range(1, self._count) if numbers[n] > numbers[n - 1] + 1]
+        self._firsts = [c or self._first_filled(n) for n, c in enumerate(cells[:: self._width])]
+        labels = set(filter(_IS_LABEL.match, set(self._firsts))) if self._width > 1 else ()
+        self._labels = {n: cell for n, cell in enumerate(self._firsts) if cell in labels}
+        if len(self._labels) > _MOST_ROWS:
+            self._labels = {}
 
+    def first(self, options: DataOptions) -> Fault | None:
+        if self._count and self._starts and not options.csv_header_row and self._header_goes_on():
+            return self._fault(0, _HEADER)
+        if options.csv_all_rows:
+            return None
+        odd = re.compile(
+            r".*[^\W\d]{2}" if self._is_numeric(0) else f"{re.escape(self._names[0])}$"
+        )
+        found = itertools.compress(itertools.count(), map(odd.match, self._firsts))
+        suspects = {*itertools.islice(found, _MOST_ROWS), *self._set_apart[:_MOST_ROWS]}
+        for index in sorted({*suspects, *self._labels, *range(self._tail, self._count)}):
+            if self._is_summary(index):
+                return self._fault(index, _STRAY.format("a row of totals or means"))
+            if self._is_second_header(index):
+                return self._fault(index, _STRAY.format("the header of another table"))
+            if self._is_note(index):
+                return self._fault(index, _STRAY.format("a note"))
+        return None
 
-class _Grid:
-    def __init__(self, batch: Batch) -> None:
-        self.columns, self.names = list(map(plain, batch.table.columns)), batch.table.column_names
-        self._count = len(batch.rows)
-        self.row = functools.cache(functools.partial(_row, self.columns))
-        self.is_numeric = functools.cache(functools.partial(_is_numeric, self.columns))
-        self._values = functools.cache(functools.partial(_values, self.columns, batch.style))
-        # The rows that have each label in one of their first cells.
-        found: dict[tuple[int, str], list[int]] = {}
-        for place, cells in enumerate(self.columns[:3] if len(self.columns) > 1 else ()):
-            marked = np.flatnonzero(to_mask(pc.match_substring_regex(cells, _IS_LABEL)))
-            for index, label in zip(marked.tolist(), cells.take(marked).to_pylist()):
-                found.setdefault((place, label.strip()), []).append(index)
-        few = (pair for pair in found.items() if len(pair[1]) <= _MOST_ROWS)
-        self.labelled = dict(itertools.islice(few, _MOST_ROWS))
+    def _fault(self, index: int, reason: str) -> Fault:
+        return Fault(reason, self._numbers[index], detail=f"The row is {quote(self._row(index))}.")
 
-    def is_header(self, index: int) -> bool:
+    def _row(self, index: int) -> list[str]:
+        return list(map(str.strip, self._cells[index * self._width : (index + 1) * self._width]))
+
+    def _first_filled(self, index: int) -> str:
+        return next(filter(None, self._row(index)), "")
+
+    def _is_numeric(self, place: int) -> bool:
+        """Whether a column has numbers, and no more words than those."""
+        cells = list(map(str.strip, self._cells[place : _MOST_ROWS * self._width : self._width]))
+        return sum(map(bool, map(NUMBER.fullmatch, cells))) >= max(1, sum(map(_is_word, cells)))
+
+    def _value(self, index: int, place: int) -> float:
+        cell = self._cells[index * self._width + place]
+        if self._mark == "," and "," in cell:
+            cell = cell.replace(".", "").replace(",", ".")
+        try:
+            return float(cell.replace(",", ""))
+        except ValueError:
+            return math.nan
+
+    def _header_goes_on(self) -> bool:
+        """With units, or with what tells apart the columns across which one name is merged."""
+        pairs = list(itertools.dropwhile(lambda pair: not pair[0], zip(self._names, self._row(0))))
+        fills_in = any(cell and not name for name, cell in pairs) and not pairs[0][1]
+        return fills_in or self._has_names(0)
+
+    def _is_second_header(self, index: int) -> bool:
+        is_copy = self._width > 1 and self._row(index) == self._names
+        return is_copy or (index in self._set_apart and self._has_names(index))
+
+    def _has_names(self, index: int) -> bool:
         """Whether it has no number, and words where others have numbers. One may be a typo."""
-        row = self.row(index)
+        row = self._row(index)
         if any(map(NUMBER.fullmatch, row)):
             return False
-        words = sum(_is_word(cell) and self.is_numeric(place) for place, cell in enumerate(row))
-        return words > bool(row[0])
+        words = (n for n, cell in enumerate(row) if _is_word(cell) and not _is_code(cell))
+        return sum(map(self._is_numeric, words)) > bool(row[0])
 
-    def is_copy_of_header(self, index: int) -> bool:
-        return len(self.names) > 1 and self.row(index) == self.names
-
-    def names_the_unnamed(self) -> bool:
-        """As when one name is merged across several columns, which the row below tells apart."""
-        pairs = list(itertools.dropwhile(lambda pair: not pair[0], zip(self.names, self.row(0))))
-        return any(cell and not name for name, cell in pairs) and not pairs[0][1]
-
-    def is_note(self, index: int, at_end: bool, below_a_gap: bool) -> bool:
-        filled = [(place, cell) for place, cell in enumerate(self.row(index)) if cell]
-        if len(self.names) < 2 or not filled or not _is_word(text := filled[0][1]):
+    def _is_note(self, index: int) -> bool:
+        filled = [(place, cell) for place, cell in enumerate(self._row(index)) if cell]
+        usual = sum(map(bool, self._row(max(0, index // 2 - 1))))
+        if not 0 < len(filled) < min(3, usual) or not _is_word(text := filled[0][1]):
             return False
-        if len(filled) > 1:
-            return at_end and len(filled) == 2 < len(self.names) and text.endswith(":")
-        others_are_fuller = sum(map(bool, self.row(self._count // 2 - 1))) > 1
-        worded = _IS_NOTE.match(text) or (below_a_gap and " " in text)
-        return others_are_fuller and bool((at_end and worded) or self.is_numeric(filled[0][0]))
+        if index >= self._tail:
+            below_a_gap = self._tail <= min(self._set_apart, default=-1) <= index
+            if _IS_NOTE.match(text) or (below_a_gap and " " in text and len(filled) == 1):
+                return True
+        return len(filled) == 1 and not _is_code(text) and self._is_numeric(filled[0][0])
 
-    def is_summary(self, index: int, at_end: bool) -> bool:
-        row = self.row(index)
-        place, label = next(((n, cell) for n, cell in enumerate(row) if cell), (0, ""))
-        if (alike := self.labelled.get((place, label))) is None:
-            may_be = at_end and len(row) > 1 and self._count > 3
-            is_odd = may_be and (not row[0] or (_is_word(row[0]) and self.is_numeric(0)))
-            return is_odd and self._sums_up(index, means=False)
+    def _is_summary(self, index: int) -> bool:
+        row = self._row(index)
+        if (label := self._labels.get(index)) is None:
+            # Without a known label, a small sum may be chance, unless the row stands out.
+            stands_out = not row[0] or (_is_word(row[0]) and self._is_numeric(0))
+            return index >= self._tail and self._sums_up(index, 0 if stands_out else 100)
         if not any(map(NUMBER.fullmatch, row)):
             return False
-        alone = alike == [index] and not any(_is_word(cell) for cell in row if cell != label)
-        if self.is_numeric(place) or (
-            at_end and alone and index > 1 and re.match(_IS_TOTAL, label)
-        ):
-            return True
-        return all(self._sums_up(other, means=True) for other in alike)
+        alike = [other for other, found in self._labels.items() if found == label]
+        is_last = self._tail < self._count == index + 1 > 2
+        if is_last and alike == [index] and not any(_is_word(c) for c in row if c != label.strip()):
+            in_a_block = {index - 1, index - 2} <= self._labels.keys()
+            in_a_block &= len(self._labels) == len({*self._labels.values()})
+            if in_a_block or _IS_TOTAL.match(label):
+                return True
+        among_numbers = self._is_numeric(row.index(label.strip()))
+        return among_numbers or all(self._sums_up(other, 0) for other in alike)
 
-    def _sums_up(self, index: int, means: bool) -> bool:
+    def _sums_up(self, index: int, least: float) -> bool:
         """Whether its numbers are those of the rows above it, below it or around it."""
-        plain_rows = np.ones(self._count, bool)
-        plain_rows[[index, *itertools.chain(*self.labelled.values())]] = False
-        runs = np.cumsum(~plain_rows)
-        places = [place for place, cell in enumerate(self.row(index)) if NUMBER.fullmatch(cell)]
+        places = [n for n, cell in enumerate(self._row(index)) if NUMBER.fullmatch(cell)]
+        if not any(abs(self._value(index, place)) >= least for place in places):
+            return False
+        is_mean = bool(_IS_MEAN.match(self._labels.get(index, "")))
 
-        def fits(place: int, rows: np.ndarray) -> bool:
-            values = self._values(place)
-            own, others = values[index], values[rows & ~np.isnan(values)]
-            if len(others) < 2 or own == others.max():
+        def fits(place: int, rows: range) -> bool:
+            people = (n for n in rows if n != index and n not in self._labels)
+            others = list(filter(math.isfinite, (self._value(n, place) for n in people)))
+            own, total = self._value(index, place), sum(others)
+            if len(others) < 2 + (index not in self._labels) or own == max(others):
                 return False
-            is_mean = np.isclose(own, [others.mean(), len(others)], rtol=0.005, atol=0).any()
-            return bool(np.isclose(own, others.sum(), rtol=1e-6) or (means and is_mean))
+            # In a long file this batch has only the last of the rows.
+            is_long = not self._starts and len(others) > _MOST_ROWS
+            middles = [total / len(others), statistics.median(others)] if is_mean else []
+            near = (math.isclose(own, m, rel_tol=0.05 if is_long else 0.005) for m in middles)
+            return (
+                math.isclose(own, total, rel_tol=1e-6) or (is_long and own > total > 0) or any(near)
+            )
 
-        groups = (runs == runs[index] - 1, runs == runs[index], True)
-        return any(all(fits(p, plain_rows & g) for p in places) for g in groups if places)
+        start = max((n + 1 for n in self._labels if n < index), default=0)
+        end = min((n for n in self._labels if n > index), default=self._count)
+        groups = (range(start, index), range(index + 1, end), range(self._count))
+        return any(all(fits(place, rows) for place in places) for rows in groups)

@@ -165,7 +165,9 @@ def _translate(batch: Batch, column: Column) -> pa.Array:
         return pa.array(found.values, mask=found.missing)
     if column.type == "date":
         found = batch.accepted(dates.to_days(stored, column.format), name)
-        return dates.to_moments(found)
+        codes = dates.to_days(pa.array(column.missing, pa.string()), column.format).values
+        gaps = found.missing | np.isin(np.floor(found.values), codes)
+        return dates.to_moments(Cells(found.values, gaps))
     return _numbers(batch, stored, column)
 
 

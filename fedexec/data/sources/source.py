@@ -43,12 +43,6 @@ def _as_stored(fields: Fields) -> contextlib.AbstractContextManager[tuple[Fields
     return contextlib.nullcontext((fields, lambda batch: batch))
 
 
-def _strictly(batch: Batch, translate: Translate) -> Iterable[Batch]:
-    if batch.doubt is not None:
-        raise dataclasses.replace(batch.doubt, file=batch.doubt.file or batch.part)
-    return [translate(batch)]
-
-
 @dataclass(frozen=True)
 class Table:
     """One split of one client, or its metadata, as it was when it was looked up.
@@ -69,13 +63,13 @@ class Table:
     watched: int = 1
     view: View = _as_stored
 
-    def read(
-        self, fields: Fields, each: Callable[[Batch, Translate], Iterable[Batch]] = _strictly
-    ) -> Iterator[Batch]:
-        """The rows as studies see them. A private sum has its own way with `each` batch."""
+    def read(self, fields: Fields) -> Iterator[Batch]:
+        """The rows as studies see them."""
         with self.view(fields) as (stored_fields, translate):
             for batch in self.stored(stored_fields):
-                yield from each(batch, translate)
+                if batch.doubt is not None:
+                    raise dataclasses.replace(batch.doubt, file=batch.doubt.file or batch.part)
+                yield translate(batch)
 
     def require(self, column: str) -> None:
         """Raises `NoSuchColumn` unless it stores one of that name."""
