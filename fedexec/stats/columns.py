@@ -71,7 +71,7 @@ def _schema(clients: Sequence[str]) -> pd.DataFrame:
     if not isinstance(factory, RemoteExecutorFactory):
         raise ArgumentError("A cohort needs workers. Call fedexec.connect first.")
     catalogue, wanted = factory.catalogue, set(clients)
-    catalogue.refresh(only_if_changed=True)
+    catalogue.refresh()  # A client may be new since the last call.
     holders = [
         worker
         for worker in catalogue.workers

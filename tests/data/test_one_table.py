@@ -145,6 +145,8 @@ NAMED = [["name", "age"], ["ada", 50], ["bo", 60], ["cy", 70]]
         [*NAMED, ["* corrected"]],
         [*NAMED, ["Source: lab"], ["Exported 2024-01-31"]],
         [*NAMED, ["Итого", 180]],
+        [*NAMED, ["Mean age", 60]],
+        [*NAMED, ["Total patients", 3]],
         [*NAMED, ["Median", 61], ["Min", 50], ["Max", 70]],
         [["age", "arm"], [50, "a"], [60, "b"], [70, "a"], [180, "Total"]],
         [*PEOPLE, ["Ward 2"], [4, 80]],
@@ -355,6 +357,11 @@ def test_a_cohort_takes_an_empty_columns_type_from_the_other_sites(sites):
     kinds = {"age": "number", "seen": "date", "sex": ["f"], "ill": "boolean"}
     assert settle(["east", "west"], None) == kinds
     assert fedexec.stats.Cohort(["east", "west"]).describe().loc["age", "mean"] == 60
+
+
+def test_a_new_client_has_the_columns_of_its_own_site(sites):
+    write(sites / "east/new.csv", "only here\n1\n")
+    assert settle(["new"], None)["only here"] == "number"
 
 
 @pytest.mark.parametrize("other", ["west/west", "east/ward"])

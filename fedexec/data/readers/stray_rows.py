@@ -24,9 +24,7 @@ _STRAY = (
 
 _TOTALS = "(grand |sub-? ?)?totals?|total[et]|totaal|(zwischen|gesamt)?summe|(ins)?gesamt|sum|somme"
 _MEANS = "mean|average|avg|median|mittelwert|durchschnitt|moyenne|media|promedio|gemiddelde"
-_OTHERS = (
-    r".{0,40} total|total \w+|all( \w+)?|overall|min(imum)?|max(imum)?|n|count|sd|std\.? ?(dev)?"
-)
+_OTHERS = r".{0,40} total|(total|mean|average) \w+|all( \w+)?|overall|min(imum)?|max(imum)?|n|count|sd|std\.? ?(dev)?"
 # What may follow a label, as in "Total (n=3)" and "Mean:".
 _LABEL = r"(?i)^\s*({})( ?[:(].*| \d.*)?\s*$"
 _IS_TOTAL, _IS_MEAN, _IS_LABEL = (
@@ -171,7 +169,9 @@ class StrayRows:
         places = [n for n, cell in enumerate(self._row(index)) if NUMBER.fullmatch(cell)]
         if not any(abs(self._value(index, place)) >= least for place in places):
             return False
-        is_mean = bool(_IS_MEAN.match(self._labels.get(index, "")))
+        # A lone mean or count may be chance, unless the label says so.
+        label = self._labels.get(index, "").strip()
+        is_mean = bool(label) and bool(_IS_MEAN.match(label) or " " in label or len(places) > 1)
 
         def fits(place: int, rows: range) -> bool:
             people = (n for n in rows if n != index and n not in self._labels)
@@ -181,7 +181,7 @@ class StrayRows:
                 return False
             # In a long file this batch has only the last of the rows.
             is_long = not self._starts and len(others) > _MOST_ROWS
-            middles = [total / len(others), statistics.median(others)] if is_mean else []
+            middles = [total / len(others), statistics.median(others), len(others)] * is_mean
             near = (math.isclose(own, m, rel_tol=0.05 if is_long else 0.005) for m in middles)
             return (
                 math.isclose(own, total, rel_tol=1e-6) or (is_long and own > total > 0) or any(near)
