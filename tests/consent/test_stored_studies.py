@@ -155,7 +155,8 @@ def test_a_mistake_changes_nothing(state, words, message):
     assert (statuses(state), state.with_name("audit.jsonl").read_text()) == (before, "")
 
 
-def test_the_state_folder_must_be_given_and_exist(state, monkeypatch):
+def test_the_state_folder_must_be_given_and_exist(state, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "unused"))
     monkeypatch.delenv("FEDEXEC_STATE_DIR", raising=False)
     assert "FEDEXEC_STATE_DIR" in command("review", "list").err
     assert "is no folder" in review(state / "typo", "list").err

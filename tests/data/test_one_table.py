@@ -232,7 +232,7 @@ def test_parts_do_not_pool_dates_with_numbers(tmp_path):
         [["Good", 50], ["Poor", 60], ["Average", 71]],
         [["NY", 50], ["CA", 60], ["SD", 70]],
         [["AML", 50], ["CML", 70], ["ALL", 60], ["CLL", 66]],
-        [["Ulnar", 50], ["Radial", 60], ["Median", 38], ["Total hip", 2]],
+        [["Ulnar", 50], ["Radial", 60], ["Median", 38], ["Total hip", 21]],
         [["Max", 50], ["Al", 50], ["Sam", 100]],
         [["ada", 50], ["bo", 60], [], ["cy", None]],
         [["ada", 0], ["bo", 0], ["cy", 0], [None, 0]],

@@ -24,7 +24,10 @@ _STRAY = (
 
 _TOTALS = "(grand |sub-? ?)?totals?|total[et]|totaal|(zwischen|gesamt)?summe|(ins)?gesamt|sum|somme"
 _MEANS = "mean|average|avg|median|mittelwert|durchschnitt|moyenne|media|promedio|gemiddelde"
-_OTHERS = r".{0,40} total|(total|mean|average) \w+|all( \w+)?|overall|min(imum)?|max(imum)?|n|count|sd|std\.? ?(dev)?"
+_OTHERS = (
+    r".{0,40} total|(total|mean|average|all) \w+|all|overall|min(imum)?|max(imum)?|n|count|sd"
+    r"|std\.? ?(dev)?"
+)
 # What may follow a label, as in "Total (n=3)" and "Mean:".
 _LABEL = r"(?i)^\s*({})( ?[:(].*| \d.*)?\s*$"
 _IS_TOTAL, _IS_MEAN, _IS_LABEL = (
