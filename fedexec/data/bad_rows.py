@@ -53,7 +53,9 @@ class BadRows:
 
     def add(self, count: int, cause: Exception) -> None:
         if not self._count:
-            self._first = cause.to_note(None, None) if isinstance(cause, Fault) else describe(cause)
+            self._first = (
+                str(cause.to_error(None, None)) if isinstance(cause, Fault) else describe(cause)
+            )
         self._count += count
 
     def log(self, whose: str) -> None:

@@ -10,7 +10,7 @@ import itertools
 import json
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -177,10 +177,10 @@ class Batch:
             fault.mask = rows
             raise fault
 
-    def accepted(self, cells: Cells, name: str) -> Cells:
+    def accepted(self, cells: Cells, name: str, reworded: Mapping[str, str] = {}) -> Cells:
         """Raises a `Fault` if any of a column's converted cells is refused."""
         for reason, rows in cells.refused.items():
-            self.refuse(rows, reason, name)
+            self.refuse(rows, reworded.get(reason, reason), name)
         return cells
 
     @contextlib.contextmanager

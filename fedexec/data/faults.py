@@ -32,10 +32,6 @@ class Fault(Exception):
         message = f"Cannot read {self._place(client_id, file)}: {self.reason}"
         return DataError(message, client_id=client_id, _detail=self.detail)
 
-    def to_note(self, client_id: str | None, file: str | None) -> str:
-        """For the site's operator, about something that is read all the same."""
-        return f"In {self._place(client_id, file)}: {self.reason} {self.detail}".strip()
-
     def _place(self, client_id: str | None, file: str | None) -> str:
         places = {
             "client": client_id,

@@ -118,13 +118,10 @@ def _read_whole(table: Table, client_column: str | None) -> Batch:
     else:  # In JSON Lines both the keys and their types may change along the file.
         names = dict.fromkeys(name for part in tables for name in part.column_names)
         complete = [batch.with_columns(names) for batch in batches]
-        joined = pa.table({name: _join([b.column(name) for b in complete]) for name in names})
+        every = ([cell for b in complete for cell in b.column(name).to_pylist()] for name in names)
+        joined = pa.table(dict(zip(names, map(from_objects, every))))
     rows = np.concatenate([batch.rows for batch in batches])
     return Batch(joined.combine_chunks(), rows)
-
-
-def _join(parts: list[pa.Array]) -> pa.Array:
-    return from_objects([cell for part in parts for cell in part.to_pylist()])
 
 
 def _with_decimal_points(batch: Batch, client_column: str | None) -> Batch:

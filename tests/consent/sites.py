@@ -83,7 +83,8 @@ class Operator:
         return done
 
     def audited(self, *events):
-        lines = map(json.loads, self.log.read_text().splitlines())
+        # The worker may be half-way through the last line.
+        lines = map(json.loads, self.log.read_text().split("\n")[:-1])
         return [line for line in lines if line["event"] in events]
 
 

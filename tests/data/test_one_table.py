@@ -262,8 +262,12 @@ def test_a_merged_cell_is_in_every_row_that_shows_it(tmp_path):
 def test_merged_cells_that_cannot_be_seen_are_refused(tmp_path):
     cell = '<table:table-cell table:number-rows-spanned="3"/>'
     write_archive(tmp_path / "c.ods", {"content.xml": cell})
-    with refused("merged", ".xlsx"):
-        read_file(tmp_path / "c.ods", AGE)
+    ranges = [b"\xb0\x01\x10" + np.int32(span).tobytes() for span in ([0, 0, 0, 1], [1, 3, 0, 0])]
+    sheet = b"\xb1\x01\x04\x02\0\0\0" + b"".join(ranges) + b"\xb2\x01\0"
+    write_archive(tmp_path / "c.xlsb", {"xl/worksheets/sheet1.bin": sheet})
+    for path in tmp_path.iterdir():
+        with refused("merged", ".xlsx"):
+            read_file(path, AGE)
 
 
 FAR = 400  # Rows between two cells, which are then in different batches.

@@ -23,7 +23,12 @@ _ZIP, _OLD = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 # A workbook has only floats, but shows 7 and not 7.0, which matters in a label or an ID.
 _AS_TEXT = json.JSONDecoder(parse_float=operator.methodcaller("removesuffix", ".0"), parse_int=str)
 _POINT_IN_TEXT = re.compile(r'\d\.\d{3}\s*"')
-_SPANS_ROWS = re.compile(rb"""number-rows-spanned=["'](?!1["'])""")
+# The library does not tell which cells of .ods and .xlsb files are merged. In the latter, record
+# 177 begins a list of records 176, each of which starts with a first and a last row.
+_SPANS_ROWS = {
+    r"content\.xml": rb"""number-rows-spanned=["'](?!1["'])""",
+    r".*worksheets/.*\.bin": rb"(?s)\xb1\x01\x04.{4}(\xb0\x01\x10.{16})*?\xb0\x01\x10(.{4})(?!\2)",
+}
 
 
 @dataclasses.dataclass
@@ -75,9 +80,9 @@ def _check_archive(path: Path, options: DataOptions) -> None:
     with reading("a workbook"), zipfile.ZipFile(path) as archive:
         size = sum(member.file_size for member in archive.infolist())
         check_limit(options.limits(), "expanded_bytes", size, "the workbook's unpacked size")
-        # The library does not say which cells of OpenDocument are merged.
-        if "content.xml" in archive.namelist() and _SPANS_ROWS.search(archive.read("content.xml")):
-            raise Fault("it has cells that are merged across rows. Save it as .xlsx.")
+        for (member, spanning), name in itertools.product(_SPANS_ROWS.items(), archive.namelist()):
+            if re.fullmatch(member, name) and re.search(spanning, archive.read(name)):
+                raise Fault("it has cells that are merged across rows. Save it as .xlsx.")
 
 
 def _sheets(path: Path, options: DataOptions) -> list[_Sheet]:

@@ -161,7 +161,7 @@ def _translate(batch: Batch, column: Column) -> pa.Array:
         batch.refuse(positions == levels.UNKNOWN, _NOT_A_LEVEL, name)
         return pa.array(column.codes.values()).take(pa.array(positions, mask=positions < 0))
     if column.type == "boolean":
-        found = _accepted(batch, cells.to_booleans(stored, batch, name), name)
+        found = batch.accepted(cells.to_booleans(stored, batch, name), name, _REASONS)
         return pa.array(found.values, mask=found.missing)
     if column.type == "date":
         found = batch.accepted(dates.to_days(stored, column.format), name)
@@ -171,14 +171,8 @@ def _translate(batch: Batch, column: Column) -> pa.Array:
     return _numbers(batch, stored, column)
 
 
-def _accepted(batch: Batch, found: Cells, name: str) -> Cells:
-    for reason, refused in found.refused.items():
-        batch.refuse(refused, _REASONS.get(reason, reason), name)
-    return found
-
-
 def _numbers(batch: Batch, stored: pa.Array, column: Column) -> pa.Array:
-    found = _accepted(batch, cells.to_numbers(stored, batch, column.source), column.source)
+    found = batch.accepted(cells.to_numbers(stored, batch, column.source), column.source, _REASONS)
     values = found.values.astype(np.float64)
     # A code of 0 also stands for 0,00 and 0e0.
     codes = numerals.respell(pa.array(column.missing, pa.string()), "", lambda: ".").floats
