@@ -294,7 +294,6 @@ def test_lost_layers_are_an_error_until_they_are_restored(
     assert_close(losses(train(personal, rounds=5, **options).weights, CLIENTS), expected)
 
 
-@pytest.mark.filterwarnings("ignore:checkpoint_dir holds a run from other versions")
 def test_format_4_still_opens(personal, losses, study_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(identity, "__version__", "later")
     shutil.copy(FORMAT_4 / "round-000002.checkpoint", tmp_path)

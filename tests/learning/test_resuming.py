@@ -115,6 +115,64 @@ def test_a_finished_run_is_not_returned_for_other_metadata(run, with_rates, give
         at(0.2)
 
 
+def test_a_finished_run_is_not_returned_for_another_schedule(run, tally):
+    def warming_up(first):
+        return run(tally, 3, lambda number: [first if number == 1 else 9]).weights
+
+    assert warming_up(1) == warming_up(1) == 19
+    with pytest.raises(fedexec.ArgumentError, match="has finished.*other metadata"):
+        warming_up(2)
+
+
+def test_an_id_as_bytes_is_the_same_client(run, plain):
+    run(plain, 1)
+    assert_close(run(plain, 1, [each.encode() for each in PAIR]).weights.trainable, FIRST)
+
+
+def test_a_run_goes_on_when_its_model_draws_weights_by_chance(run):
+    chance = np.random.RandomState(0)
+
+    def drawn():
+        model = study.linear_model()
+        model.set_weights([0.1 * chance.randn(*weight.shape) for weight in study.LINEAR])
+        return model
+
+    first = run(study.build(drawn, shuffle=False), 1).weights.trainable
+    with pytest.raises(fedexec.ArgumentError, match="would be ignored"):
+        run(study.build(drawn, shuffle=False, server_optimizer=SGD(0.5)), 2)
+    again = study.build(drawn, shuffle=False)
+    with pytest.raises(fedexec.ArgumentError, match="has finished.*other weights"):
+        run(again, 1)
+    with pytest.warns(UserWarning, match="goes on from its own latest state"):
+        assert_close(run(again, 2).weights.trainable, study.fed_avg(first, PAIR))
+
+
+def test_values_of_another_evaluation_are_neither_returned_nor_compared(run, plain):
+    def on(clients, **options):
+        evaluation = study.build_evaluation(**options)
+        return {"evaluate": lambda weights: evaluation(weights, clients), "monitor": "eval/loss"}
+
+    with pytest.raises(fedexec.FedexecError, match="nobody"):
+        run(plain, 1, **on(["nobody"]))
+    first = run(plain, 1, **on(["bo"]))
+    assert run(plain, 1, **on(["bo"])).to_dataframe().equals(first.to_dataframe())
+    for other in (on(["eve"]), on(["bo"], preprocess=relabelled)):
+        with pytest.raises(fedexec.ArgumentError, match="has finished.*another evaluation"):
+            run(plain, 1, evaluate=other["evaluate"], monitor="loss")
+        with pytest.raises(fedexec.ArgumentError, match="eval/loss may not be comparable"):
+            run(plain, 2, **other)
+    with pytest.warns(UserWarning, match="another evaluation"):
+        assert_close(run(plain, 2, state=first.state, **other).weights.trainable, SECOND)
+
+
+def test_a_finished_run_is_not_returned_for_a_patience_that_would_have_stopped_it(run, tally):
+    options = {"clients": [1], "monitor": "loss", "mode": "max"}
+    run(tally, 4, **options)
+    assert run(tally, 4, patience=3, **options).weights == 4
+    with pytest.raises(fedexec.ArgumentError, match="would have stopped after round 3"):
+        run(tally, 4, patience=2, **options)
+
+
 def test_datasets_are_told_apart_by_their_examples():
     def digest(labels):
         examples = tf.data.Dataset.from_tensor_slices((np.eye(2), labels))
@@ -155,8 +213,12 @@ def test_the_same_stock_program_is_the_same_study_whatever_weights_it_draws():
 
 def test_a_run_of_format_3_is_known_by_its_program(run, plain, private, tmp_path):
     shutil.copytree(KEPT, tmp_path, dirs_exist_ok=True)
-    with pytest.raises(fedexec.ArgumentError, match="has finished"):
-        run(study.build(shuffle=False, preprocess=relabelled), 2)
+    other = study.build(shuffle=False, preprocess=relabelled)
+    for rounds in (2, 3):
+        with pytest.raises(fedexec.ArgumentError, match="program or settings differ"):
+            run(other, rounds)
+    with pytest.raises(fedexec.ArgumentError, match="would be ignored"):
+        run(study.build(other_start, shuffle=False), 2)
     with pytest.raises(fedexec.ArgumentError, match="trained without privacy"):
         run(private, 3)
     with warnings.catch_warnings():
@@ -165,14 +227,27 @@ def test_a_run_of_format_3_is_known_by_its_program(run, plain, private, tmp_path
         assert_close(run(plain, 3).weights.trainable, study.fed_avg(SECOND, PAIR))
 
 
-def test_a_run_goes_on_after_an_upgrade_that_changes_its_graphs(run, plain, private, monkeypatch):
+def test_only_programs_that_had_other_graphs_in_format_3_escape_its_digest():
+    def noisy(examples, metadata):
+        return examples.map(lambda row: (row["x"] + tf.random.normal([]), row["y"]))
+
+    with_dropout = study.build(lambda: study.personal_model(dropout=0.1))
+    assert identity.describe(with_dropout)["next"] is not None
+    assert identity.describe(study.build(preprocess=noisy))["next"] is None
+
+
+def test_after_an_upgrade_other_graphs_go_on_only_if_asked_to(run, plain, private, monkeypatch):
     run(plain, 1)
     monkeypatch.setattr(identity, "__version__", "99")
-    with pytest.raises(fedexec.ArgumentError, match="trained without privacy"):
-        run(private, 2)
+    assert_close(run(plain, 1).weights.trainable, FIRST)
     same = study.build(shuffle=False, preprocess=lambda examples, _: examples.take(100))
-    with pytest.warns(UserWarning, match="other versions"):
-        assert_close(run(same, 2).weights.trainable, SECOND)
+    with pytest.raises(fedexec.ArgumentError, match="other versions.*state=") as refusal:
+        run(same, 2)
+    state = refusal.value.history.state
+    with pytest.raises(fedexec.ArgumentError, match="trained without privacy"):
+        run(private, 2, state=state)
+    run(same, 2, state=state)
+    assert_close(run(same, 2).weights.trainable, SECOND)
 
 
 @pytest.mark.parametrize("failing", [2, 100])

@@ -13,6 +13,7 @@ from fedexec.errors import ArgumentError
 from fedexec.graphs import failures
 from fedexec.language.arguments import conform, to_type
 from fedexec.language.values import CheckedClients
+from fedexec.learning.keras.randomness import REDRAWN
 from fedexec.learning.keras.tracing import specs_of, unconverted
 
 # The metadata fields that override a setting, with the dtype that it has and its least value.
@@ -48,7 +49,8 @@ class Client(NamedTuple):
             joined = tf.strings.join([text, *parts])
             return tf.strings.as_string(tf.strings.to_hash_bucket_fast(joined, tf.int64.max))
 
-        return self.examples.take(_EXAMPLES_IN_A_SEED).reduce(tf.constant(""), unconverted(absorb))
+        first = self.examples.take(_EXAMPLES_IN_A_SEED)
+        return first.reduce(tf.constant("", name=REDRAWN), unconverted(absorb))
 
 
 class ClientFormat:
@@ -109,7 +111,6 @@ class ClientFormat:
         check = failures.check(
             tf.logical_and(value >= least, value <= dtype.max),
             f"The metadata's {name} must be finite and at least {least}.",
-            "It is",
             value,
         )
         with tf.control_dependencies([check]):

@@ -174,8 +174,9 @@ def build(
         np.str_(options.seed),
     )
     round_ = Round(clients, training, rule, aggregation, report, tuned, hooks)
-    if options.privacy is None:
-        return build_process(model, round_)
-    process = build_process(model, PrivateRound.of(round_, model, objective, options.privacy))
-    check_private_graphs(process.next)
+    if options.privacy is not None:
+        round_ = PrivateRound.of(round_, model, objective, options.privacy)
+    process = build_process(model, round_, options.model_fn)
+    if options.privacy is not None:
+        check_private_graphs(process.next)
     return process

@@ -16,8 +16,9 @@ from fedexec.learning.algorithms import attendance
 from fedexec.learning.algorithms.personal_layers import check_weights
 from fedexec.learning.algorithms.rounds import Round
 from fedexec.learning.keras.adapters import KerasAdapter
+from fedexec.learning.keras.models import ModelFn
 from fedexec.learning.keras.tracing import LARGE_BYTES
-from fedexec.learning.loop.identity import SeededProcess
+from fedexec.learning.loop.identity import Origin, SeededProcess
 from fedexec.learning.result_warnings import Watched
 
 _Output = tff.learning.templates.LearningProcessOutput
@@ -25,7 +26,7 @@ _Output = tff.learning.templates.LearningProcessOutput
 MAX_MODEL_BYTES = 2_000_000_000
 
 
-def build_process(model: KerasAdapter, round_: Round) -> SeededProcess:
+def build_process(model: KerasAdapter, round_: Round, model_fn: ModelFn) -> SeededProcess:
     fixed, seed = FixedWeights(model, round_.rule.positions), int(round_.settings.seed)
     initialize = _build_initialize(model, round_)
     state_type = initialize.type_signature.result.member
@@ -40,8 +41,13 @@ def build_process(model: KerasAdapter, round_: Round) -> SeededProcess:
     def seal(arguments: Any, state: Any, calls: Any) -> Any:
         return fixed.sealed(state)
 
+    @tff.federated_computation
+    def server() -> Any:
+        optimizer = tff.tensorflow.computation(round_.rule.initial_optimizer_state)
+        return tff.federated_eval(optimizer, tff.SERVER), round_.aggregation.initialize()
+
     return SeededProcess(
-        seed,
+        Origin(seed, model_fn, server),
         Watched(initialize, finish=seal),
         Watched(next_round, prepare=round_.prepare, finish=finish_round, find=round_.warnings),
         get_weights,

@@ -105,6 +105,12 @@ def build_model(model_fn: ModelFn, seed: int = 0) -> KerasAdapter:
     return model
 
 
+def starts_by_chance(model_fn: ModelFn, seed: int) -> bool:
+    """Whether `model_fn` draws its weights from a generator that `seed` does not reach."""
+    pair = [tf.nest.flatten(build_model(model_fn, seed).variables()) for _ in range(2)]
+    return not all(np.array_equal(one, other) for one, other in zip(*pair))
+
+
 def weights_type(model: KerasAdapter) -> tff.Type:
     specs = tf.nest.map_structure(lambda v: tf.TensorSpec(v.shape, v.dtype), model.variables())
     return tff.types.tensorflow_to_type(specs)

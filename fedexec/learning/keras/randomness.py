@@ -22,6 +22,8 @@ from fedexec.graphs.nodes import all_nodes
 from fedexec.learning.keras.adapters import PACKAGES, adapter_class
 from fedexec.learning.keras.tracing import PortableFunction, eager_variables, replaced_method
 
+# Names the draws that had other graphs before format 4 of checkpoints.
+REDRAWN = "fedexec_redrawn"
 _DRAWS_A_STEP = 2**20
 _MOST_SEED = 2**31 - 2
 # What `tf.random` and `tf.image` come down to, and the stateless function with the same arguments.
@@ -141,19 +143,23 @@ class Draws:
         runs = _variable(f"runs_{self._places.total()}").assign_add(1)
         return tf.stack([tf.bitwise.bitwise_xor(seed_variable(), stream), runs])
 
+    def _own_seed(self, generator: Any, chosen_seed: Any) -> tf.Tensor:
+        with tf.name_scope(REDRAWN):
+            return self._counted_seed(generator, chosen_seed)
+
     def op(self, stateless: Any, op: Any, *args: Any, seed: Any, seed2: Any, **kw: Any) -> Any:
         """`seed2` is the one that the user chose, if any."""
         if tf.executing_eagerly():  # As for the initial value of a variable.
             return op(*args, seed=seed, seed2=seed2, **kw)
         return stateless(
-            *args, seed=self._counted_seed(object(), seed2 if seed or seed2 else None), **kw
+            *args, seed=self._own_seed(object(), seed2 if seed or seed2 else None), **kw
         )
 
     def generator_state(self, skip: Any, generator: tf.random.Generator, delta: Any) -> tf.Tensor:
         """Each client would otherwise begin every round at the state that was traced."""
         if tf.executing_eagerly():
             return skip(generator, delta)
-        seed = self._counted_seed(generator, None)
+        seed = self._own_seed(generator, None)
         return tf.random.stateless_uniform(generator.state.shape, seed, None, None, tf.int64)
 
     def shuffle(
@@ -178,7 +184,7 @@ class Draws:
         known = tf.get_static_value(chosen) if tf.is_tensor(chosen) else chosen
         if tf.executing_eagerly() or (known is None and chosen is not None):
             return chosen
-        seed = self._counted_seed(object(), known)
+        seed = self._own_seed(object(), known)
         return tf.random.stateless_uniform([], seed, 1, _MOST_SEED, tf.int64)
 
     def own_traces(self, make_context: Any, *args: Any, **kw: Any) -> Any:

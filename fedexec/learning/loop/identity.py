@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import importlib.metadata
+import inspect
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import numpy as np
@@ -26,6 +28,8 @@ from fedexec.coordinator import late_constants
 from fedexec.errors import ArgumentError
 from fedexec.graphs.nodes import all_nodes
 from fedexec.language import datasets
+from fedexec.learning.keras.models import ModelFn, starts_by_chance
+from fedexec.learning.keras.randomness import REDRAWN
 from fedexec.learning.loop.history import Row
 from fedexec.policy.fingerprints import digest, graph_digest
 from fedexec.site_stats.request import FEATURES_SERVICE
@@ -35,23 +39,31 @@ Study = dict[str, Any]
 CHANGES = {
     "settings": "another batch_size, number of epochs or learning rate",
     "clients": "other clients, other metadata or another clients_per_round",
-    "start": "another state to begin from",
-    # Before format 4, one digest stood for the program and its settings.
-    "next": "another setting or program",
+    "start": "another state or other weights to begin from",
+    "evaluate": "another evaluation, or other clients for it",
 }
 _WAY_OUT = "For a new study, choose another checkpoint_dir. This error's `history` has the old run."
+VOUCH = "pass state=error.history.state to go on"
 _HANDLES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
-# Programs that draw, or read a cohort's features, had other graphs before format 4.
-_RETRACED = re.compile(f"StatelessRandom|{FEATURES_SERVICE}".encode())
+# Programs that use tf.random, or read a cohort's features, had other graphs before format 4.
+_RETRACED = re.compile(f"{REDRAWN}|{FEATURES_SERVICE}".encode())
 _TRIES_TO_SEE_CHANCE = 20
 
 
-class SeededProcess(tff.learning.templates.LearningProcess):
-    """A process that remembers the `seed` that it was built with."""
+class Origin(NamedTuple):
+    """`server` gives the part of the initial state that is the optimizer's and the aggregator's."""
 
-    def __init__(self, seed: int, *computations: tff.Computation) -> None:
+    seed: int
+    model_fn: ModelFn
+    server: tff.Computation
+
+
+class SeededProcess(tff.learning.templates.LearningProcess):
+    """A process that remembers what it was built from."""
+
+    def __init__(self, origin: Origin, *computations: tff.Computation) -> None:
         super().__init__(*computations)
-        self._seed = seed
+        self._origin = origin
 
 
 def describe(process: Any) -> Study:
@@ -61,10 +73,38 @@ def describe(process: Any) -> Study:
         "initialize": digest_of(process.initialize),
         "program": digest([part for part in parts if not isinstance(part, bytes)]),
         "settings": digest([part for part in parts if isinstance(part, bytes)]),
+        # Before format 4, this one stood for the program and its settings.
         "next": None if _RETRACED.search(serialized) else digest(_without_structure(parts)),
         "libraries": [__version__, tf.__version__, importlib.metadata.version("keras")],
     }
-    return {**study, "seed": process._seed} if isinstance(process, SeededProcess) else study
+    if isinstance(process, SeededProcess):
+        study.update(seed=process._origin.seed, server=digest_of(process._origin.server))
+    return study
+
+
+def of_evaluate(evaluate: Any, process: Any) -> Study:
+    """By the computations and the lists of IDs that it names. Its own code may be edited."""
+    found, pending, seen = [], [evaluate], {id(process): process}
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen[id(value)] = value
+        if isinstance(value, tff.framework.ConcreteComputation):
+            found.append(digest_of(value))
+        elif isinstance(value, tff.templates.IterativeProcess):
+            pending.append(value.next)
+        elif isinstance(value, functools.partial):
+            pending += [value.func, *value.args, *value.keywords.values()]
+        elif inspect.isfunction(value):
+            with contextlib.suppress(ValueError):  # One of its variables is not assigned yet.
+                named = inspect.getclosurevars(value)
+                pending += [*named.nonlocals.values(), *(value.__defaults__ or ())]
+                # A library's functions are not followed into the rest of that library.
+                if value.__module__ == getattr(evaluate, "func", evaluate).__module__:
+                    pending += named.globals.values()
+        elif isinstance(value, list) and value and all(isinstance(each, str) for each in value):
+            found.append(of_clients(value, None))
+    return {"evaluate": digest(sorted(found))} if found else {}
 
 
 def of_state(state: Any) -> str:
@@ -76,36 +116,53 @@ def of_clients(clients: list[Any], per_round: int | None) -> str:
     return digest(sorted(str(_content(client)) for client in clients), per_round)
 
 
-def changes(saved: Study, given: Study) -> list[str]:
-    """Refuses another study, and returns the keys of `CHANGES` in which this one has changed."""
+def changes(saved: Study, given: Study, process: Any, *, vouched: bool) -> list[str]:
+    """Refuses another study, and returns the keys of `CHANGES` in which this one has changed.
+
+    Args:
+        vouched: Whether the caller has passed the run's own latest state, and so means to go on.
+    """
     changed = {key for key in saved.keys() & given.keys() if saved[key] != given[key]}
     if "seed" in changed:
         raise refusal(f"another study, built with seed={saved['seed']} and not {given['seed']}")
     if "program" in saved:
         changed.discard("next")
-    # Other libraries make other graphs of the same program. Older formats do not name theirs.
-    graphs = {"initialize", "program", "next"}
-    seems_upgraded = "initialize" in changed or given["next"] is None
-    if "libraries" in changed or ("libraries" not in saved and seems_upgraded):
-        if changed & graphs:
-            warnings.warn(
-                "checkpoint_dir holds a run from other versions of fedexec, TensorFlow or Keras, "
-                "whose program cannot be compared with this one. It is taken to be the same.",
-                stacklevel=3,
+    if "initialize" in changed and "server" not in changed and _starts_by_chance(process):
+        changed.remove("initialize")
+        if not vouched and "start" not in given:
+            changed.add("start")
+    graphs = changed & {"initialize", "program", "next"}
+    if "next" in changed and given["next"] is None:
+        warnings.warn(
+            "checkpoint_dir holds a run from before fedexec 0.3, which traced this program "
+            "otherwise, so the two cannot be compared. They are taken to be the same.",
+            stacklevel=4,
+        )
+    elif graphs and changed & {"libraries", "next"}:
+        if not vouched:
+            raise refusal(
+                "a run from other versions of fedexec, TensorFlow or Keras, and its program or "
+                "settings differ from these. An upgrade alone can cause that: if it is the same "
+                f"study, {VOUCH}"
             )
-        changed -= graphs
-    if "program" in changed:
+        changed.discard("evaluate")
+    elif "program" in changed:
         raise refusal(
             "another program: the model, the data, the loss, the metrics, preprocess, privacy or "
             "another option has changed"
         )
-    if "initialize" in changed:
+    elif graphs and not vouched:
         raise refusal(
             "a run that began with other weights, or other settings of the server's optimizer or "
             "the aggregator. Those are part of its saved state, and the new ones would be ignored. "
-            "If that is what you want, pass the old run's state as state="
+            f"If that is what you want, {VOUCH}"
         )
     return [key for key in CHANGES if key in changed]
+
+
+def _starts_by_chance(process: Any) -> bool:
+    origin = process._origin if isinstance(process, SeededProcess) else None
+    return origin is not None and starts_by_chance(origin.model_fn, origin.seed)
 
 
 def check_privacy(process: Any, rows: list[Row]) -> None:
@@ -117,11 +174,23 @@ def check_privacy(process: Any, rows: list[Row]) -> None:
         raise refusal(f"another program, which trained with{'' if was else 'out'} privacy")
 
 
-def gives_others(saved: Study, listed: Callable[[], str]) -> bool:
+def scheduled(study: Study, number: int, clients: str) -> Study:
+    """Notes the digest of a function's clients for a round, and of all since this call's first."""
+    first, earlier = study.get("schedule", (number, ""))
+    return {**study, "clients": clients, "schedule": [first, digest(earlier, clients)]}
+
+
+def gives_others(saved: Study, rounds: int, clients_in: Callable[[int], str]) -> bool:
     """Whether a function gives other clients than it did, and not because it draws by chance."""
+    numbers = range(saved.get("schedule", [rounds])[0], rounds + 1)
+
+    def asked() -> Study:
+        return functools.reduce(lambda study, n: scheduled(study, n, clients_in(n)), numbers, {})
+
     with contextlib.suppress(Exception):  # It may have run out of rounds.
-        if saved["clients"] != (first := listed()):
-            return all(listed() == first for _ in range(_TRIES_TO_SEE_CHANCE))
+        first = asked()
+        if any(saved.get(key, value) != value for key, value in first.items()):
+            return all(asked() == first for _ in range(1 + _TRIES_TO_SEE_CHANCE // len(numbers)))
     return False
 
 
@@ -165,6 +234,8 @@ def _content(value: Any) -> Any:
         if array.ndim and array.dtype != object:
             return array.shape, hashlib.sha256(array.tobytes()).hexdigest()
         value = array.tolist()
+    if isinstance(value, bytes):  # An ID comes back from a computation as bytes.
+        return value.decode(errors="backslashreplace")
     if isinstance(value, tf.data.Dataset):
         # Its examples are the constants. The rest has names that differ from process to process.
         nodes = all_nodes(GraphDef.FromString(datasets.serialize(value).graph))
@@ -179,4 +250,4 @@ def _content(value: Any) -> Any:
         return sorted((str(key), _content(part)) for key, part in value.items())
     if isinstance(value, (list, tuple, Struct)):
         return [_content(part) for part in value]
-    return value if isinstance(value, (str, bytes, int, float)) else type(value).__name__
+    return value if isinstance(value, (str, int, float)) else type(value).__name__

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import random
 import secrets
@@ -94,6 +95,7 @@ def train(
             state_type = process.next.type_signature.parameter[0].member
             folder = stack.enter_context(CheckpointFolder(checkpoint_dir, state_type))
             saved, study = folder.load(), {**identity.describe(process), **candidates.study}
+            study.update(identity.of_evaluate(evaluate, process), stop=[monitor, mode, patience])
         if saved is not None and _has_not_begun(saved, state):
             saved = None
         if (latest := saved) is None:
@@ -107,10 +109,11 @@ def train(
             if saved is None:
                 run.save()
             else:
-                _check_resumable(process, saved, seed, rounds)
-                changes = identity.changes(saved.study, _as_resumed(study, saved, state))
+                changes = _changes(process, saved, study, state, seed, rounds, wanted)
                 if run.rounds == rounds:
                     _check_same_when_finished(saved, changes, candidates)
+                    if wanted and saved.study.get("stop") != study["stop"]:
+                        _check_stops_alike(saved, wanted, patience)
                 run.resume(wanted, evaluation_in(run.rounds))
                 if run.rounds < rounds and run.reason_to_stop(patience):
                     _check_same_when_finished(saved, changes, candidates)
@@ -120,7 +123,7 @@ def train(
                     number = run.rounds + 1
                     listed = candidates.in_round(number)
                     if study and not candidates.study:
-                        study = {**study, "clients": candidates.digest(listed)}
+                        study = identity.scheduled(study, number, candidates.digest(listed))
                     drawn = candidates.draw(listed, run.latest.seed, number)
                     advance(run.next_round(drawn, study, evaluation_in(number)))
                     if wanted is not None:
@@ -170,28 +173,55 @@ def _has_not_begun(run: Checkpoint, state: Any) -> bool:
     return is_same or run.study.get("initial", False)
 
 
-def _check_resumable(process: Any, run: Checkpoint, seed: int | None, rounds: int) -> None:
+def _changes(
+    process: Any,
+    run: Checkpoint,
+    study: identity.Study,
+    state: Any,
+    seed: int | None,
+    rounds: int,
+    wanted: Best | None,
+) -> list[str]:
+    """Refuses a run that cannot go on under these options, and returns what else has changed."""
     if seed is not None and seed != run.seed:
         raise identity.refusal(f"a run with another seed than {seed}. Leave out seed to go on")
     if len(run.rows) > rounds:
         raise identity.refusal(f"{len(run.rows)} rounds, more than the {rounds} asked for")
     identity.check_privacy(process, run.rows)
+    start = None if state is None else identity.of_state(state)
+    vouched = bool(start and run.rows) and start == identity.of_state(run.state)
+    if start and not vouched:
+        study = {**study, "start": start}
+    if not any(name.startswith(EVALUATION) for row in run.rows for name in row):
+        # The earlier evaluation, which may be what failed, has left no values.
+        run.study.pop("evaluate", None)
+        run.study.update({key: study[key] for key in study.keys() & {"evaluate"}})
+    changes = identity.changes(run.study, study, process, vouched=vouched)
+    best = wanted or run.best
+    if "evaluate" in changes and best and best.monitor.startswith(EVALUATION) and not vouched:
+        raise identity.refusal(
+            f"a run that had {identity.CHANGES['evaluate']}, so new values of {best.monitor} may "
+            f"not be comparable with its own. If they are, {identity.VOUCH}"
+        )
+    return changes
 
 
-def _as_resumed(study: identity.Study, run: Checkpoint, state: Any) -> identity.Study:
-    """Whoever passes the run's own latest state means to go on from it, however it began."""
-    if state is None:
-        return study
-    if run.rows and identity.of_state(state) == identity.of_state(run.state):
-        return {key: study[key] for key in study.keys() - {"initialize"}}
-    return {**study, "start": identity.of_state(state)}
+def _check_stops_alike(run: Checkpoint, wanted: Best, patience: int | None) -> None:
+    bests = itertools.accumulate(run.rows[:-1], Best.after, initial=wanted)
+    for number, best in enumerate(bests):
+        if best.has_run_out_of(patience):
+            raise identity.refusal(
+                f"a run that has finished, and that this monitor and patience would have stopped "
+                f"after round {number}"
+            )
 
 
 def _check_same_when_finished(run: Checkpoint, changes: list[str], clients: _Candidates) -> None:
-    def listed() -> str:
-        return clients.digest(clients.in_round(len(run.rows)))
+    def clients_in(number: int) -> str:
+        return clients.digest(clients.in_round(number))
 
-    if not changes and run.rows and not clients.study and identity.gives_others(run.study, listed):
+    is_function = not changes and run.rows and not clients.study
+    if is_function and identity.gives_others(run.study, len(run.rows), clients_in):
         changes = ["clients"]
     if changes:
         raise identity.refusal(
@@ -262,13 +292,13 @@ class Run:
             state, metrics = self._process.next(latest.state, clients)
         report = _report(calls, len(clients), time.monotonic() - started)
         row = {**make_row(self.rounds + 1, metrics, None), REPORT: report}
-        began = {key: latest.study[key] for key in latest.study.keys() & {"start"}}
+        earlier = {key: latest.study[key] for key in latest.study.keys() & {"start", "evaluate"}}
         self.latest = _judged(
             dataclasses.replace(
                 latest,
                 state=state,
                 rows=[*latest.rows, row],
-                study={**study, **began},
+                study={**earlier, **study},
                 evaluated=evaluate is None,
                 callbacks_done=False,
             )
