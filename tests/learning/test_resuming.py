@@ -227,12 +227,14 @@ def test_a_run_of_format_3_is_known_by_its_program(run, plain, private, tmp_path
         assert_close(run(plain, 3).weights.trainable, study.fed_avg(SECOND, PAIR))
 
 
-def test_only_programs_that_had_other_graphs_in_format_3_escape_its_digest():
+def test_only_programs_that_had_other_graphs_in_format_3_escape_its_digest(with_rates):
     def noisy(examples, metadata):
         return examples.map(lambda row: (row["x"] + tf.random.normal([]), row["y"]))
 
     with_dropout = study.build(lambda: study.personal_model(dropout=0.1))
-    assert identity.describe(with_dropout)["next"] is not None
+    # As fedexec 0.2 stores them.
+    assert identity.describe(with_rates)["next"].startswith("29ac96289c42173b")
+    assert identity.describe(with_dropout)["next"].startswith("7063810be62fb4b7")
     assert identity.describe(study.build(preprocess=noisy))["next"] is None
 
 

@@ -167,8 +167,8 @@ def build_evaluation(
             clients.check_list(arguments)
 
     def finish(arguments: Any, metrics: Any, calls: list[CallReport]) -> Any:
-        found, ids = metrics.pop(attendance.FOUND, None), clients.ids(arguments)
-        if personal.kept_weights and ids:
+        found = metrics.pop(attendance.FOUND, None)
+        if personal.kept_weights and (ids := clients.ids(arguments)):
             fields = fields_of(arguments["weights"], model_type, "weights")
             given = PersonalWeights(*(value for value, _, _ in fields))
             ids = attendance.present(ids, calls)

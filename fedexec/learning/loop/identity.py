@@ -1,8 +1,4 @@
-"""Tells one study from another, so that a checkpoint is not taken for the wrong one's.
-
-A study is a mapping of digests. Another program is refused. Another setting, or other clients,
-hold from the next round on, so they are refused only if there is no such round.
-"""
+"""Describes a study as a mapping of digests, which are the same in every process."""
 
 from __future__ import annotations
 
@@ -13,8 +9,7 @@ import hashlib
 import importlib.metadata
 import inspect
 import re
-import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import attrs
@@ -25,29 +20,18 @@ from fedexec._tensorflow import GraphDef
 from fedexec._tff import Struct, computation_pb2, tf, tff
 from fedexec._version import __version__
 from fedexec.coordinator import late_constants
-from fedexec.errors import ArgumentError
 from fedexec.graphs.nodes import all_nodes
 from fedexec.language import datasets
-from fedexec.learning.keras.models import ModelFn, starts_by_chance
+from fedexec.learning.keras.models import ModelFn
 from fedexec.learning.keras.randomness import REDRAWN
-from fedexec.learning.loop.history import Row
 from fedexec.policy.fingerprints import digest, graph_digest
 from fedexec.site_stats.request import FEATURES_SERVICE
 
 Study = dict[str, Any]
 
-CHANGES = {
-    "settings": "another batch_size, number of epochs or learning rate",
-    "clients": "other clients, other metadata or another clients_per_round",
-    "start": "another state or other weights to begin from",
-    "evaluate": "another evaluation, or other clients for it",
-}
-_WAY_OUT = "For a new study, choose another checkpoint_dir. This error's `history` has the old run."
-VOUCH = "pass state=error.history.state to go on"
 _HANDLES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
 # Programs that use tf.random, or read a cohort's features, had other graphs before format 4.
 _RETRACED = re.compile(f"{REDRAWN}|{FEATURES_SERVICE}".encode())
-_TRIES_TO_SEE_CHANCE = 20
 
 
 class Origin(NamedTuple):
@@ -116,86 +100,10 @@ def of_clients(clients: list[Any], per_round: int | None) -> str:
     return digest(sorted(str(_content(client)) for client in clients), per_round)
 
 
-def changes(saved: Study, given: Study, process: Any, *, vouched: bool) -> list[str]:
-    """Refuses another study, and returns the keys of `CHANGES` in which this one has changed.
-
-    Args:
-        vouched: Whether the caller has passed the run's own latest state, and so means to go on.
-    """
-    changed = {key for key in saved.keys() & given.keys() if saved[key] != given[key]}
-    if "seed" in changed:
-        raise refusal(f"another study, built with seed={saved['seed']} and not {given['seed']}")
-    if "program" in saved:
-        changed.discard("next")
-    if "initialize" in changed and "server" not in changed and _starts_by_chance(process):
-        changed.remove("initialize")
-        if not vouched and "start" not in given:
-            changed.add("start")
-    graphs = changed & {"initialize", "program", "next"}
-    if "next" in changed and given["next"] is None:
-        warnings.warn(
-            "checkpoint_dir holds a run from before fedexec 0.3, which traced this program "
-            "otherwise, so the two cannot be compared. They are taken to be the same.",
-            stacklevel=4,
-        )
-    elif graphs and changed & {"libraries", "next"}:
-        if not vouched:
-            raise refusal(
-                "a run from other versions of fedexec, TensorFlow or Keras, and its program or "
-                "settings differ from these. An upgrade alone can cause that: if it is the same "
-                f"study, {VOUCH}"
-            )
-        changed.discard("evaluate")
-    elif "program" in changed:
-        raise refusal(
-            "another program: the model, the data, the loss, the metrics, preprocess, privacy or "
-            "another option has changed"
-        )
-    elif graphs and not vouched:
-        raise refusal(
-            "a run that began with other weights, or other settings of the server's optimizer or "
-            "the aggregator. Those are part of its saved state, and the new ones would be ignored. "
-            f"If that is what you want, {VOUCH}"
-        )
-    return [key for key in CHANGES if key in changed]
-
-
-def _starts_by_chance(process: Any) -> bool:
-    origin = process._origin if isinstance(process, SeededProcess) else None
-    return origin is not None and starts_by_chance(origin.model_fn, origin.seed)
-
-
-def check_privacy(process: Any, rows: list[Row]) -> None:
-    """The metrics show this also where the digests cannot be compared."""
-    if not isinstance(process, SeededProcess) or not rows or "loss" not in rows[-1]:
-        return
-    metrics = process.next.type_signature.result.metrics.member
-    if (was := "num_people" in rows[-1]) != ("num_people" in tff.structure.name_list(metrics)):
-        raise refusal(f"another program, which trained with{'' if was else 'out'} privacy")
-
-
 def scheduled(study: Study, number: int, clients: str) -> Study:
     """Notes the digest of a function's clients for a round, and of all since this call's first."""
     first, earlier = study.get("schedule", (number, ""))
     return {**study, "clients": clients, "schedule": [first, digest(earlier, clients)]}
-
-
-def gives_others(saved: Study, rounds: int, clients_in: Callable[[int], str]) -> bool:
-    """Whether a function gives other clients than it did, and not because it draws by chance."""
-    numbers = range(saved.get("schedule", [rounds])[0], rounds + 1)
-
-    def asked() -> Study:
-        return functools.reduce(lambda study, n: scheduled(study, n, clients_in(n)), numbers, {})
-
-    with contextlib.suppress(Exception):  # It may have run out of rounds.
-        first = asked()
-        if any(saved.get(key, value) != value for key, value in first.items()):
-            return all(asked() == first for _ in range(1 + _TRIES_TO_SEE_CHANCE // len(numbers)))
-    return False
-
-
-def refusal(what: str) -> ArgumentError:
-    return ArgumentError(f"checkpoint_dir holds {what}. {_WAY_OUT}")
 
 
 def digest_of(computation: tff.Computation) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import itertools
 import os
 import random
 import secrets
@@ -24,6 +23,7 @@ from fedexec.learning.loop.checkpoint_folder import CheckpointFolder
 from fedexec.learning.loop.checkpoint_format import Checkpoint
 from fedexec.learning.loop.history import EVALUATION, REPORT, History, Row, lacks_clients, make_row
 from fedexec.learning.loop.progress import announce, progress
+from fedexec.learning.loop.resuming import Resumption, has_not_begun
 from fedexec.learning.option_checks import Natural, check_function
 from fedexec.validation import Count, Model, Whole, must_be
 
@@ -96,7 +96,7 @@ def train(
             folder = stack.enter_context(CheckpointFolder(checkpoint_dir, state_type))
             saved, study = folder.load(), {**identity.describe(process), **candidates.study}
             study.update(identity.of_evaluate(evaluate, process), stop=[monitor, mode, patience])
-        if saved is not None and _has_not_begun(saved, state):
+        if saved is not None and has_not_begun(saved, state):
             saved = None
         if (latest := saved) is None:
             first = process.initialize() if state is None else state
@@ -109,15 +109,15 @@ def train(
             if saved is None:
                 run.save()
             else:
-                changes = _changes(process, saved, study, state, seed, rounds, wanted)
+                resumed = Resumption(saved, candidates.digest_in if callable(clients) else None)
+                resumed.check(process, study, state, seed, rounds, wanted)
                 if run.rounds == rounds:
-                    _check_same_when_finished(saved, changes, candidates)
-                    if wanted and saved.study.get("stop") != study["stop"]:
-                        _check_stops_alike(saved, wanted, patience)
+                    resumed.check_finished()
+                    resumed.check_stop(study, wanted, patience)
                 run.resume(wanted, evaluation_in(run.rounds))
                 if run.rounds < rounds and run.reason_to_stop(patience):
-                    _check_same_when_finished(saved, changes, candidates)
-                _warn_of(changes)
+                    resumed.check_finished()
+                resumed.warn()
             with progress(done=run.rounds, total=rounds) as advance:
                 while run.rounds < rounds and not run.reason_to_stop(patience):
                     number = run.rounds + 1
@@ -163,81 +163,6 @@ def _check_evaluate(evaluate: Any) -> None:
                 "evaluate is given only the weights, but this one needs clients. Pass "
                 f"`lambda weights: {body}`."
             )
-
-
-def _has_not_begun(run: Checkpoint, state: Any) -> bool:
-    """A first round that failed leaves nothing to lose, and its mistake may be corrected."""
-    if run.rows:
-        return False
-    is_same = state is not None and identity.of_state(state) == run.study.get("start")
-    return is_same or run.study.get("initial", False)
-
-
-def _changes(
-    process: Any,
-    run: Checkpoint,
-    study: identity.Study,
-    state: Any,
-    seed: int | None,
-    rounds: int,
-    wanted: Best | None,
-) -> list[str]:
-    """Refuses a run that cannot go on under these options, and returns what else has changed."""
-    if seed is not None and seed != run.seed:
-        raise identity.refusal(f"a run with another seed than {seed}. Leave out seed to go on")
-    if len(run.rows) > rounds:
-        raise identity.refusal(f"{len(run.rows)} rounds, more than the {rounds} asked for")
-    identity.check_privacy(process, run.rows)
-    start = None if state is None else identity.of_state(state)
-    vouched = bool(start and run.rows) and start == identity.of_state(run.state)
-    if start and not vouched:
-        study = {**study, "start": start}
-    if not any(name.startswith(EVALUATION) for row in run.rows for name in row):
-        # The earlier evaluation, which may be what failed, has left no values.
-        run.study.pop("evaluate", None)
-        run.study.update({key: study[key] for key in study.keys() & {"evaluate"}})
-    changes = identity.changes(run.study, study, process, vouched=vouched)
-    best = wanted or run.best
-    if "evaluate" in changes and best and best.monitor.startswith(EVALUATION) and not vouched:
-        raise identity.refusal(
-            f"a run that had {identity.CHANGES['evaluate']}, so new values of {best.monitor} may "
-            f"not be comparable with its own. If they are, {identity.VOUCH}"
-        )
-    return changes
-
-
-def _check_stops_alike(run: Checkpoint, wanted: Best, patience: int | None) -> None:
-    bests = itertools.accumulate(run.rows[:-1], Best.after, initial=wanted)
-    for number, best in enumerate(bests):
-        if best.has_run_out_of(patience):
-            raise identity.refusal(
-                f"a run that has finished, and that this monitor and patience would have stopped "
-                f"after round {number}"
-            )
-
-
-def _check_same_when_finished(run: Checkpoint, changes: list[str], clients: _Candidates) -> None:
-    def clients_in(number: int) -> str:
-        return clients.digest(clients.in_round(number))
-
-    is_function = not changes and run.rows and not clients.study
-    if is_function and identity.gives_others(run.study, len(run.rows), clients_in):
-        changes = ["clients"]
-    if changes:
-        raise identity.refusal(
-            f"a run that has finished, and that had {identity.CHANGES[changes[0]]}. A change holds "
-            "only for further rounds"
-        )
-
-
-def _warn_of(changes: list[str]) -> None:
-    for change in changes:
-        taken = "from its own latest state" if change == "start" else "with the new"
-        warnings.warn(
-            f"checkpoint_dir holds a run that had {identity.CHANGES[change]}. It goes on {taken}. "
-            "For a new study, choose another checkpoint_dir.",
-            stacklevel=3,
-        )
 
 
 class Run:
@@ -401,6 +326,9 @@ class _Candidates:
 
     def digest(self, listed: list[Any]) -> str:
         return identity.of_clients(listed, self._count)
+
+    def digest_in(self, number: int) -> str:
+        return self.digest(self.in_round(number))
 
     def in_round(self, number: int) -> list[Any]:
         clients = self._clients
