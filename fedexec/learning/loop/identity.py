@@ -53,7 +53,7 @@ class SeededProcess(tff.learning.templates.LearningProcess):
 def describe(process: Any) -> Study:
     parts = _parts_of(process.next)
     serialized = tff.framework.ConcreteComputation.get_proto(process.next).SerializeToString()
-    study = {
+    study: Study = {
         "initialize": digest_of(process.initialize),
         "program": digest([part for part in parts if not isinstance(part, bytes)]),
         "settings": digest([part for part in parts if isinstance(part, bytes)]),
