@@ -11,11 +11,13 @@ import pandas as pd
 
 from fedexec.data.holdout import mixed
 from fedexec.site_stats.request import Request
-from fedexec.site_stats.rows import Rows
+from fedexec.site_stats.rows import Rows, Selection
 from fedexec.site_stats.service import Answer
 from fedexec.site_stats.steps import Header, step_of
 
 _ODD = np.uint64(0xD6E8FEB86659FD93)
+# Fewer people than this may all lack a value by chance.
+_NO_CHANCE = 10
 
 
 def total(answers: Sequence[Answer], key: bytes) -> np.ndarray:
@@ -49,21 +51,39 @@ def completed(
     header: Header, rows: Rows, answers: Sequence[Answer], least: int, key: bytes
 ) -> Header:
     """Adds what a header says of the `rows` that are used. Fewer than `least` people are none."""
-    request, selections = answers[0].request, [answer.selection for answer in answers]
-    people = rows.people
+    request, people = answers[0].request, rows.people
     if request.statistic == "kaplan_meier":
         people = mixed(people) + rows.group.astype(np.uint64)
     header = header._replace(repeats=len(pd.unique(people)) < len(people))
     if request.event is not None:
-        censored = [each.rows.people[each.rows.event == 0] for each in selections]
-        untimed = [each.everyone[each.untimed] for each in selections]
-        flags = [len(pd.unique(np.concatenate(parts))) >= least for parts in (censored, untimed)]
-        header = header._replace(censored=flags[0], untimed=flags[1])
+        header = header._replace(**_sides([answer.selection for answer in answers], least))
     if request.statistic != "histogram":  # Which has only one step.
         header = header._replace(
             version=version(rows, request, [a.client_id for a in answers], key)
         )
     return header
+
+
+def _sides(selections: Sequence[Selection], least: int) -> dict[str, bool]:
+    """Whether missing values take those with an event away, or those without."""
+    kept = [[each.rows.people[each.rows.event == side] for side in (0, 1)] for each in selections]
+    gaps = [[each.everyone[gap] for gap in each.gaps] for each in selections]
+    censored, ended, lost_censored, lost_ended, unknown = (
+        len(pd.unique(np.concatenate(parts))) for parts in (*zip(*kept), *zip(*gaps))
+    )
+    used = censored + ended
+    losses = (
+        lost_censored * (censored < least),
+        lost_ended * (ended < least),
+        unknown * (unknown > used),
+    )
+    return {
+        "censored": censored >= least,
+        "ended": ended >= least,
+        "lost_censored": lost_censored >= least,
+        "lost_ended": lost_ended >= least,
+        "lopsided": used >= least and max(losses) >= max(least, _NO_CHANCE),
+    }
 
 
 def version(rows: Rows, request: Request, clients: Sequence[str], key: bytes) -> int:

@@ -115,14 +115,15 @@ class Selection:
         everyone: The person of each row of the table.
         in_cohort: Which of those `where` and the holdout let in.
         used: Which of them are in `rows`.
-        untimed: Which of the cohort's had no event, and lack a duration.
+        gaps: With an event, three masks of the cohort's rows that lack it or a duration: those
+            that are not known to have had it, those that had it, and those that lack only it.
     """
 
     rows: Rows
     everyone: np.ndarray
     in_cohort: np.ndarray
     used: np.ndarray
-    untimed: np.ndarray
+    gaps: list[np.ndarray]
 
 
 def select(table: pd.DataFrame, request: Request, client_id: str = "", place: int = 0) -> Selection:
@@ -133,7 +134,7 @@ def select(table: pd.DataFrame, request: Request, client_id: str = "", place: in
     if request.holdout is not None:
         held_out = rows_held_out(everyone, client_id, request.holdout, request.seed)
         in_cohort &= held_out == request.held_out
-    used, untimed = in_cohort.copy(), np.zeros(len(table), bool)
+    used, gaps = in_cohort.copy(), []
     for expression in request.needed:
         used &= ~np.isnan(evaluate(expression, columns))
     chosen = slice(None) if used.all() else used
@@ -147,9 +148,10 @@ def select(table: pd.DataFrame, request: Request, client_id: str = "", place: in
             )
         if np.any(rows.outcome < 0):
             raise DataError("A duration is negative. Leave such rows out with where=.")
-        untimed = in_cohort & (evaluate(request.event, columns) == 0)
-        untimed &= np.isnan(evaluate(request.outcome, columns))
-    return Selection(rows, everyone, in_cohort, used, untimed)
+        event, duration = evaluate(request.event, columns), evaluate(request.outcome, columns)
+        lost = in_cohort & (np.isnan(event) | np.isnan(duration))
+        gaps = [lost & (event != 1), lost & (event == 1), lost & ~np.isnan(duration)]
+    return Selection(rows, everyone, in_cohort, used, gaps)
 
 
 def _floats(column: pd.Series, kind: Any) -> np.ndarray:

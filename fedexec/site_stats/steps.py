@@ -26,7 +26,10 @@ class Header(NamedTuple):
         version: A keyed digest of those.
         repeats: Whether anybody has several of them; for curves, in one curve.
         censored: Whether any had no event.
-        untimed: Whether any that had no event are left out for want of a duration.
+        ended: Whether any had it.
+        lost_censored: Whether any without a known event lack that, or a duration.
+        lost_ended: Whether any with an event lack a duration.
+        lopsided: Whether this site alone loses all of either side, or most lack only the event.
         guarded: Whether the site has `min_people`. The rest is 0 unless it does.
         least: Its `min_people`.
         left_out: The site withheld fewer people than this, for the `REASONS` that follow.
@@ -40,7 +43,10 @@ class Header(NamedTuple):
     version: int = 0
     repeats: int = 0
     censored: int = 0
-    untimed: int = 0
+    ended: int = 0
+    lost_censored: int = 0
+    lost_ended: int = 0
+    lopsided: int = 0
     guarded: int = 0
     least: int = 0
     left_out: int = 0

@@ -4,9 +4,6 @@ from __future__ import annotations
 
 import datetime
 import difflib
-import itertools
-import sys
-import traceback
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -83,10 +80,12 @@ def _schema(clients: Sequence[str]) -> pd.DataFrame:
 
 def _shared(schema: pd.DataFrame) -> dict[str, Kind]:
     kinds: dict[str, Kind] = {}
-    workers, differences = set(schema["worker"]), []
+    workers, differences, remarks = set(schema["worker"]), [], []
     for name, rows in schema.groupby("column", sort=False):
         if lacking := workers - set(rows["worker"]):
-            warn(f"The cohort leaves out {name}, which is not at {', '.join(sorted(lacking))}.")
+            remarks += [
+                f"The cohort leaves out {name}, which is not at {', '.join(sorted(lacking))}."
+            ]
             continue
         # An empty column has no type. Text at a small site may be a category, and 0 and 1 booleans.
         types = set(rows["type"]) - {None}
@@ -98,11 +97,13 @@ def _shared(schema: pd.DataFrame) -> dict[str, Kind]:
             kinds[name] = list(max(declared, key=len))
             if difference := _difference(rows, "levels"):
                 if all(set(levels) <= set(kinds[name]) for levels in declared):
-                    warn(f"{difference}. The cohort takes {kinds[name]}.")
+                    remarks += [f"{difference}. The cohort takes {kinds[name]}."]
                 else:
                     differences.append(difference)
         elif (kind := min(types, default="")) in _KINDS.values():
             kinds[name] = kind
+    for remark in remarks:
+        warnings.warn(remark, RuntimeWarning, stacklevel=4)  # The line that makes the cohort.
     _refuse(differences)
     if not kinds:
         raise ArgumentError(
@@ -131,12 +132,3 @@ def _refuse(differences: Sequence[str | None]) -> None:
             f"{'. '.join(found)}. Have the sites' dictionaries agree, or pass columns= with the "
             "other columns."
         )
-
-
-def warn(message: str) -> None:
-    """Points at the user's own line, however deep a statistic's steps go."""
-    modules = (
-        frame.f_globals.get("__package__") for frame, _ in traceback.walk_stack(sys._getframe())
-    )
-    own = list(itertools.takewhile(lambda package: package == __package__, modules))
-    warnings.warn(message, RuntimeWarning, stacklevel=len(own) + 1)

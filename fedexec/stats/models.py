@@ -19,7 +19,6 @@ from fedexec.stats.notes import people_withheld
 from fedexec.stats.query import Query, grid_of
 
 _RATIOS = {"binomial": "odds ratio", "poisson": "rate ratio"}
-NO_EVENTS = "The cohort has no events."
 MAX_STEPS = 60
 _MOST_WITHHELD = 15
 _BY_SITE = (
@@ -57,7 +56,7 @@ def fit_glm(query: Query, text: Any, family: Any) -> Fit:
     rows = query.header.used
     if rows < size + (family == "gaussian"):  # Which needs a row for its variance too.
         raise DataError(f"{size} terms need more than the cohort's {rows} complete rows.")
-    refuse_collinear(guess.information, np.diag(guess.information), names, query.header)
+    _refuse_collinear(guess.information, np.diag(guess.information), names, query.header)
     start = guess.step()
     point, scale = at(start), 1.0
     if family == "gaussian":  # The start is the answer, and one step takes out its rounding.
@@ -110,10 +109,8 @@ def fit_cox(query: Query, text: Any, strata: str | None) -> Fit:
 
     likelihood, gradient, second, outer = model.halves(np.zeros(len(design)))
     if not likelihood and not second.any():
-        raise DataError(NO_EVENTS)
-    # Of `arm * site`, the strata may stand for site itself, and leave its interaction.
-    is_constant = np.diag(second - outer) <= _LEAST_OWN_VARIANCE * np.diag(second)
-    absorbed = is_constant & list(map(formula.is_in_interaction, design)) & bool(layers)
+        raise DataError("The cohort has no events.")
+    absorbed = _absorbed(formula, design, second, outer) & bool(layers)
     legend, kept = _references(formula), ~absorbed
     if absorbed.any() and kept.any():
         legend += [f"The strata stand for {', '.join(compress(names, absorbed))}."]
@@ -122,14 +119,16 @@ def fit_cox(query: Query, text: Any, strata: str | None) -> Fit:
         model = _Cox(query, list(compress(design, kept)), centres[kept], model.times)
         model.halves(np.zeros(len(names)))
     first = _Point(likelihood, gradient, second - outer)
-    refuse_collinear(first.information, np.diag(second), names, query.header)
+    _refuse_collinear(first.information, np.diag(second), names, query.header)
     start = np.zeros(len(names))
     found, point = _maximise(model.at, start, first, first.information, names, query.header)
     covariance = _inverse(point.information)
     if query.header.repeats:
         covariance, said = _clustered(point.information, model.scores(found), query.header)
         legend += [said]
-    title = f"Cox model {text}" + (f", stratified by {' and '.join(layers)}" if layers else "")
+    title = f"Cox model {text}" + (
+        f", stratified by {' and '.join(dict.fromkeys(layers))}" if layers else ""
+    )
     return Fit(
         title,
         names,
@@ -141,6 +140,16 @@ def fit_cox(query: Query, text: Any, strata: str | None) -> Fit:
         notes,
         legend,
     )
+
+
+def _absorbed(formula: Formula, design: list, second: np.ndarray, outer: np.ndarray) -> np.ndarray:
+    """The columns for which strata stand: site's in `arm * site`, and as many in `arm / site`."""
+    within, sizes = second - outer, np.diag(second)
+    is_constant = np.diag(within) <= _LEAST_OWN_VARIANCE * sizes
+    # Backwards, so that it is the first level's columns that go.
+    follows, anyway = (_dependent(np.flip(each), sizes[::-1])[::-1] for each in (within, second))
+    is_nested = follows & ~anyway & [len(column) > 1 for column in design]
+    return np.where(is_constant, list(map(formula.is_in_interaction, design)), is_nested)
 
 
 class _Cox:
@@ -236,25 +245,31 @@ def _inverse(matrix: np.ndarray) -> np.ndarray:
     return np.linalg.pinv(matrix / scales, 1e-15, hermitian=True) / scales
 
 
-def refuse_collinear(
-    information: np.ndarray, sizes: np.ndarray, names: Sequence[str], header: Header
-) -> None:
-    """`sizes` is each term's own second moment, against which rounding is judged."""
+def _dependent(information: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Which terms follow from those before. Rounding is judged against their own `sizes`."""
     if not np.isfinite(information).all():
         raise ComputationError("The model's terms are too large to square. Rescale them.")
-    left = information.copy()
-    for index, name in enumerate(names):
-        if left[index, index] <= _LEAST_OWN_VARIANCE * sizes[index]:
-            before = information[:index, :index]
-            weights = _inverse(before) @ information[:index, index] if index else np.empty(0)
-            shares = np.abs(weights) * np.sqrt(np.diag(before))
-            others = [n for n, share in zip(names, shares) if share > 1e-5 * sizes[index] ** 0.5]
-            cause = f"follows from {', '.join(others)}" if others else "does not vary"
-            raise ComputationError(
-                f"The terms are collinear: in the cohort's complete rows, {name} {cause}. Leave "
-                f"it out.{_perhaps_withheld(header)}"
-            )
-        left -= np.outer(left[index], left[index]) / left[index, index]
+    left, found = information.copy(), np.zeros(len(sizes), bool)
+    for index, size in enumerate(sizes):
+        found[index] = left[index, index] <= _LEAST_OWN_VARIANCE * size
+        if not found[index]:
+            left -= np.outer(left[index], left[index]) / left[index, index]
+    return found
+
+
+def _refuse_collinear(
+    information: np.ndarray, sizes: np.ndarray, names: Sequence[str], header: Header
+) -> None:
+    for index in np.flatnonzero(_dependent(information, sizes)):
+        before = information[:index, :index]
+        weights = _inverse(before) @ information[:index, index] if index else np.empty(0)
+        shares = np.abs(weights) * np.sqrt(np.diag(before))
+        others = [n for n, share in zip(names, shares) if share > 1e-5 * sizes[index] ** 0.5]
+        cause = f"follows from {', '.join(others)}" if others else "does not vary"
+        raise ComputationError(
+            f"The terms are collinear: in the cohort's complete rows, {names[index]} {cause}. "
+            f"Leave it out.{_perhaps_withheld(header)}"
+        )
 
 
 def _maximise(

@@ -179,11 +179,13 @@ def _rows_of(header: Header) -> tuple[int, ...]:
 
 
 def _require_rows(header: Header, request: Request) -> None:
-    if header.untimed and not header.censored:
+    lost = header.lost_censored and not header.censored, header.lost_ended and not header.ended
+    if header.lopsided or (any(lost) and (header.used or header.left_out)):
         raise DataError(
-            "The duration is missing for those who had no event, so only the others would count. "
-            'Give them their time of follow-up, as in "(last_seen if died_on is None else died_on) '
-            '- enrolled", or leave them out with where=.'
+            "A duration or an event is missing for those who had no event, or for those who had "
+            "it, so only the others would count. Give everybody both, as in "
+            '"(last_seen if died_on is None else died_on) - enrolled" and "cause is not None and '
+            "cause == 'cancer'\", or leave such rows out with where=."
         )
     if header.used:
         return

@@ -46,16 +46,23 @@ class LogRank(_Test):
         return super().__repr__() + as_text(self.notes)
 
 
+def _no_average(*_: Any, **__: Any) -> NoReturn:
+    raise ArgumentError(
+        "That would sum up the table's rows, and is no survival time. The median is the first "
+        "time at which a whole curve is at 0.5 or below: curve[curve.survival <= 0.5].head(1)."
+    )
+
+
 class _NoAverages:
     """pandas' averages of a curve's rows mean nothing."""
 
-    def median(self, *_: Any, **__: Any) -> NoReturn:
-        raise ArgumentError(
-            "That would sum up the table's rows, and is no survival time. The median is the first "
-            "time at which a whole curve is at 0.5 or below: curve[curve.survival <= 0.5].head(1)."
-        )
+    median = mean = quantile = _no_average
 
-    mean = quantile = median
+    def __getitem__(self: Any, key: Any) -> Any:
+        part = super().__getitem__(key)  # type: ignore[misc]
+        # On this one object, so that a column is still a plain series.
+        object.__setattr__(part, "median", _no_average)
+        return part
 
 
 class _CurveGroups(_NoAverages, pd.api.typing.DataFrameGroupBy):

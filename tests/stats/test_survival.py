@@ -1,6 +1,7 @@
 """Curves, tests and Cox's model, against statsmodels on the pooled rows."""
 
 import datetime
+import pickle
 import sys
 
 import numpy as np
@@ -169,32 +170,76 @@ def test_an_event_may_be_that_a_date_is_there(follow_up, duration):
 
 
 @pytest.mark.parametrize("rules", [{}, {"min_people": 2}])
-def test_a_duration_that_only_the_dead_have_is_refused(follow_up, sites, rules):
+@pytest.mark.parametrize(
+    ("duration", "event"),
+    [
+        ("died_on - enrolled", "died_on is not None"),
+        ("died_on - enrolled", "died_on > enrolled"),
+        ("days", "died_on <= '2020-12-31'"),
+        ("died_on - enrolled", "died_on is None"),
+    ],
+)
+def test_gaps_that_take_one_side_away_are_refused(follow_up, sites, rules, duration, event):
     sites[0].rule(**rules)
-    with pytest.raises(DataError, match="duration is missing for those who had no event"):
-        follow_up.kaplan_meier("died_on - enrolled", "died_on is not None")
+    with pytest.raises(DataError, match="so only the others would count"):
+        follow_up.kaplan_meier(duration, event)
+
+
+def test_a_cause_that_only_the_dead_have(spread):
+    cause = np.tile([1, 2, np.nan, np.nan, np.nan], 24)
+    cohort = spread(rows := pd.DataFrame({"days": range(1, 121), "cause": cause}))
+    with pytest.raises(DataError, match="cause is not None and"):
+        cohort.kaplan_meier("days", "cause == 1")
+    curve = cohort.kaplan_meier("days", "cause is not None and cause == 1")
+    assert_like_statsmodels(curve, rows.days, rows.cause == 1)
+
+
+def test_one_site_that_leaves_its_survivors_blank(spread):
+    rows = pd.DataFrame({"days": range(1, 61), "died": [1.0, 1, 0] * 20})
+    rows.loc[(rows.index < 30) & (rows.died == 0), "died"] = np.nan
+    with pytest.raises(DataError, match="so only the others would count"):
+        spread(rows).kaplan_meier("days", "died")
+
+
+def test_ordinary_gaps_leave_their_rows_out(spread):
+    """Most were never followed, the last site has no events at all, and a few lack one value."""
+    rows = pd.DataFrame({"days": np.arange(1.0, 241), "died": [1.0, 0] * 120})
+    rows[rows.index % 9 > 2] = rows.loc[200:, "died"] = np.nan
+    rows.loc[::28, "days"] = rows.loc[1::27, "died"] = np.nan
+    curve = spread(rows).kaplan_meier("days", "died")
+    assert_like_statsmodels(curve, *rows.dropna().to_numpy().T)
 
 
 def test_no_average_of_a_curves_rows_passes_for_a_survival_time(cohort):
     curves = cohort.kaplan_meier("days", "died", by="sex")
-    views = (curves, curves.loc["male"], curves.round(2), curves.groupby("sex"))
+    views = (curves, curves.loc["male"], curves.round(2), groups := curves.groupby("sex"))
+    views += (curves.survival, curves.loc["male"]["survival"], groups.survival, groups[["lower"]])
     for average in (curves.mean, *(view.median for view in views)):
         with pytest.raises(ArgumentError, match="is no survival time"):
             average()
     assert curves.describe().loc["max", "events"] == 1
+    assert type(pickle.loads(pickle.dumps(curves.survival))) is pd.Series
+    assert (curves.upper - curves.lower).median() > 0
+    assert groups.events.sum().sum() == TRIAL.died.sum()
 
 
 @pytest.mark.parametrize("strata", ["client", "site"])
-def test_strata_may_stand_for_a_term_of_an_interaction(federation, sites, strata):
+@pytest.mark.parametrize(
+    ("formula", "gone"), [("sex * site", "site"), ("sex + sex:site", "sex[female]:site")]
+)
+def test_strata_may_stand_for_a_term_of_an_interaction(federation, sites, strata, formula, gone):
     rows = TRIAL.assign(site=TRIAL.client)
     for site, client in zip(sites, ["ada", "cy", "di"]):
         site.hold(f"all-{client}", rows[rows.site == client])
         levels = {"type": "category", "levels": ["ada", "cy", "di"]}
         site.declare({**COLUMNS, "site": levels})
     cohort, rows = Cohort(["all-ada", "all-cy", "all-di"]), rows[rows.site != "bo"]
-    fit = cohort.cox("sex * site", duration="days", event="died", strata=strata)
+    fit = cohort.cox(formula, duration="days", event="died", strata=strata)
     male, layers = rows.sex == "male", pd.factorize(rows.site)[0]
     x = np.array([male, male & (layers == 1), male & (layers == 2)], float).T
     expected = sm.PHReg(rows.days, x, rows.died, strata=layers).fit()
     np.testing.assert_allclose([fit.params, fit.bse], [expected.params, expected.bse], rtol=1e-6)
-    assert "The strata stand for site[T.cy], site[T.di]." in repr(fit)
+    assert f"The strata stand for {gone}[T.cy], {gone}[T.di]." in repr(fit)
+    men_at_cy = cohort.subset("site != 'cy' or sex == 'male'")
+    with pytest.raises(ComputationError, match="collinear"):
+        men_at_cy.cox(formula, duration="days", event="died", strata=strata)
