@@ -260,7 +260,7 @@ def _dependent(information: np.ndarray, sizes: np.ndarray) -> np.ndarray:
 def _refuse_collinear(
     information: np.ndarray, sizes: np.ndarray, names: Sequence[str], header: Header
 ) -> None:
-    for index in np.flatnonzero(_dependent(information, sizes)):
+    for index in np.flatnonzero(_dependent(information, sizes)).tolist():
         before = information[:index, :index]
         weights = _inverse(before) @ information[:index, index] if index else np.empty(0)
         shares = np.abs(weights) * np.sqrt(np.diag(before))
