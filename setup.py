@@ -51,6 +51,7 @@ setup(
         "tabulate>=0.9",
         "tensorflow==2.21.*",
         "tf-keras==2.21.*",  # Keras 2. TensorFlow itself brings Keras 3.
+        "threadpoolctl>=3.5",
         *TFF_REQUIREMENTS,
     ],
     extras_require={

@@ -12,6 +12,8 @@ import signal
 import sys
 from collections.abc import Callable
 
+import threadpoolctl
+
 from fedexec._tff import tf
 from fedexec.concurrency.threads import start_thread
 from fedexec.errors import ArgumentError
@@ -58,6 +60,8 @@ def tune_process(cores: int) -> None:
     # A long loop keeps its thread, so there are some to spare for other calls.
     tf.config.threading.set_inter_op_parallelism_threads(cores + _SPARE_THREADS)
     tf.config.threading.set_intra_op_parallelism_threads(cores)
+    # Clients run side by side already, and BLAS's idle threads spin on the cores that they need.
+    threadpoolctl.threadpool_limits(1, "blas")
     if _libc is not None:
         # glibc would hand every large tensor back to the kernel, and fault it in a step later.
         _libc.mallopt(_M_ARENA_MAX, 1)
