@@ -21,6 +21,7 @@ _STAND_IN = "\0"
 _SEPARATORS = "\t;,|"
 _SEPARATOR_LINE = re.compile(r'"?sep=([\t -~])"?[\t;,]*\r?\n?', re.IGNORECASE)
 _ONE_COLUMN_OF_DECIMALS = re.compile(r"[^\r\n,]*[^\W\d][^\r\n,]*(?:[\r\n]+(?:-?\d+(?:,\d+)?|NA))+")
+_POINT = re.compile(r"(?<![\w.])\d+\.(\d\d?|\d{4,})(?![\w.])")
 _COMMA = re.compile(r",\d")
 _QUOTED_COMMA = re.compile(r'"[^"\r\n,a-zA-Z]{0,40},\d{1,40} ?"')
 
@@ -51,7 +52,7 @@ def read(path: Path, options: DataOptions, _: Sequence[Field] | None) -> Iterato
             words=f"separator {separator!r}, {layout.words}",
             stated_mark=options.csv_decimal or "",
             usual_mark="," if separator == ";" else ".",
-            points_are_decimal=_has_decimal_points(path, separator, options),
+            points_are_decimal=_has_decimal_points(path, "".join(top), separator, options),
             shares_marks=separator != ",",
         )
         rows = _rows(itertools.chain([top], blocks), separator, padded, layout.skip, options)
@@ -136,9 +137,12 @@ def _separator(lines: list[str], options: DataOptions) -> str:
     return ";" if best == "," and one_column and given is None else best
 
 
-def _has_decimal_points(path: Path, separator: str, options: DataOptions) -> bool:
+def _has_decimal_points(path: Path, top: str, separator: str, options: DataOptions) -> bool:
     """Whether nothing in the file can make `1.234` more than a thousand, as semicolons may."""
     if options.csv_decimal or separator == ";":
         return options.csv_decimal == "."
     comma = _QUOTED_COMMA if separator == "," else _COMMA
-    return not any(map(comma.search, text.blocks(path, options)))
+    if comma.search(top):
+        return False
+    # Most files show their mark at once. Only the others have to be searched.
+    return bool(_POINT.search(top)) or not any(map(comma.search, text.blocks(path, options)))
