@@ -16,6 +16,7 @@ from fedexec.coordinator.site_questions import ask_schema
 from fedexec.data.convert.levels import first_twins
 from fedexec.errors import ArgumentError, DataError
 from fedexec.site_stats.request import MAX_LEVELS
+from fedexec.transport.connection import Connection
 
 # "number", "date", "boolean", or a category's levels.
 Kind = str | list
@@ -68,12 +69,15 @@ def _schema(clients: Sequence[str]) -> pd.DataFrame:
     if not isinstance(factory, RemoteExecutorFactory):
         raise ArgumentError("A cohort needs workers. Call fedexec.connect first.")
     catalogue, wanted = factory.catalogue, set(clients)
-    catalogue.refresh()  # A client may be new since the last call.
-    holders = [
-        worker
-        for worker in catalogue.workers
-        if any({bare, f"{worker.name}/{bare}"} & wanted for bare in catalogue.clients_of(worker))
-    ]
+
+    def held_by(worker: Connection) -> set[str]:
+        ids = catalogue.clients_of(worker)
+        return wanted.intersection([*ids, *(f"{worker.name}/{bare}" for bare in ids)])
+
+    # A client that nobody is known to hold may be new since the last call.
+    all_known = not wanted.difference(*map(held_by, catalogue.workers))
+    catalogue.refresh(only_if_changed=all_known)
+    holders = list(filter(held_by, catalogue.workers))
     # If nobody holds them, the first call says so, and names the nearest IDs.
     return ask_schema(catalogue, holders)
 
