@@ -88,6 +88,7 @@ class FederatedComposingStrategy(Strategy):
             for child, group in groups.items():
                 fetched, kept = await _result_or_any_failure(tasks, child)
                 for node, partial in zip(stage.aggregates, fetched):
+                    partial = await self._restored(node, partial)
                     first = node not in results
                     results[node] = (
                         partial if first else await self._merge(node, results[node], partial)
@@ -148,6 +149,12 @@ class FederatedComposingStrategy(Strategy):
                 value = values.CheckedClients(value[position] for position in group)
             sent[child] = await executor.create_value(value, source.type)
         return sent[child]
+
+    async def _restored(self, aggregate: plan.Aggregate, partial: Any) -> Any:
+        if (restore := aggregate.restore) is None:
+            return partial
+        call = plan.Call(restore, plan.Source(partial, restore.type.parameter))
+        return await (await plan.embed(self._server, call, {})).compute()
 
     async def _merge(self, aggregate: plan.Aggregate, total: Any, partial: Any) -> Any:
         pair = plan.Pack([None, None], [plan.Source(v, aggregate.type) for v in (total, partial)])

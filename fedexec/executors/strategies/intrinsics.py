@@ -7,7 +7,7 @@ from typing import Any
 
 from fedexec._tff import tff
 from fedexec.errors import ComputationError
-from fedexec.executors.strategies import plan, secure_sums
+from fedexec.executors.strategies import in_transit, plan, secure_sums
 from fedexec.language import syntax
 
 
@@ -27,6 +27,8 @@ def _call(function: plan.Node, argument: plan.Node | None, placement: Any) -> pl
         _shared(argument)
     if argument and isinstance(function.value, syntax.Lambda) and function.value.only_rearranges:
         return _rearranged(function.value.body, argument)
+    if placement is tff.SERVER and (halves := in_transit.halves(function)):
+        return plan.Restore(halves[1], plan.Call(halves[0], argument, placement), placement)
     return plan.Call(_shared(function), argument, placement)
 
 
@@ -46,6 +48,9 @@ def _aggregate(argument: plan.Node) -> plan.Node:
     value, *rest = _parts(argument, 5)
     zero, accumulate, merge, report = map(_shared, rest)
     total = plan.Aggregate(value, zero, accumulate, merge)
+    if halves := in_transit.halves(report):
+        total.shrink, total.restore = halves
+        return total
     total.report = report
     return _call(report, total, tff.SERVER)
 

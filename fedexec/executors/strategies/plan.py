@@ -100,6 +100,10 @@ class Call(Node):
             self.functions = tuple(f for source in self.inputs for f in source.functions)
 
 
+class Restore(Call):
+    """A shared call that each group of clients makes for itself, so that its argument travels."""
+
+
 class Scatter(Node):
     """Gives each client its entry of a shared list."""
 
@@ -125,6 +129,9 @@ class Sink(Node):
 class Aggregate(Sink):
     # The function that its value is for. It is no input, since no group of clients runs it.
     report: Node | None = None
+    # If they are set, a group's total is shrunk before it travels, and restored to be merged.
+    shrink: Node | None = None
+    restore: Node | None = None
 
     def __init__(self, value: Node, zero: Node, accumulate: Node, merge: Node) -> None:
         super().__init__(value, zero, accumulate, merge)

@@ -52,10 +52,11 @@ class StageProgram:
 
     def _sink(self, sink: plan.Sink) -> int:
         value = self._number(sink.inputs[0])
-        if isinstance(sink, plan.Gather):
+        if not isinstance(sink, plan.Aggregate):
             return self._add("gather", None, [value])
         zero = self._number(sink.inputs[1], unevaluated=_is_closed(sink.inputs[1]))
-        part = self._add("aggregate", sink.type, [value, zero, *map(self._number, sink.inputs[2:])])
+        functions = map(self._number, filter(None, (*sink.inputs[2:], sink.shrink)))
+        part = self._add("aggregate", sink.type, [value, zero, *functions])
         if isinstance(sink, secure_sums.SecureSum):
             return self._add("mask", sink.type, [part, self._number(sink.offers)])
         return part
@@ -70,9 +71,8 @@ class StageProgram:
     def _line_for(self, node: plan.Node, unevaluated: bool) -> int:
         if isinstance(node.value, syntax.Function):
             return self._add("function", node.value)
-        spelled_out = (
-            node.per_client or node.functions or unevaluated or isinstance(node, plan.Pack)
-        )
+        at_group = node.per_client or unevaluated or _is_restored(node)
+        spelled_out = at_group or node.functions or isinstance(node, plan.Pack)
         if node.done or isinstance(node, plan.Scatter) or not spelled_out:
             self.parameters.append(node)
             return self._add("parameter", (node.type, node.per_client))
@@ -82,6 +82,13 @@ class StageProgram:
         if isinstance(node, plan.Pick):
             return self._add("pick", node.index, inputs)
         return self._add("map" if node.per_client else "call", None, inputs)
+
+
+def _is_restored(node: plan.Node) -> bool:
+    """Whether it is a value that travels shrunk, or a part of one."""
+    while isinstance(node, plan.Pick) and not node.done:
+        node = node.inputs[0]
+    return isinstance(node, plan.Restore) and not node.done
 
 
 def _is_closed(node: plan.Node) -> bool:
@@ -144,11 +151,9 @@ def _term(line: _Line, inputs: list[builders.Term]) -> builders.Term:
         value = _placed(inputs[0])
         return _map(builders.identity(value.type.member), value) if value.type.all_equal else value
     if line.kind == "aggregate":
-        argument = builders.struct(
-            [_placed(inputs[0]), *inputs[1:], builders.identity(line.detail)]
-        )
-        result = tff.FederatedType(line.detail, tff.SERVER)
-        return builders.intrinsic("federated_aggregate", argument, result)
+        report = inputs[4] if inputs[4:] else builders.identity(line.detail)
+        argument = builders.struct([_placed(inputs[0]), *inputs[1:4], report])
+        return builders.intrinsic("federated_aggregate", argument, _at_server(report.type.result))
     if line.kind == "mask":
         return _masked(*inputs)
     placed = any(isinstance(term.type, tff.FederatedType) for term in inputs)
