@@ -285,7 +285,8 @@ class _Interpreter:
         if not on_total and _worst(given) is How.NO_DATA and (privacy := _privacy(graph)):
             marked = functools.partial(Leaf._replace, how=How.PRIVATE_SUM, privacy=privacy)
             result = self._walker.changed(result, marked)
-        if not on_total and not _holds(given):
+        on_sums = how is How.OTHER_AGGREGATE and any(leaf.how is How.SUM for leaf in given)
+        if not (on_total or on_sums or _holds(given)):
             return result
         if not _has_structure(argument, graph.type_signature.parameter):
             raise TooIntricate
@@ -294,8 +295,8 @@ class _Interpreter:
         def traced(leaf: Leaf) -> Leaf:
             holds, terms = flows.popleft()
             leaf, parts = leaf._replace(holds=holds), [given[index] for index in terms]
-            if not on_total:
-                return leaf
+            if not on_total:  # A sum that a graph only hands on is still one.
+                return leaf._replace(how=parts[0].how) if on_sums and len(parts) == 1 else leaf
             if len(parts) == 1:
                 return leaf._replace(term=parts[0].term, name=leaf.name or parts[0].name)
             return _added(leaf, *parts) if parts else leaf._replace(term=_MIXED)
