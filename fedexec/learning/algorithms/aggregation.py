@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
 from fedexec.executors.strategies.zeros import KEEPS_GROUPS_APART
+from fedexec.learning.algorithms.compression import Compression, check_aggregator
 from fedexec.learning.keras.adapters import KerasAdapter
 from fedexec.learning.keras.tracing import specs_of
 
@@ -36,6 +37,9 @@ class UpdateRule:
         self._specs = {i: update_spec(variables[i]) for i in positions}
         self._variances = [i for i in positions if "moving_variance" in variables[i].name]
         self.type = tff.types.tensorflow_to_type(tuple(self._specs.values()))
+
+    def compression(self, form: str | None) -> Compression | None:
+        return None if form is None else Compression(form, self.type, self._trainable)
 
     def between(self, before: Sequence[tf.Tensor], after: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         return [
@@ -95,14 +99,21 @@ class Aggregated(NamedTuple):
     measurements: Any
 
 
-def build_aggregation(aggregator: Any, update_type: tff.Type) -> WeightedSum | FactoryAggregation:
-    return WeightedSum() if aggregator is None else FactoryAggregation(aggregator, update_type)
+def build_aggregation(
+    aggregator: Any, update_type: tff.Type, compression: Compression | None
+) -> WeightedSum | FactoryAggregation:
+    if aggregator is None:
+        return WeightedSum(compression)
+    return FactoryAggregation(aggregator, update_type, compression)
 
 
 class WeightedSum:
     """The default. Clients weigh their own updates, so one sum carries the whole round."""
 
     weighted = True
+
+    def __init__(self, compression: Compression | None) -> None:
+        self._compression = compression
 
     def initialize(self) -> Any:
         return tff.federated_value((), tff.SERVER)
@@ -111,7 +122,12 @@ class WeightedSum:
         return update * tf.cast(weight, update.dtype)
 
     def aggregate(self, state: Any, reports: Any) -> Aggregated:
-        sums = tff.federated_sum(reports)
+        add = tff.federated_sum
+        if self._compression:
+            add = self._compression.applied_to(
+                tff.federated_computation(add, reports.type_signature)
+            )
+        sums = add(reports)
         return Aggregated(sums.update, sums.tally, state, tff.federated_value((), tff.SERVER))
 
     def mean(self, update: tf.Tensor, tally: Tally) -> tf.Tensor:
@@ -121,7 +137,9 @@ class WeightedSum:
 class FactoryAggregation:
     """One of `tff.aggregators`."""
 
-    def __init__(self, factory: Any, update_type: tff.Type) -> None:
+    def __init__(
+        self, factory: Any, update_type: tff.Type, compression: Compression | None
+    ) -> None:
         self.weighted = isinstance(factory, tff.aggregators.WeightedAggregationFactory)
         if self.weighted:
             self._process = factory.create(update_type, tff.types.tensorflow_to_type(tf.float32))
@@ -137,6 +155,10 @@ class FactoryAggregation:
         # Factories nest and hide their parts, but their measurements tell what is inside.
         measured = _field_names(self._process.next.type_signature.result.measurements.member)
         self._counts_everyone = "mean_count" in measured and "dp_query_metrics" not in measured
+        self._next = self._process.next
+        if compression:
+            check_aggregator(self._next, adds_noise="dp_query_metrics" in measured)
+            self._next = compression.applied_to(self._next)
 
     def initialize(self) -> Any:
         return self._process.initialize()
@@ -146,7 +168,7 @@ class FactoryAggregation:
 
     def aggregate(self, state: Any, reports: Any) -> Aggregated:
         weight = (reports.tally.weight,) if self.weighted else ()
-        output = self._process.next(state, reports.update, *weight)
+        output = self._next(state, reports.update, *weight)
         tally = tff.federated_sum(reports.tally)
         return Aggregated(output.result, tally, output.state, output.measurements)
 

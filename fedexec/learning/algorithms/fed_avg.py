@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -60,6 +60,7 @@ def build_fed_avg(
     proximal_strength: float = 0.0,
     local_step: LocalStep | None = None,
     privacy: Privacy | None = None,
+    compress: str | None = None,
 ) -> tff.learning.templates.LearningProcess:
     """Returns a process that trains a Keras model by federated averaging.
 
@@ -97,6 +98,8 @@ def build_fed_avg(
         privacy: Each person trains as a client would, and each site clips their updates and adds
             noise. People weigh the same. The metrics are noised, and are `loss`, `num_people`,
             `capped_people` and your own. No seed reaches the sampling, shuffling or noise.
+        compress: `"float16"` or `"int8"`: the form in which large trainable weights, and each
+            site's total update of them, travel. The server keeps them in full.
 
     Raises:
         ArgumentError: If an option is wrong, or the model does not fit the examples.
@@ -120,6 +123,7 @@ class TrainingOptions(ModelOptions):
         | None
     )
     local_step: Annotated[Any, function_like(("model", "batch"), "(loss, gradients)")]
+    compress: Annotated[Literal["float16", "int8"] | None, must_be('None, "float16" or "int8"')]
     aggregator: Any = None
     proximal_strength: Factor = 0.0
 
@@ -131,7 +135,10 @@ def build(
     """Makes the parts of a round. Call it straight from a public builder, for warnings' sake."""
     clients = ClientFormat(options.data, options.metadata_spec)
     if options.privacy is not None:
-        check_private_options(options, clients, aggregator=options.aggregator is not None)
+        has_aggregator = options.aggregator is not None
+        check_private_options(
+            options, clients, aggregator=has_aggregator, compress=options.compress
+        )
     has_loss = options.loss is not None or options.metrics_fn is not None
     if options.local_step is not None and has_loss:
         raise ArgumentError(
@@ -165,7 +172,8 @@ def build(
     )
     averaged = [i for i in training.changed() if i not in kept]
     rule = UpdateRule(model, averaged, options.server_optimizer)
-    aggregation = build_aggregation(options.aggregator, rule.type)
+    compression = rule.compression(options.compress)
+    aggregation = build_aggregation(options.aggregator, rule.type, compression)
     report = objective.reporter(depth=1)
     tuned = Settings(
         np.int64(options.batch_size),
@@ -173,7 +181,7 @@ def build(
         np.float64(training.learning_rate),
         np.str_(options.seed),
     )
-    round_ = Round(clients, training, rule, aggregation, report, tuned, hooks)
+    round_ = Round(clients, training, rule, aggregation, report, tuned, hooks, compression)
     if options.privacy is not None:
         round_ = PrivateRound.of(round_, model, objective, options.privacy)
     process = build_process(model, round_, options.model_fn)

@@ -34,6 +34,7 @@ _SHRINK = math.sqrt(1 - _METRICS_SHARE)
 _LOSS_CAP = 10.0
 _REASONS = {
     "aggregator": "the sites clip and add up the updates themselves",
+    "compress": "a site's noised total leaves exactly as its own code has made it",
     "local_layers": "what a client keeps would carry one person's data into another's update",
     "metadata_spec": "a person may be in several clients. Put those settings in the other options",
     "per_client": "only a site's noised total leaves. Use per_site",

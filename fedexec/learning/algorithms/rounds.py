@@ -21,6 +21,7 @@ from fedexec.learning.algorithms.aggregation import (
     WeightedSum,
 )
 from fedexec.learning.algorithms.clients import Client, ClientFormat, Settings
+from fedexec.learning.algorithms.compression import Compression
 from fedexec.learning.algorithms.hook import FedAvgState, Hook, Outcome
 from fedexec.learning.algorithms.local_training import LocalTraining, Trained
 from fedexec.learning.keras import randomness
@@ -42,6 +43,7 @@ class Round:
     report_metrics: Callable[[Sequence[tf.Tensor], tf.Tensor], dict[str, Any]]
     settings: Settings
     hooks: Sequence[Hook]
+    compression: Compression | None
 
     @property
     def senders(self) -> list[Hook]:
@@ -67,15 +69,19 @@ class Round:
 
     def for_clients(self, state: Any, weights: Any) -> Any:
         """What `at_client` is sent. For use in a federated computation."""
+        if self.compression:
+            weights = self.compression.for_clients(weights)
         head = (weights, state.round, state.run, tff.federated_value(self.settings, tff.SERVER))
-        return (*head, *(getattr(state, field) for field in self._added_fields))
+        added = [getattr(state, field) for field in self._added_fields]
+        return (*head, *(map(self.compression.rounded, added) if self.compression else added))
 
     def at_client(self, broadcast: Any, value: Any) -> Any:
         """Returns a `Report`, after what any `senders` send and what any `keepers` found."""
         client = self.clients.open(value)
         weights, finished, run, tuned, *added = broadcast
         server = {"run": run, **dict(zip(self._added_fields, added))}
-        before, loaded = tf.nest.flatten(weights), []
+        before = self.compression.opened(weights) if self.compression else tf.nest.flatten(weights)
+        loaded = []
         for hook in self.hooks:
             loaded.append(hook.load(server[hook.field], client, before))
             before = loaded[-1].weights

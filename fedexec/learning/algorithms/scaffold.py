@@ -41,6 +41,7 @@ def build_scaffold(
     class_weight: Mapping[int, float] | None = None,
     loss_weights: Any = None,
     local_step: LocalStep | None = None,
+    compress: str | None = None,
 ) -> tff.learning.templates.LearningProcess:
     """Returns a process that trains a Keras model by SCAFFOLD.
 
