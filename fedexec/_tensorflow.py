@@ -117,6 +117,13 @@ def use_onednn_kernel(product: NodeDef) -> None:
     product.attr["_kernel"].s = b"MklNameChangeOp"
 
 
+def use_default_kernel(node: NodeDef) -> None:
+    """Undoes `use_onednn_kernel`, if that was done."""
+    if node.op == "_MklMatMul":
+        node.op = "MatMul"
+        del node.attr["_kernel"]
+
+
 def call_wrapper_prefix(inputs: int, outputs: int) -> str:
     """How the function begins under which TensorFlow keeps the kernels of an op's calls."""
     return f"__wrapped__StatefulPartitionedCall_Tin_{inputs}_Tout_{outputs}_"

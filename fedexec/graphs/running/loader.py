@@ -7,7 +7,7 @@ import functools
 import secrets
 import threading
 import types
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from fedexec._tff import tf
@@ -67,6 +67,16 @@ class GraphLoader:
             if not _has_queue(serialized):  # It keeps its state between runs.
                 self._loaded.put(key, loaded, loaded.size)
             return loaded
+
+    def kept(self, key: Hashable, make: Callable[[Callbacks], Any]) -> Any:
+        """What `make` loads from this loader's drafts, which has a `size`."""
+        if (made := self.cached(key)) is not None:
+            return made
+        with self._load_lock:
+            if (made := self.cached(key)) is None:
+                made = make(self._callbacks)
+                self._loaded.put(key, made, made.size)
+            return made
 
     def join(self, parts: Sequence[Part], results: Sequence[Wire]) -> JoinedGraph:
         """Raises `Declined` if the graphs cannot run as one."""

@@ -57,16 +57,24 @@ _FROM_THE_END = {
 }
 
 
-def slice_reductions(joint: Joint, sources: Sequence[str]) -> list[tuple[str, list[int]]]:
-    """Returns the sources whose columns the whole then takes as well, with their dtypes."""
+def slice_reductions(
+    joint: Joint, sources: Sequence[str], only_row: Sequence[tf.TensorShape] = ()
+) -> list[tuple[str, list[int]]]:
+    """Returns the sources whose columns the whole then takes as well, with their dtypes.
+
+    Args:
+        only_row: The columns' shapes, if they will have just one row. That needs no shuffle, and
+            is every batch, so whatever a step makes of its shape is a constant.
+    """
     library, taken = joint.library(), []
-    for index, pipeline in enumerate(list(find_pipelines(library, joint.main, sources))):
+    for index, found in enumerate(list(find_pipelines(library, joint.main, sources))):
+        pipeline = found._replace(shuffle=None) if only_row else found
         function, node = pipeline.reduction
         if (settings := _settings(pipeline, joint.private_name(f"setting{index}"))) is None:
             continue
         graph = next(p.graph for p in joint.parts if function in p.graph.library.function)
         step = library[node.attr["f"].func.name]
-        loop = _Loop(graph, f"{function.signature.name}_slices{index}", pipeline, step)
+        loop = _Loop(graph, f"{function.signature.name}_slices{index}", pipeline, step, only_row)
         columns = [joint.private_name(f"column{index}_{i}") for i in range(len(loop.element))]
         for tensor in (*columns, *settings):
             append_input(node, tensor)
@@ -117,8 +125,16 @@ def _brought(step: Step, tensor: str, into: FunctionDef, prefix: str) -> str | N
 class _Loop:
     """The three functions that stand in for one reduction."""
 
-    def __init__(self, graph: GraphDef, name: str, pipeline: Pipeline, step: FunctionDef) -> None:
+    def __init__(
+        self,
+        graph: GraphDef,
+        name: str,
+        pipeline: Pipeline,
+        step: FunctionDef,
+        only_row: Sequence[tf.TensorShape],
+    ) -> None:
         self._graph, self._name, self._step = graph, name, step
+        self._only_row = [AttrValue(shape=shape.as_proto()) for shape in only_row]
         self._shuffle, self._repeats = pipeline.shuffle, pipeline.repeat is not None
         node = pipeline.reduction.node
         self._state = list(node.attr["Tstate"].list.type)
@@ -178,7 +194,12 @@ class _Loop:
         _, in_a_pass, size, *shuffled = fixed
         start = add("Mul", add("FloorMod", index, in_a_pass) if self._repeats else index, size)
         stop = add("AddV2", start, size)
-        if shuffled:
+        if self._only_row:
+            element = [
+                add("EnsureShape", column, T=AttrValue(type=dtype), shape=shape)
+                for (column, dtype), shape in zip(columns, self._only_row)
+            ]
+        elif shuffled:
             rows, order = shuffled
             passed = add("Mul", add("FloorDiv", index, in_a_pass), rows)
             ends = [add("AddV2", passed, end) for end in (start, add("Minimum", stop, rows))]
