@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
+import itertools
 import math
-import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +15,13 @@ import pandas as pd
 from absl import logging
 
 from fedexec._tff import tf, tff
+from fedexec.concurrency.cancellation import Cancelled
 from fedexec.data.bad_rows import BadRows
 from fedexec.data.convert.examples import DatasetMaker, Values
 from fedexec.data.readable_rows import PeopleRows
 from fedexec.data.request import Field, Request
 from fedexec.data.site import Site
 from fedexec.display import printable
-from fedexec.errors import FedexecError
 from fedexec.executors.strategies import plan
 from fedexec.executors.strategies.ordered_fold import OrderedFold
 from fedexec.executors.strategies.strategy import Stage
@@ -28,7 +29,8 @@ from fedexec.graphs.running.loader import GraphLoader
 from fedexec.graphs.speed.scaled_products import OUT_OF_RANGE
 from fedexec.language import datasets, syntax, values
 from fedexec.privacy.noise import FixedPoint, Sample
-from fedexec.privacy.person_graph import PersonGraph, is_dense, not_private, person_graph
+from fedexec.privacy.person_graph import PersonGraph, not_private, person_graph, tokens
+from fedexec.privacy.person_loop import PersonLoop
 from fedexec.site_stats import columns
 from fedexec.site_stats import request as statistics
 from fedexec.site_stats.rows import check_rising, select
@@ -39,7 +41,11 @@ _MISPLACED = (
 )
 # Is given each client's people, before any work on them. It raises to stop the sum.
 Permit = Callable[[list[np.ndarray]], None]
-_PEOPLE_AT_A_TIME = 64
+# The flat parts of one person's result, or why there is none.
+_Result = Sequence[np.ndarray] | str
+_PEOPLE_AT_A_TIME = 128
+# The numbers in their results. A person whose result is larger is taken alone.
+_NUMBERS_AT_A_TIME = 2**20
 
 
 class PrivateSum(NamedTuple):
@@ -146,7 +152,7 @@ def _as_result(flat: np.ndarray, asked: PrivateSum) -> Any:
 
 
 class _PersonRuns:
-    """Each person gets a call of their own: runs that share one also share its failure."""
+    """Runs the graph for each person, and adds up what each may give."""
 
     def __init__(
         self,
@@ -159,55 +165,76 @@ class _PersonRuns:
     ) -> None:
         key = hashlib.sha256(graph.serialized + repr(graph.signature).encode()).digest()
         self._loaded = loader.cached(key) or loader.load(key, graph.serialized, graph.signature)
+        draft = functools.partial(loader.draft, graph.serialized, graph.signature)
+        self._loop: PersonLoop = loader.kept(
+            (key, graph.request.to_json(), *graph.shapes),
+            functools.partial(PersonLoop, graph, fields, draft),
+        )
         self._shapes, self._maker, self._shared, self._device = graph.shapes, maker, shared, device
         self._size = sum(map(math.prod, graph.shapes))
-        self._dtypes = [tf.as_dtype(field.dtype) for field in fields] if is_dense(fields) else None
         self._fixed = FixedPoint(graph.privacy)
-        self._failures: list[str] = []
 
     async def total(self, rows: PeopleRows, cores: int) -> np.ndarray:
-        order = np.argsort(rows.people, kind="stable")
-        starts = np.unique(rows.people[order], return_index=True)[1]
-        own_rows = np.split(order, starts[1:]) if len(order) else []
+        _, person, counts = np.unique(rows.people, return_inverse=True, return_counts=True)
+        # Those who have one row come first, since they share calls only with each other.
+        order = np.lexsort((person, counts[person] > 1))
+        bounds = np.append(np.flatnonzero(np.diff(person[order], prepend=-1)), len(order))
+        at_a_time = min(_PEOPLE_AT_A_TIME, max(1, _NUMBERS_AT_A_TIME // max(1, self._size)))
         takers = list(map(_taker, rows.fields))
-        total = np.zeros(self._size, np.int64)
+        total, failed, first = np.zeros(self._size, np.int64), 0, ""
 
-        async def produce(index: int) -> np.ndarray:
-            part = np.zeros(self._size, np.int64)
+        async def produce(index: int) -> tuple[np.ndarray, list[str]]:
+            own = bounds[index * at_a_time :][: at_a_time + 1]
+            examples = [take(order[own[0] : own[-1]]) for take in takers]
             with tf.device(self._device) if self._device else contextlib.nullcontext():
-                for own in own_rows[index * _PEOPLE_AT_A_TIME : (index + 1) * _PEOPLE_AT_A_TIME]:
-                    if (steps := self._clipped([take(own) for take in takers])) is not None:
-                        part += steps
-            return part
+                return self._added(self._results(examples, own - own[0]))
 
-        async def consume(_: int, part: np.ndarray) -> None:
+        async def consume(_: int, made: tuple[np.ndarray, list[str]]) -> None:
+            nonlocal failed, first
+            part, reasons = made
             np.add(total, part, out=total)
+            failed, first = failed + len(reasons), first or "".join(reasons[:1])
 
-        count = math.ceil(len(own_rows) / _PEOPLE_AT_A_TIME)
+        count = math.ceil(len(counts) / at_a_time)
         await OrderedFold(count, produce, consume).run(min(cores, count), 1, may_block=True)
-        if self._failures:
+        if failed:
             logging.warning(
                 "In a private sum, %d of %d people count as zero. The first: %s",
-                *(len(self._failures), len(own_rows), printable(self._failures[0])),
+                *(failed, len(counts), printable(first)),
             )
         return total
 
-    def _clipped(self, examples: Sequence[Values]) -> np.ndarray | None:
-        # In place of the client's ID, so that what is seeded by that differs between people.
-        token = tf.constant(secrets.token_bytes(8).hex())
-        if self._dtypes is None:
-            own = [self._maker.in_memory(examples)]
-        else:
-            own = [tf.constant(values.data, dtype) for values, dtype in zip(examples, self._dtypes)]
+    def _added(self, results: Iterator[_Result]) -> tuple[np.ndarray, list[str]]:
+        """The sum in steps, and why anyone was left out of it."""
+        total, reasons = np.zeros(self._size, np.int64), []
+        for result in results:
+            if isinstance(result, str):
+                reasons.append(result[:500])
+            elif (steps := self._fixed.clipped(np.concatenate(result, dtype=np.float64))) is None:
+                reasons.append("A result is NaN or infinite.")
+            else:
+                total += steps
+        return total, reasons
+
+    def _results(self, examples: Sequence[Values], bounds: np.ndarray) -> Iterator[_Result]:
+        takers, together = (
+            list(map(_taker, examples)),
+            self._loop.run(self._shared, examples, bounds),
+        )
+        for result, (start, stop) in zip(together, itertools.pairwise(bounds), strict=True):
+            yield result or self._alone([take(np.arange(start, stop)) for take in takers])
+
+    def _alone(self, examples: Sequence[Values]) -> _Result:
         try:
-            results = self._run([*self._shared, token, *own])
-        except (tf.errors.OpError, FedexecError) as error:
-            return self._fail(str(error))
-        arrays = [np.asarray(result.numpy()) for result in results]
+            inputs = [*self._shared, tf.constant(*tokens(1)), self._maker.in_memory(examples)]
+            arrays = [np.asarray(result.numpy()) for result in self._run(inputs)]
+        except Cancelled:
+            raise
+        except Exception as error:  # Not only TensorFlow's own: its message may not be UTF-8.
+            return str(error)
         if [array.shape for array in arrays] != self._shapes:
-            return self._fail("A result has the wrong shape.")
-        steps = self._fixed.clipped(np.concatenate([a.ravel() for a in arrays], dtype=np.float64))
-        return self._fail("A result is NaN or infinite.") if steps is None else steps
+            return "A result has the wrong shape."
+        return [array.ravel() for array in arrays]
 
     def _run(self, inputs: Sequence[tf.Tensor]) -> list[tf.Tensor]:
         try:
@@ -216,9 +243,6 @@ class _PersonRuns:
             if OUT_OF_RANGE not in error.message:
                 raise
         return self._loaded(inputs)
-
-    def _fail(self, reason: str) -> Any:
-        self._failures.append(reason[:500])
 
 
 def _taker(values: Values) -> Callable[[np.ndarray], Values]:

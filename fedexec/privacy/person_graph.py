@@ -13,13 +13,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import secrets
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from fedexec._tensorflow import op_definition
 from fedexec._tff import tf, tff
-from fedexec.data.request import DATASET_SERVICE, Field, Request
+from fedexec.data.request import DATASET_SERVICE, Request
 from fedexec.errors import ComputationError
 from fedexec.graphs import site_calls
 from fedexec.graphs.nodes import (
@@ -30,7 +31,6 @@ from fedexec.graphs.nodes import (
     all_nodes,
     bodies,
     producer,
-    types_attr,
 )
 from fedexec.graphs.running.as_function import Signature
 from fedexec.graphs.safety import check, files, isolate
@@ -74,8 +74,7 @@ class PersonGraph:
 
     Attributes:
         request: For examples; or for a histogram, which the worker's own code counts.
-        serialized: The graph without its site calls. It takes a person's examples last: as a
-            tensor for each field if `is_dense`, and otherwise as a dataset.
+        serialized: The graph without its site calls. It takes a person's examples last.
         shapes: Those of its results.
     """
 
@@ -97,6 +96,11 @@ def person_graph(function: object) -> PersonGraph | None:
         may_be_marked = PRIVATE_SERVICE.encode() in function.serialized
         _known[function] = _take_apart(function) if may_be_marked else None
     return _known[function]
+
+
+def tokens(count: int) -> list[str]:
+    """Each takes the place of the client's ID, so that what is seeded by that differs by person."""
+    return secrets.token_bytes(8 * count).hex(" ", 8).split()
 
 
 def not_private(reason: str) -> ComputationError:
@@ -130,11 +134,11 @@ def _take_apart(function: syntax.Graph) -> PersonGraph | None:
     if len(leaves) != len(function.output_names) or not leaves or not all(map(_is_fixed, leaves)):
         raise not_private("its results must be float32 or float64 tensors of fixed shapes")
 
-    fed = _feed(graph, read, request.fields if isinstance(request, Request) else ())
+    _become(read, "Placeholder", tf.variant).attr["shape"].shape.SetInParent()
     _become(mark, "Const", tf.bool).attr["value"].tensor.CopyFrom(tf.make_tensor_proto(True))
     _refuse_gaps(graph)
     signature = Signature(
-        [*function.input_names, *fed],
+        [*function.input_names, read.name],
         function.output_names,
         [datasets.tensor_dtype(leaf).as_datatype_enum for leaf in leaves],
         function.proto.tensorflow.initialize_op,
@@ -167,25 +171,6 @@ def _is_fixed(leaf: tff.Type) -> bool:
         and datasets.tensor_dtype(leaf) in (tf.float32, tf.float64)
         and tff.types.is_shape_fully_defined(leaf.shape)
     )
-
-
-def is_dense(fields: Sequence[Field]) -> bool:
-    return all(field.size for field in fields)
-
-
-def _feed(graph: GraphDef, read: NodeDef, fields: Sequence[Field]) -> list[str]:
-    """Replaces the read by inputs. A dataset is far cheaper to make in the graph than outside."""
-    if not is_dense(fields):
-        _become(read, "Placeholder", tf.variant).attr["shape"].shape.SetInParent()
-        return [read.name]
-    dtypes = [tf.as_dtype(field.dtype).as_datatype_enum for field in fields]
-    names = [f"{read.name}/fedexec_field{index}" for index in range(len(fields))]
-    for name, dtype in zip(names, dtypes):
-        add_node(graph.node, name, "Placeholder", [], dtype=AttrValue(type=dtype))
-    shapes = AttrValue(list={"shape": [tf.TensorShape(f.shape).as_proto() for f in fields]})
-    attrs = {"Toutput_types": types_attr(dtypes), "output_shapes": shapes}
-    read.CopyFrom(NodeDef(name=read.name, op="TensorSliceDataset", input=names, attr=attrs))
-    return names
 
 
 def _become(node: NodeDef, op: str, dtype: tf.DType) -> NodeDef:

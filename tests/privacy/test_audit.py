@@ -24,7 +24,8 @@ pytestmark = pytest.mark.slow
 PRIVACY, DELTA = fedexec.Privacy(clip_norm=1, noise_multiplier=2.5), 1e-5
 CLAIMED = PRIVACY.epsilon(1, DELTA)
 PLANTED, HUGE, RUNS_IN_A_CALL = 777, 1e6, 20
-OTHERS = pd.DataFrame({"who": [1, 2, 3], "a": [1, 2, 3], "b": 0, "y": 0})
+# With several rows each, they share a call of the graph with the planted person.
+OTHERS = pd.DataFrame({"who": [1, 2, 3] * 2, "a": [1, 2, 3] * 2, "b": 0, "y": 0})
 # The planted person has many rows, and some in each of two clients.
 OWN = pd.DataFrame({"who": 4, "a": [PLANTED] * 5, "b": 0, "y": 0})
 CLIENTS = {"others": OTHERS, "mixed": pd.concat([OWN, OTHERS]), "own": OWN}
