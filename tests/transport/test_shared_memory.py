@@ -116,6 +116,21 @@ def test_a_calls_workers_share_one_copy_and_cannot_change_it_for_each_other(gree
     assert np.array_equal(deliver(*pairs[0])[0].blobs[0], blob(2))
 
 
+def test_they_share_it_also_if_each_message_has_its_own_bytes_of_a_computation(greeted):
+    model, call = blob(1), object()
+    first, second = (greeted()[0].pack([bytes(range(99)), model], call) for _ in range(2))
+    assert first is second is not None
+    assert greeted()[0].pack([bytes(99), model], call) is not first
+
+
+def test_large_read_only_arrays_take_the_socket(greeted, monkeypatch):
+    monkeypatch.setattr(shared_memory, "_ALWAYS_FITS", SIZE - 1)
+    sender, frozen = greeted()[0], blob(1)
+    assert sender.pack([frozen.data], None) is not None
+    frozen.flags.writeable = False
+    assert sender.pack([frozen.data], None) is None
+
+
 def test_what_a_cache_keeps_does_not_hold_a_segment(greeted):
     one, other = greeted()
     kept = shared_memory.for_keeping(send(one, other, 1)[0])

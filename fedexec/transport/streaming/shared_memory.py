@@ -177,8 +177,17 @@ class LocalPeer:
         """None if the socket is to take them. The messages of one `call` may share a copy."""
         if not (self.process and self.reads_ours) or sum(map(len, blobs)) < LEAST_BYTES:
             return None
+        # These travel once and are kept, so a segment would be one more copy at either end.
+        views = [memoryview(blob) for blob in blobs]
+        frozen = [view for view in views if view.readonly and isinstance(view.obj, np.ndarray)]
+        if sum(map(len, frozen)) > _ALWAYS_FITS:
+            return None
         arrays = [np.frombuffer(blob, np.uint8) for blob in blobs]
-        key = (call or object(), *[(array.ctypes.data, len(array)) for array in arrays])
+        # Each worker's message has bytes of its own for the same computation.
+        names = [
+            b if isinstance(b, bytes) else (a.ctypes.data, len(a)) for b, a in zip(blobs, arrays)
+        ]
+        key = (call or object(), *names)
         with _pool.lock:
             if (copy := _pool.copies.get(key)) is None or copy.takers == _RECEIPTS:
                 copy = _pool.copies[key] = SharedCopy(arrays)
