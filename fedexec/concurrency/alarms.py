@@ -17,16 +17,21 @@ class _Alarms:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._due: dict[Callable[[], object], float] = {}
+        self._seconds: dict[Callable[[], object], float] = {}
         self._next_look: float | None = None
 
     @contextlib.contextmanager
     def after(self, seconds: float, ring: Callable[[], object]) -> Iterator[None]:
-        """Calls `ring`, which must be quick, if the block lasts that long."""
+        """Calls `ring`, which must be quick, if the block lasts that long.
+
+        If it returns True, the time starts again.
+        """
         with self._changed:
             if self._next_look is None:
                 start_thread(self._watch, name="deadline")
                 self._next_look = 0
-            self._due[ring] = due = time.monotonic() + float(seconds)
+            self._seconds[ring] = float(seconds)
+            self._due[ring] = due = time.monotonic() + self._seconds[ring]
             if due < self._next_look:
                 self._changed.notify()
         try:
@@ -34,6 +39,7 @@ class _Alarms:
         finally:
             with self._changed:
                 self._due.pop(ring, None)
+                self._seconds.pop(ring, None)
 
     def _watch(self) -> None:
         with self._changed:
@@ -49,7 +55,8 @@ class _Alarms:
         self._changed.wait(self._next_look - now)
         for ring in [ring for ring, due in self._due.items() if due <= time.monotonic()]:
             del self._due[ring]
-            ring()
+            if ring() is True:
+                self._due[ring] = time.monotonic() + self._seconds[ring]
         return bool(self._due)
 
 

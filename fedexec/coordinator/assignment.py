@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from absl import logging
 
@@ -82,6 +82,20 @@ class Assignment:
             else:
                 self.lost[worker] = error
                 self._late_once |= own
+
+    def drop_only(self, late: Sequence[Connection], error: FedexecError) -> bool:
+        """Does without them, unless that fails the call or changes another worker's clients."""
+        left = [None if worker in late else worker for worker in self.chosen]
+        if any(self._clients_on(worker) & self._late_once for worker in late):
+            return False
+        try:
+            if self._assign({**self.lost, **dict.fromkeys(late, error)}) != left:
+                return False
+        except FedexecError:
+            return False
+        self.do_without(late, error)
+        self.chosen = left
+        return True
 
     def note_loss(self, worker: Connection, distress: str) -> None:
         """For a worker that was lost while it ran its clients.

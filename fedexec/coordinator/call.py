@@ -32,13 +32,17 @@ from fedexec.errors import (
 )
 from fedexec.executors.eager import EagerTFExecutor
 from fedexec.executors.stack import build_stack
+from fedexec.executors.strategies.latecomers import Latecomers
 from fedexec.limits import TOO_DEEP, Limits
 from fedexec.transport.connection import Connection
 from fedexec.transport.streaming.conversation import Traffic
 
 
 class Call:
-    """A lost worker is cured by running it all again, so every aggregate has the same clients."""
+    """A lost worker is cured by running it all again, so every aggregate has the same clients.
+
+    So is a late one, unless the running attempt can leave it behind.
+    """
 
     def __init__(
         self,
@@ -57,6 +61,8 @@ class Call:
         )
         self._late: list[Connection] = []
         self._reruns = 0
+        # The latest attempt's workers, in the order of their groups.
+        self._running: tuple[list[Connection], Latecomers] = [], Latecomers()
 
     def run(self) -> Any:
         while True:
@@ -145,11 +151,18 @@ class Call:
             members = route.for_workers(members)
             return [members[index] for index in included]
 
-        stack = build_stack(self._server, groups, self._traffic)
+        # What a late worker's clients have saved is void only under the new version of a rerun.
+        latecomers = Latecomers(
+            self._options.min_clients is not None
+            and not any(function.saves_state for function in self._recording.functions)
+        )
+        self._running = list(groups), latecomers
+        stack = build_stack(self._server, groups, self._traffic, latecomers)
         try:
             result, dated = finish(self._recording.run(stack, edit)), dict[str, bool]()
             for worker in groups:
-                dates.require_alike(dated, self._traffic[worker].dated)
+                if worker not in self._assignment.lost:
+                    dates.require_alike(dated, self._traffic[worker].dated)
             return result
         except FedexecError as error:
             if (failed := facts(error).position) is not None:
@@ -175,9 +188,12 @@ class Call:
         )
         stop, passed = Cancellation(), threading.Event()
 
-        def expire() -> None:
+        def expire() -> bool:
+            if self._leave_late_behind(seconds):
+                return True
             passed.set()
             stop.cancel()
+            return False
 
         try:
             with alarms.after(seconds, expire), stop.applied():
@@ -185,16 +201,33 @@ class Call:
         except Cancelled:
             if not passed.is_set():
                 raise
-            workers = self._assignment.workers
-            self._late = [w for w in workers if self._traffic[w].unanswered or not w.alive]
-            names = [worker.name for worker in self._late]
-            setting = "deadline" if seconds == self._options.deadline else "limit call_seconds"
-            raise DeadlineExceededError(
-                f"The call was stopped at its {setting} of {seconds:g} s"
-                f"{', waiting for ' + ', '.join(names) if names else ''}. If it only needs longer, "
-                "raise that in connect.",
-                worker=names[0] if names else None,
-            ) from None
+            self._late, error = self._find_late(seconds)
+            raise error from None
+
+    def _find_late(self, seconds: float) -> tuple[list[Connection], DeadlineExceededError]:
+        late = [w for w in self._assignment.workers if self._traffic[w].unanswered or not w.alive]
+        names = [worker.name for worker in late]
+        setting = "deadline" if seconds == self._options.deadline else "limit call_seconds"
+        return late, DeadlineExceededError(
+            f"The call was stopped at its {setting} of {seconds:g} s"
+            f"{', waiting for ' + ', '.join(names) if names else ''}. If it only needs longer, "
+            "raise that in connect.",
+            worker=names[0] if names else None,
+        )
+
+    def _leave_late_behind(self, seconds: float) -> bool:
+        """On the alarm's thread. It stands for a rerun, and counts as one."""
+        workers, latecomers = self._running
+        if not latecomers.is_open or self._reruns >= MOST_RERUNS:
+            return False
+        late, error = self._find_late(seconds)
+
+        def agree() -> bool:
+            self._reruns += (agreed := self._assignment.drop_only(late, error))
+            return agreed
+
+        groups = [group for group, worker in enumerate(workers) if worker in late]
+        return len(groups) == len(late) and latecomers.leave_behind(groups, agree)
 
     def report(self) -> CallReport:
         assignment = self._assignment

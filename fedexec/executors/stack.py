@@ -11,6 +11,7 @@ from fedexec.executors.federating import FederatingExecutor
 from fedexec.executors.reference_resolving import ReferenceResolvingExecutor
 from fedexec.executors.remote import RemoteExecutor
 from fedexec.executors.strategies.composing import FederatedComposingStrategy
+from fedexec.executors.strategies.latecomers import Latecomers
 from fedexec.executors.thread_delegating import ThreadDelegatingExecutor
 from fedexec.transport.connection import Connection
 from fedexec.transport.streaming.conversation import Traffic
@@ -21,6 +22,7 @@ def build_stack(
     server: EagerTFExecutor,
     groups: Mapping[Connection, Sequence[int]],
     traffic: Mapping[Connection, Traffic],
+    latecomers: Latecomers,
 ) -> Executor:
     """For one attempt at a call. `groups` has the positions of each worker's clients."""
     window, workers = MergeWindow(), []
@@ -34,5 +36,6 @@ def build_stack(
         children=workers,
         positions=list(groups.values()),
         on_merged=window.note_merged,
+        latecomers=latecomers,
     )
     return ReferenceResolvingExecutor(FederatingExecutor(strategy, server))

@@ -64,6 +64,10 @@ class Function(tff.framework.ConcreteComputation):
         return any(part.facts.asks_statistic for part in walk(self) if isinstance(part, Graph))
 
     @functools.cached_property
+    def saves_state(self) -> bool:
+        return any(part.facts.saves_state for part in walk(self) if isinstance(part, Graph))
+
+    @functools.cached_property
     def names_its_client(self) -> bool:
         """Whether it asks its site for a client by ID, and opens no file by itself."""
         facts = [part.facts for part in walk(self) if isinstance(part, Graph)]
@@ -96,6 +100,7 @@ class _Facts(NamedTuple):
     opens_files: bool
     names_client: bool
     asks_statistic: bool
+    saves_state: bool
 
 
 class Graph(Function):
@@ -114,6 +119,7 @@ class Graph(Function):
             opens_files=any(node.op in files.READS for node in nodes),
             names_client=any((site_calls.service_of(n) or "").startswith(_BY_ID) for n in nodes),
             asks_statistic=any(site_calls.service_of(n) == "data/statistic/1" for n in nodes),
+            saves_state=any(site_calls.service_of(n) == "state.save/2" for n in nodes),
         )
 
     @property

@@ -14,6 +14,7 @@ import numpy as np
 from fedexec._tff import Executor, ExecutorValue, tff
 from fedexec.errors import ComputationError, FedexecError, facts
 from fedexec.executors.strategies import plan, secure_sums, zeros
+from fedexec.executors.strategies.latecomers import Latecomers
 from fedexec.executors.strategies.stage_program import StageProgram
 from fedexec.executors.strategies.strategy import Stage, Strategy
 from fedexec.language import builders, syntax, values
@@ -48,13 +49,15 @@ class FederatedComposingStrategy(Strategy):
         children: Sequence[Executor],
         positions: Sequence[Sequence[int]] | None = None,
         on_merged: Callable[[int], object] = bool,
+        latecomers: Latecomers | None = None,
     ) -> None:
         """`positions` says which clients each child has. Without it, the children are asked.
 
-        `on_merged` is told how many children's totals have been merged in the current stage.
+        `on_merged` is told how many children the current stage's merge has passed.
         """
         super().__init__(unplaced, server, children)
         self._positions, self._on_merged = positions, on_merged
+        self._latecomers = latecomers or Latecomers()
         # So that a value which several stages need travels once.
         self._sent: weakref.WeakKeyDictionary[plan.Node, dict[int, ExecutorValue]]
         self._sent = weakref.WeakKeyDictionary()
@@ -69,8 +72,15 @@ class FederatedComposingStrategy(Strategy):
             self._positions = [range(end - size, end) for size, end in zip(sizes, ends)]
         return self._positions
 
+    async def run(self, roots: Sequence[plan.Node]) -> None:
+        self._latecomers.consider(roots)
+        await super().run(roots)
+
     async def run_stage(self, stage: Stage) -> dict[plan.Node, Any]:
-        groups = {child: group for child, group in enumerate(await self._groups()) if group}
+        late = self._latecomers.left_behind
+        groups = {
+            c: group for c, group in enumerate(await self._groups()) if group and c not in late
+        }
         await self._exchange_keys(stage, [self._children[child] for child in groups])
         program = StageProgram(stage)
         merges = [aggregate.inputs[3] for aggregate in stage.aggregates]
@@ -82,11 +92,16 @@ class FederatedComposingStrategy(Strategy):
             return results | {node: plan.value_of(node.inputs[1]) for node in stage.aggregates}
 
         self._on_merged(0 if stage.aggregates else len(self._children))
-        tasks = {c: asyncio.ensure_future(self._run_child(c, groups[c], program)) for c in groups}
+        work = {c: functools.partial(self._run_child, c, groups[c], program) for c in groups}
+        tasks = {c: asyncio.ensure_future(self._latecomers.run(c, work[c])) for c in groups}
         try:
             # In a fixed order, so that the result does not depend on who replies first.
             for child, group in groups.items():
-                fetched, kept = await _result_or_any_failure(tasks, child)
+                if stage.aggregates:
+                    self._on_merged(child)
+                if (answer := await _result_or_any_failure(tasks, child)) is None:
+                    continue
+                fetched, kept = answer
                 for node, partial in zip(stage.aggregates, fetched):
                     partial = await self._restored(node, partial)
                     first = node not in results
@@ -102,13 +117,12 @@ class FederatedComposingStrategy(Strategy):
                         results[gather][position] = member
                 for index, step in enumerate(stage.retained):
                     results[step][child] = (kept, index)
-                if stage.aggregates:
-                    self._on_merged(child + 1)
         finally:
+            self._latecomers.is_open = False
             for task in tasks.values():
                 task.cancel()
             await asyncio.gather(*tasks.values(), return_exceptions=True)
-        for node in stage.aggregates if len(groups) > 1 else ():
+        for node in stage.aggregates if len(groups.keys() - late) > 1 else ():
             await zeros.check_neutral(self._server, node, results[node])
         return results
 

@@ -11,7 +11,7 @@ from fedexec.concurrency.threads import start_thread
 from harness.processes import PATIENCE
 from harness.relay import Relay
 from harness.workers import Worker
-from tests.end_to_end.failures import programs
+from tests.end_to_end.failures import deadlines, programs
 
 
 @pytest.fixture(scope="session")
@@ -51,6 +51,11 @@ def sites(shared_sites):
         if worker.process.exit_code() is not None:
             worker.start()
     return shared_sites
+
+
+@pytest.fixture
+def watched_deadlines(monkeypatch):
+    deadlines.watch(monkeypatch)
 
 
 @pytest.fixture

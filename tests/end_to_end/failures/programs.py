@@ -68,19 +68,19 @@ def _pass_through(path, value):
 
 
 @functools.cache
-def _read_value():
+def read_value():
     read = fedexec.client_dataset({"x": tf.float32})
 
     @tff.tensorflow.computation(np.str_, np.str_)
-    def read_value(gate, client_id):
+    def value_of(gate, client_id):
         total = read(client_id).reduce(0.0, lambda total, example: total + example["x"])
         return _pass_through(gate + client_id, total)
 
-    return read_value
+    return value_of
 
 
 def _values(gate, ids):
-    return tff.federated_map(_read_value(), (tff.federated_value(gate, tff.CLIENTS), ids))
+    return tff.federated_map(read_value(), (tff.federated_value(gate, tff.CLIENTS), ids))
 
 
 def _summary(values):

@@ -1,6 +1,5 @@
 """Graphs that never end."""
 
-import contextlib
 import os
 
 import numpy as np
@@ -10,44 +9,14 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
-from fedexec.concurrency import alarms
 from fedexec.transport.streaming import conversation
 from fedexec.worker.calls import EXIT_STUCK
 from harness.processes import wait_for
+from tests.end_to_end.failures.deadlines import DEADLINE, pass_the_deadline, wait_for_replies
 from tests.end_to_end.failures.programs import VALUES, expected, sum_given, summarise
 
 EVERYONE = list(VALUES)
-DEADLINE = 1000
-
-
-_running = []
-
-
-@pytest.fixture(autouse=True)
-def watch_deadlines(monkeypatch):
-    after = alarms.after
-
-    @contextlib.contextmanager
-    def noting(seconds, expire):
-        with after(seconds, expire), contextlib.ExitStack() as stack:
-            if seconds == DEADLINE:
-                _running.append(expire)
-                stack.callback(_running.remove, expire)
-            yield
-
-    monkeypatch.setattr(alarms, "after", noting)
-
-
-def pass_the_deadline():
-    """Brings a `DEADLINE` forward to now, so that how busy the machine is decides nothing."""
-    (expire,) = _running
-    expire()
-
-
-def wait_for_replies(federation, *workers):
-    for worker in workers:
-        worker.wait_until(calls=0)
-    assert federation.client_ids  # The answers to this follow the replies.
+pytestmark = pytest.mark.usefixtures("watched_deadlines")
 
 
 def at_one_client(function):

@@ -63,6 +63,7 @@ def test_a_worker_that_waits_for_its_turn_is_not_late(sites, connect, gate, arri
     gate.hold("ann")
     with pytest.warns(RuntimeWarning, match="without north: 1 of 3"):
         assert np.array_equal(large_total(gate.path, CLIENTS), NOISE[4] + NOISE[16])
+    assert gate.arrivals(sites[2], "cy") == 2  # Once in each call.
     for worker in sites:
         worker.wait_until(executors=0, calls=0)
 
