@@ -21,6 +21,9 @@ from tensorflow_federated.python.core.impl.context_stack.set_default_context imp
 from tensorflow_federated.python.core.impl.executors.executor_base import Executor
 from tensorflow_federated.python.core.impl.executors.executor_value_base import ExecutorValue
 from tensorflow_federated.python.core.impl.executors.remote_executor import RemoteValue
+from tensorflow_federated.python.core.impl.federated_context.federated_computation_context import (
+    FederatedComputationContext,
+)
 from tensorflow_federated.python.core.impl.types import computation_types
 
 Struct = tff.structure.Struct
@@ -34,6 +37,7 @@ __all__ = [
     "ComputationProto",
     "Executor",
     "ExecutorValue",
+    "FederatedComputationContext",
     "RemoteValue",
     "Struct",
     "ValueProto",

@@ -16,6 +16,7 @@ from fedexec.executors.strategies.composing import FederatedComposingStrategy
 from fedexec.executors.strategies.strategy import Stage
 from fedexec.language import values
 from fedexec.language.arguments import conform
+from fedexec.language.bound import Bound
 from fedexec.policy.consent.dry_run import DryExecutor, DryStrategy, blank, dry_stack
 from fedexec.policy.consent.scope import Scope, methods
 from fedexec.policy.rules import STATISTICS
@@ -62,7 +63,9 @@ async def add_programs(proposal: Proposal, programs: Any, statistics: Any) -> li
 
 def _computations(programs: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     """Each has the name of the keys that lead to it."""
-    if isinstance(programs, (tff.framework.ConcreteComputation, Cohort)):
+    if isinstance(programs, Bound):
+        yield ", ".join(path), programs.function
+    elif isinstance(programs, (tff.framework.ConcreteComputation, Cohort)):
         yield ", ".join(path), programs
     elif isinstance(programs, tff.templates.IterativeProcess):
         yield from _computations([programs.initialize, programs.next], path)

@@ -14,14 +14,24 @@ from typing import Any
 import numpy as np
 
 _digests_of_sealed: dict[int, bytes] = {}
+_hashed: weakref.WeakValueDictionary[Any, np.ndarray] = weakref.WeakValueDictionary()
 
 
-def sealed(array: np.ndarray) -> np.ndarray:
-    """A read-only copy that can never be made writable, and so is hashed only once."""
-    copy = np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
-    _digests_of_sealed[id(copy)] = b""
-    weakref.finalize(copy, _digests_of_sealed.pop, id(copy))
-    return copy
+def sealed(array: np.ndarray, *, copy: bool = True) -> np.ndarray:
+    """A read-only array that can never be made writable, and so is hashed only once.
+
+    Without `copy`, the caller knows that nothing will write to the array's memory.
+    """
+    memory = array.tobytes() if copy else content(array).data.toreadonly()
+    made = np.frombuffer(memory, array.dtype).reshape(array.shape)
+    _digests_of_sealed[id(made)] = b""
+    weakref.finalize(made, _digests_of_sealed.pop, id(made))
+    return made
+
+
+def in_memory(hashed: bytes, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray | None:
+    """A sealed array with that digest, if one has been hashed and is still held."""
+    return _hashed.get((hashed, dtype, shape))
 
 
 def is_read_only(value: Any) -> bool:
@@ -44,6 +54,7 @@ def digest(array: np.ndarray) -> bytes:
     found = _digests_of_sealed.get(id(array)) or hashlib.sha256(content(array).data).digest()
     if id(array) in _digests_of_sealed:
         _digests_of_sealed[id(array)] = found
+        _hashed.setdefault((found, array.dtype, array.shape), array)
     return found
 
 

@@ -1,5 +1,10 @@
 """Large weights that no round changes are not copied, and do not come back from the workers."""
 
+import gc
+import shutil
+import weakref
+from pathlib import Path
+
 import keras as keras_3
 import numpy as np
 import pytest
@@ -7,6 +12,7 @@ import tensorflow as tf
 import tensorflow_federated as tff
 
 import fedexec
+from fedexec.learning import train
 from tests.learning import study
 from tests.learning.study import DATA, assert_close, assert_identical
 
@@ -86,8 +92,103 @@ def test_a_frozen_embedding_is_not_read_by_the_op_that_copies_it(keras):
     assert b"GatherV2" in graphs and b"ResourceGather" not in graphs
 
 
-def test_a_model_too_large_for_a_graph_is_refused(monkeypatch):
-    monkeypatch.setattr("fedexec.learning.algorithms.process.MAX_MODEL_BYTES", BACKBONE.nbytes)
+def wide_model(keras, width):
+    frozen = [keras.layers.Dense(size, trainable=False) for size in (width, study.FEATURES)]
+    return keras.Sequential([keras.Input([study.FEATURES]), *frozen, study.linear_model(keras)])
+
+
+def test_no_graph_grows_with_the_weights(keras, study_cluster, tmp_path, monkeypatch):
+    graphs = []
+    trace = tff.framework.ConcreteComputation.__init__
+
+    def note(self, **options):
+        graphs.append(options["computation_proto"].ByteSize())
+        trace(self, **options)
+
+    def model_fn():
+        models.append(weakref.ref(model := wide_model(keras, 5000)))  # 20 MB.
+        return model
+
+    models = []
+    monkeypatch.setattr(tff.framework.ConcreteComputation, "__init__", note)
+    gc.disable()
+    try:
+        process, evaluation = study.build(model_fn), study.build_evaluation(model_fn)
+    finally:
+        gc.enable()
+    assert models[1]() is None
+    with fedexec.connect(
+        study_cluster.addresses, limits={"computation_bytes": 10**6}
+    ) as federation:
+        federation.propose([process, evaluation], title="A wide model")
+        for rounds in (1, 2):
+            history = train(
+                process,
+                ["ada", "di"],
+                rounds=rounds,
+                evaluate=lambda weights: evaluation(weights, ["bo"]),
+                checkpoint_dir=tmp_path,
+            )
+        first = process.initialize().global_model_weights
+    assert 10**4 < max(graphs) < 10**6
+    # The checkpoint's backbone is the process's, which is the model's.
+    assert history.weights.non_trainable[0] is first.non_trainable[0]
+    x, y = DATA["bo"]
+    model = fedexec.learning.to_keras(model_fn, history.weights)
+    assert_close([history.to_dataframe()["eval/loss"].iloc[-1]], [study.LOSS(y, model(x))])
+
+
+def test_the_first_state_stays_as_it_was_built(keras):
+    model = make_model(keras)
+    process = study.build(lambda: model)
+    process.initialize().global_model_weights.trainable[0][:] = 7
+    for weight in model.weights:
+        weight.assign_add(tf.ones(weight.shape))
+    assert_identical(process.initialize().global_model_weights, [*study.LINEAR, BACKBONE])
+
+
+def test_initialize_is_still_a_whole_computation_unless_it_is_too_large(monkeypatch):
+    process, large = (study.build(lambda: make_model(keras_3)) for _ in range(2))
+    serialized = tff.framework.serialize_computation(process.initialize)
+    nested = tff.federated_computation(lambda: process.initialize())
+    assert nested.type_signature == process.initialize.type_signature
+    for initialize in (
+        process.initialize,
+        nested,
+        tff.framework.deserialize_computation(serialized),
+    ):
+        assert_identical(
+            tff.structure.flatten(tff.structure.from_container(initialize(), recursive=True))[:3],
+            [*study.LINEAR, BACKBONE],
+        )
+
+    monkeypatch.setattr("fedexec.learning.algorithms.process.MAX_GRAPH_BYTES", BACKBONE.nbytes)
     size = BACKBONE.nbytes + sum(weight.nbytes for weight in study.LINEAR)
-    with pytest.raises(fedexec.ArgumentError, match=f"take {size:,} bytes.*smaller model"):
-        study.build(lambda: make_model(keras_3))
+    with pytest.raises(fedexec.ArgumentError, match=f"take {size:,} bytes.*Call it by itself"):
+        tff.federated_computation(lambda: large.initialize())
+    assert large.next(large.initialize(), ["ada"]).state.round == 1
+
+
+@pytest.mark.parametrize("kept", ["format_3_frozen", "format_4_frozen"])
+def test_a_stored_run_notices_another_frozen_weight(kept, tmp_path):
+    """Each was written after one round of `small_model(1)` with ada. Never write them anew."""
+    shutil.copytree(Path(__file__).parent / kept, tmp_path, dirs_exist_ok=True)
+
+    def resume(last):
+        process = study.build(lambda: small_model(last), shuffle=False)
+        return train(process, ["ada"], rounds=2, checkpoint_dir=tmp_path)
+
+    with pytest.raises(fedexec.ArgumentError, match="began with other weights"):
+        resume(2)
+    assert resume(1).state.round == 2
+
+
+def small_model(last):
+    """Its frozen kernel is just large enough to be fixed, and ends in the number `last`."""
+    frozen = keras_3.layers.Dense(33, use_bias=False, trainable=False)
+    head = keras_3.layers.Dense(study.CLASSES, kernel_initializer="zeros")
+    model = keras_3.Sequential([keras_3.Input([study.FEATURES]), frozen, head])
+    kernel = np.eye(study.FEATURES, 33)
+    kernel[-1, -1] = last
+    frozen.set_weights([kernel])
+    return model

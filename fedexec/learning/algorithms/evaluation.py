@@ -25,7 +25,13 @@ from fedexec.learning.algorithms.personal_layers import (
 )
 from fedexec.learning.algorithms.private import PersonMetrics
 from fedexec.learning.keras import batches, randomness
-from fedexec.learning.keras.models import ModelFn, build_model, refuse_own, weights_type
+from fedexec.learning.keras.models import (
+    ModelFn,
+    build_model,
+    freeing_models,
+    refuse_own,
+    weights_type,
+)
 from fedexec.learning.keras.names import numbered_afresh
 from fedexec.learning.keras.objective import MetricsFn, Objective
 from fedexec.learning.keras.tracing import PortableFunction, with_short_tracebacks
@@ -41,6 +47,7 @@ _ONLY_DIRECTLY = (
 
 
 @with_short_tracebacks
+@freeing_models()
 @numbered_afresh()
 def build_evaluation(
     model_fn: ModelFn,
@@ -89,7 +96,7 @@ def build_evaluation(
     personal = PersonalLayers(model, local_layers, clients)
     objective = Objective(model, options)
     measure = _trace_measuring(objective, clients, preprocess)
-    report = objective.reporter(nan_if_wrong=per_client or per_site)
+    report = objective.reporter(nan_if_wrong=per_client or per_site, depth=1)
     if privacy is not None:
         people = PersonMetrics(objective, report, privacy, share=1, cap=privacy.clip_norm)
         report = people.report
@@ -210,7 +217,7 @@ def _trace_measuring(
             measure, clients.examples_spec, clients.metadata_spec, SETTINGS_SPEC.batch_size
         )
     for message in randomness.doubts(traced):
-        warnings.warn(message, stacklevel=5)
+        warnings.warn(message, stacklevel=6)
     return traced
 
 

@@ -12,23 +12,24 @@ import numpy as np
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
 from fedexec.language import read_only
+from fedexec.language.bound import Bound
 from fedexec.learning.algorithms import attendance
 from fedexec.learning.algorithms.personal_layers import check_weights
 from fedexec.learning.algorithms.rounds import Round
 from fedexec.learning.keras.adapters import KerasAdapter
-from fedexec.learning.keras.models import ModelFn
+from fedexec.learning.keras.models import ModelFn, values_of, weights_type
 from fedexec.learning.keras.tracing import LARGE_BYTES
 from fedexec.learning.loop.identity import Origin, SeededProcess
 from fedexec.learning.result_warnings import Watched
 
 _Output = tff.learning.templates.LearningProcessOutput
-# The initial weights are constants of a graph, and protocol buffers end at 2 GiB.
-MAX_MODEL_BYTES = 2_000_000_000
+# Protocol buffers end at 2 GiB.
+MAX_GRAPH_BYTES = 2_000_000_000
 
 
 def build_process(model: KerasAdapter, round_: Round, model_fn: ModelFn) -> SeededProcess:
     fixed, seed = FixedWeights(model, round_.rule.positions), int(round_.settings.seed)
-    initialize = _build_initialize(model, round_)
+    initialize = _build_initialize(model, round_, fixed)
     state_type = initialize.type_signature.result.member
     next_round = _build_next(state_type, round_, fixed)
     get_weights, set_weights = _build_accessors(state_type, round_, fixed)
@@ -38,9 +39,6 @@ def build_process(model: KerasAdapter, round_: Round, model_fn: ModelFn) -> Seed
         output = round_.finish(*call)
         return output._replace(state=fixed.sealed(output.state))
 
-    def seal(arguments: Any, state: Any, calls: Any) -> Any:
-        return fixed.sealed(state)
-
     @tff.federated_computation
     def server() -> Any:
         optimizer = tff.tensorflow.computation(round_.rule.initial_optimizer_state)
@@ -48,45 +46,42 @@ def build_process(model: KerasAdapter, round_: Round, model_fn: ModelFn) -> Seed
 
     return SeededProcess(
         Origin(seed, model_fn, server),
-        Watched(initialize, finish=seal),
+        initialize,
         Watched(next_round, prepare=round_.prepare, finish=finish_round, find=round_.warnings),
         get_weights,
         Watched(
-            set_weights, prepare=lambda own: check_weights(own["weights"], personal), finish=seal
+            set_weights,
+            prepare=lambda own: check_weights(own["weights"], personal),
+            finish=fixed.finish,
         ),
     )
 
 
-def _build_initialize(model: KerasAdapter, round_: Round) -> tff.Computation:
-    size = sum(v.shape.num_elements() * v.dtype.size for v in tf.nest.flatten(model.variables()))
-    if size > MAX_MODEL_BYTES:
-        raise ArgumentError(
-            f"The model's weights take {size:,} bytes, but a process can start from "
-            f"{MAX_MODEL_BYTES:,} at most. Use a smaller model, or keep frozen layers in float16."
-        )
-    values = tf.nest.map_structure(lambda variable: variable.numpy(), model.variables())
+def _build_initialize(model: KerasAdapter, round_: Round, fixed: FixedWeights) -> Bound:
+    initial = fixed.initial(values_of(model))
 
-    @tff.tensorflow.computation
-    def start() -> Any:
-        return (
-            tf.nest.map_structure(tf.constant, values),
-            tf.constant(0, tf.int64),
-            round_.rule.initial_optimizer_state(),
-        )
+    def first_state(weights: Any, given: Any = None) -> Any:
+        """The model's weights are those that are `given`, or else constants from `weights`."""
 
-    @tff.federated_computation
-    def initialize() -> Any:
-        weights, finished, optimizer = tff.federated_eval(start, tff.SERVER)
+        @tff.tensorflow.computation
+        def start() -> Any:
+            return (
+                tf.nest.map_structure(tf.constant, weights),
+                tf.constant(0, tf.int64),
+                round_.rule.initial_optimizer_state(),
+            )
+
+        constants, finished, optimizer = tff.federated_eval(start, tff.SERVER)
         fields = {
-            "global_model_weights": weights,
+            "global_model_weights": constants if given is None else given,
             "round": finished,
             "run": tff.federated_value((), tff.SERVER),
             "optimizer": optimizer,
             "aggregator": round_.aggregation.initialize(),
         }
         for hook in round_.hooks:
-            initial = tff.tensorflow.computation(hook.initial)
-            fields[hook.field] = tff.federated_eval(initial, tff.SERVER)
+            own = tff.tensorflow.computation(hook.initial)
+            fields[hook.field] = tff.federated_eval(own, tff.SERVER)
         for field in round_.state_class._fields:
             if field.endswith(attendance.REGISTER):
                 fields[field] = tff.federated_eval(
@@ -94,7 +89,20 @@ def _build_initialize(model: KerasAdapter, round_: Round) -> tff.Computation:
                 )
         return tff.federated_zip(round_.state_class(**fields))
 
-    return initialize
+    @tff.federated_computation(weights_type(model))
+    def initialize(weights: Any) -> Any:
+        return first_state((), tff.federated_value(weights, tff.SERVER))
+
+    def whole() -> tff.Computation:
+        if (size := sum(value.nbytes for value in tf.nest.flatten(initial))) > MAX_GRAPH_BYTES:
+            raise ArgumentError(
+                f"The model's weights take {size:,} bytes, and a computation can hold "
+                f"{MAX_GRAPH_BYTES:,} at most. So process.initialize cannot be serialised, or be "
+                "part of another computation. Call it by itself, and pass on its result."
+            )
+        return tff.federated_computation(lambda: first_state(initial))
+
+    return Bound(Watched(initialize, finish=fixed.finish), initial, whole)
 
 
 def _build_next(state_type: tff.Type, round_: Round, fixed: FixedWeights) -> tff.Computation:
@@ -189,6 +197,15 @@ class FixedWeights:
         """Undoes `left_out`, with the fixed weights of `source`."""
         pairs = enumerate(zip(_flat(weights), _flat(source)))
         return self._pack([old if i in self.positions else new for i, (new, old) in pairs])
+
+    def initial(self, values: list[np.ndarray]) -> Any:
+        """Weights that share the memory of `values`, which nothing writes to."""
+        for i in self._read_only:
+            values[i] = read_only.sealed(values[i], copy=False)
+        return self._pack(values)
+
+    def finish(self, arguments: Any, state: Any, calls: Any) -> Any:
+        return self.sealed(state)
 
     def sealed(self, state: Any) -> Any:
         """For a call's result: the state, with the fixed weights read-only."""

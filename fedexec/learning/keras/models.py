@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
 import random
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from fedexec._tensorflow import view_of
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
+from fedexec.language import read_only
 from fedexec.learning.keras.adapters import (
     PACKAGES,
     KerasAdapter,
@@ -19,6 +24,10 @@ from fedexec.learning.keras.adapters import (
 )
 
 ModelFn = Callable[[], Any]
+
+# A model is a cycle, which Python frees only now and then. One of this size is worth a search.
+_WORTH_FREEING_BYTES = 2**24
+_large_models: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def to_keras(model_fn: ModelFn, weights: Any) -> Any:
@@ -84,6 +93,9 @@ def build_model(model_fn: ModelFn, seed: int = 0) -> KerasAdapter:
     finally:
         random.setstate(before)
     model.made_by_model_fn = made
+    for variable in tf.nest.flatten(model.variables()):
+        # Or every read would copy a variable from which rows have once been taken.
+        tf.raw_ops.DisableCopyOnRead(resource=variable.handle)
     if model.is_compiled:
         raise ArgumentError(
             "model_fn returned a compiled model, whose optimizer, loss and metrics would be "
@@ -107,8 +119,32 @@ def build_model(model_fn: ModelFn, seed: int = 0) -> KerasAdapter:
 
 def starts_by_chance(model_fn: ModelFn, seed: int) -> bool:
     """Whether `model_fn` draws its weights from a generator that `seed` does not reach."""
-    pair = [tf.nest.flatten(build_model(model_fn, seed).variables()) for _ in range(2)]
-    return not all(np.array_equal(one, other) for one, other in zip(*pair))
+
+    def digests() -> list[bytes]:
+        return [read_only.digest(value) for value in values_of(build_model(model_fn, seed))]
+
+    with freeing_models():
+        return digests() != digests()
+
+
+def values_of(model: KerasAdapter) -> list[np.ndarray]:
+    """The flat weights, without a copy: TensorFlow makes one before it changes shared memory."""
+    return [
+        np.asarray(view_of(tf.raw_ops.ReadVariableOp(resource=v.handle, dtype=v.dtype)))
+        for v in tf.nest.flatten(model.variables())
+    ]
+
+
+@contextlib.contextmanager
+def freeing_models() -> Iterator[None]:
+    """Frees the large models that are no longer used when it ends."""
+    yield
+    _free_models()
+
+
+def _free_models() -> None:
+    if _large_models:
+        gc.collect()
 
 
 def weights_type(model: KerasAdapter) -> tff.Type:
@@ -136,6 +172,7 @@ def _call(model_fn: ModelFn) -> KerasAdapter:
             f"{type(model_fn).__name__}. Pass the function without calling it: `make_model`, not "
             "`make_model()`."
         )
+    _free_models()
     model = model_fn()
     if isinstance(model, tff.learning.models.VariableModel):
         raise ArgumentError(
@@ -154,4 +191,7 @@ def _call(model_fn: ModelFn) -> KerasAdapter:
             f"{'tf.' * (version_of(keras) == 2)}keras.Input(shape), or call it once on a batch "
             "before returning it."
         )
+    variables = tf.nest.flatten(adapter.variables())
+    if sum(v.shape.num_elements() * v.dtype.size for v in variables) > _WORTH_FREEING_BYTES:
+        _large_models.add(model)
     return adapter

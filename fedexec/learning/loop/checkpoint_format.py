@@ -177,14 +177,14 @@ def _check_fits(run: dict[str, Any], path: Path, state_type: tff.Type) -> None:
 
 
 def tensors_of(value: Any, value_type: tff.Type) -> Iterator[Any]:
-    """A state's tensors, checked. Read-only arrays stay as they are."""
+    """A state's tensors, checked. Arrays stay as they are, since to convert one is to copy it."""
     if isinstance(value_type, tff.SequenceType):
         raise ArgumentError("A state that holds a dataset cannot be saved to checkpoint_dir.")
     try:
         if isinstance(value_type, tff.StructType):
             fields = _fields(value, value_type)
         else:
-            stays = read_only.is_read_only(value) and value.dtype == value_type.dtype
+            stays = isinstance(value, np.ndarray) and value.dtype == value_type.dtype
             tensor = value if stays else tf.convert_to_tensor(value, tf.as_dtype(value_type.dtype))
             tf.TensorShape(tensor.shape).assert_is_compatible_with(value_type.shape)
     except (TypeError, ValueError, KeyError) as error:
@@ -232,13 +232,24 @@ def read_arrays(path: Path) -> dict[int, np.ndarray]:
     try:
         with zipfile.ZipFile(path) as archive:
             return {
-                index: read_only.sealed(np.ndarray(shape, dtype, archive.read(f"state/{index}")))
+                index: _read_array(archive, f"state/{index}", np.dtype(dtype), tuple(shape))
                 for index, dtype, shape in map(_checked, json.loads(archive.read("arrays.json")))
             }
     except ZIP_DAMAGE as error:
         raise DamagedCheckpointError(
             f"The file {path}, which holds the frozen weights, is missing or damaged ({error})."
         ) from error
+
+
+def _read_array(archive: zipfile.ZipFile, name: str, dtype: np.dtype, shape: tuple) -> np.ndarray:
+    """The process nearly always holds the same array, and then no second one is made."""
+    hashed = hashlib.sha256()
+    with archive.open(name) as entry:
+        while piece := entry.read(2**20):
+            hashed.update(piece)
+    if (held := read_only.in_memory(hashed.digest(), dtype, shape)) is not None:
+        return held
+    return read_only.sealed(np.ndarray(shape, dtype, archive.read(name)), copy=False)
 
 
 def _listing(arrays: Mapping[int, np.ndarray]) -> list[Any]:

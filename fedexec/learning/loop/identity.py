@@ -21,7 +21,8 @@ from fedexec._tff import Struct, computation_pb2, tf, tff
 from fedexec._version import __version__
 from fedexec.coordinator import late_constants
 from fedexec.graphs.nodes import all_nodes
-from fedexec.language import datasets
+from fedexec.language import datasets, read_only
+from fedexec.language.bound import Bound
 from fedexec.learning.keras.models import ModelFn
 from fedexec.learning.keras.randomness import REDRAWN
 from fedexec.policy.fingerprints import digest, graph_digest
@@ -54,7 +55,7 @@ def describe(process: Any) -> Study:
     parts = _parts_of(process.next)
     serialized = tff.framework.ConcreteComputation.get_proto(process.next).SerializeToString()
     study: Study = {
-        "initialize": digest_of(process.initialize),
+        **_of_initialize(process.initialize),
         "program": digest([part for part in parts if not isinstance(part, bytes)]),
         "settings": digest([part for part in parts if isinstance(part, bytes)]),
         # Before format 4, this one stood for the program and its settings.
@@ -63,6 +64,23 @@ def describe(process: Any) -> Study:
     }
     if isinstance(process, SeededProcess):
         study.update(seed=process._origin.seed, server=digest_of(process._origin.server))
+    return study
+
+
+def _of_initialize(initialize: tff.Computation) -> Study:
+    if isinstance(initialize, Bound):
+        return {
+            "first_state": digest(digest_of(initialize.function), of_state(initialize.argument))
+        }
+    return {"initialize": digest_of(initialize)}
+
+
+def comparable(study: Study, saved: Study, process: Any) -> Study:
+    """An earlier run knows the initial weights by a graph that holds them."""
+    if "initialize" in saved and isinstance(process.initialize, Bound):
+        return {**study, "initialize": digest_of(process.initialize.whole())}
+    if "first_state" in saved and "first_state" not in study:
+        return {**study, "first_state": study["initialize"]}
     return study
 
 
@@ -140,7 +158,7 @@ def _content(value: Any) -> Any:
     if isinstance(value, (np.ndarray, np.generic, tf.Tensor)):
         array = np.asarray(value)
         if array.ndim and array.dtype != object:
-            return array.shape, hashlib.sha256(array.tobytes()).hexdigest()
+            return array.shape, read_only.digest(array).hex()
         value = array.tolist()
     if isinstance(value, bytes):  # An ID comes back from a computation as bytes.
         return value.decode(errors="backslashreplace")

@@ -19,7 +19,7 @@ from fedexec.learning.keras.models import starts_by_chance
 from fedexec.learning.loop.best_round import Best
 from fedexec.learning.loop.checkpoint_format import Checkpoint
 from fedexec.learning.loop.history import EVALUATION, Row
-from fedexec.learning.loop.identity import SeededProcess, Study, of_state, scheduled
+from fedexec.learning.loop.identity import SeededProcess, Study, comparable, of_state, scheduled
 
 _CHANGES = {
     "settings": "another batch_size, number of epochs or learning rate",
@@ -70,7 +70,7 @@ class Resumption:
             study = {**study, "start": start}
         if "evaluate" in study and not any(n.startswith(EVALUATION) for r in run.rows for n in r):
             run.study["evaluate"] = study["evaluate"]  # An earlier one has left no values.
-        self._changes = _changes(run.study, study, process, vouched)
+        self._changes = _changes(run.study, comparable(study, run.study, process), process, vouched)
         monitor = best.monitor if (best := wanted or run.best) else ""
         if "evaluate" in self._changes and monitor.startswith(EVALUATION) and not vouched:
             raise _refusal(
@@ -127,6 +127,7 @@ class Resumption:
 def _changes(saved: Study, given: Study, process: Any, vouched: bool) -> list[str]:
     """Refuses another study, and returns the keys of `_CHANGES` in which this one has changed."""
     changed = {key for key in saved.keys() & given.keys() if saved[key] != given[key]}
+    changed = {"initialize" if key == "first_state" else key for key in changed}
     if "seed" in changed:
         raise _refusal(f"another study, built with seed={saved['seed']} and not {given['seed']}")
     if "program" in saved:

@@ -94,19 +94,16 @@ def train(
         if checkpoint_dir is not None:
             state_type = process.next.type_signature.parameter[0].member
             folder = stack.enter_context(CheckpointFolder(checkpoint_dir, state_type))
-            saved, study = folder.load(), {**identity.describe(process), **candidates.study}
+            # In this order, the checkpoint's frozen weights share the memory of the process's.
+            study, saved = {**identity.describe(process), **candidates.study}, folder.load()
             study.update(identity.of_evaluate(evaluate, process), stop=[monitor, mode, patience])
         if saved is not None and has_not_begun(saved, state):
             saved = None
-        if (latest := saved) is None:
-            first = process.initialize() if state is None else state
-            study = study and {**study, "start": identity.of_state(first), "initial": state is None}
-            seed = secrets.randbits(128) if seed is None else seed
-            latest = Checkpoint(first, seed, [], study, best=wanted)
-        run = Run(process, latest, folder, callbacks)
+        run = Run(process, saved or _begin(process, state, seed, study, wanted), folder, callbacks)
 
         try:
             if saved is None:
+                study = run.latest.study
                 run.save()
             else:
                 resumed = Resumption(saved, candidates.digest_in if callable(clients) else None)
@@ -118,6 +115,7 @@ def train(
                 if run.rounds < rounds and run.reason_to_stop(patience):
                     resumed.check_finished()
                 resumed.warn()
+                del saved, resumed  # They would hold on to a state for the whole run.
             with progress(done=run.rounds, total=rounds) as advance:
                 while run.rounds < rounds and not run.reason_to_stop(patience):
                     number = run.rounds + 1
@@ -140,6 +138,16 @@ def train(
     if run.rounds < rounds:
         announce(f"Stopped after round {run.rounds}: {run.reason_to_stop(patience)}.")
     return run.history()
+
+
+def _begin(
+    process: Any, state: Any, seed: int | None, study: identity.Study, wanted: Best | None
+) -> Checkpoint:
+    first = process.initialize() if state is None else state
+    study = study and {**study, "start": identity.of_state(first), "initial": state is None}
+    return Checkpoint(
+        first, secrets.randbits(128) if seed is None else seed, [], study, best=wanted
+    )
 
 
 class _Options(Model):
