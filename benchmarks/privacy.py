@@ -7,11 +7,14 @@ each. It fails unless the two test accuracies are within 0.01.
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
+import math
 import os
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -22,7 +25,7 @@ import numpy as np
 import psutil
 import tensorflow as tf
 import tensorflow_federated as tff
-from scipy import optimize, special
+from scipy import optimize
 
 from benchmarks.compare import workloads
 from fedexec.privacy.noise import floored_gaussian
@@ -45,18 +48,31 @@ def privacy_for(rounds: int) -> fedexec.Privacy:
     return with_noise(least + 1e-6)
 
 
-def dp_sgd(x: np.ndarray, y: np.ndarray, privacy: fedexec.Privacy, rounds: int, seed: int) -> list:
-    """Abadi et al. (2016), with the expected size of a batch as the divisor."""
-    random, weights = np.random.default_rng(seed), np.zeros((785, 10))
-    for _ in range(rounds):
-        drawn = random.random(len(x)) < privacy.sampling_rate
-        inputs = np.column_stack([x[drawn], np.ones(drawn.sum())])
-        errors = special.softmax(inputs @ weights, axis=1) - np.eye(10)[y[drawn]]
-        norms = np.linalg.norm(inputs, axis=1) * np.linalg.norm(errors, axis=1)
-        total = inputs.T @ (errors / np.maximum(1, norms / privacy.clip_norm)[:, None])
-        total += random.normal(0, privacy.noise_multiplier * privacy.clip_norm, total.shape)
-        weights -= RATE * total / (privacy.sampling_rate * len(x))
-    return [weights[:-1], weights[-1]]
+def dp_sgd(x: np.ndarray, y: np.ndarray, privacy: fedexec.Privacy, seed: int) -> Iterator[list]:
+    """Abadi et al. (2016), one person at a time. Yields the weights after each round.
+
+    It is the fastest such loop that we could write: a row for each class suits NumPy best, and a
+    gradient's norm is the product of those of its two factors.
+    """
+    random = np.random.default_rng(seed)
+    weights = kernel, bias = [np.zeros((10, 784), np.float32), np.zeros(10, np.float32)]
+    while True:
+        totals = for_kernel, for_bias = [np.zeros_like(each) for each in weights]
+        for person in np.flatnonzero(random.random(len(x)) < privacy.sampling_rate).tolist():
+            image = x[person]
+            logits = kernel.dot(image) + bias
+            error = np.exp(logits - logits.max())
+            error /= error.sum()
+            error[y[person]] -= 1
+            norm = math.sqrt((image.dot(image) + 1) * error.dot(error))
+            if norm > privacy.clip_norm:
+                error *= privacy.clip_norm / norm
+            for_kernel += error[:, None].dot(image[None])
+            for_bias += error
+        for each, total in zip(weights, totals):
+            total += random.normal(0, privacy.noise_multiplier * privacy.clip_norm, total.shape)
+            each -= RATE * total / (privacy.sampling_rate * len(x))
+        yield [kernel.T, bias]
 
 
 def make_model() -> tf.keras.Model:
@@ -64,11 +80,14 @@ def make_model() -> tf.keras.Model:
     return tf.keras.Sequential([tf.keras.Input([784]), dense])
 
 
-def workers_seconds() -> float:
-    return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
+def seconds() -> np.ndarray:
+    """By the clock; and of the processor, here and in the worker."""
+    workers = sum(sum(each.cpu_times()[:2]) for each in psutil.Process().children(recursive=True))
+    return np.array([time.perf_counter(), time.process_time() + workers])
 
 
 def at_a_site(x: np.ndarray, y: np.ndarray, privacy: fedexec.Privacy, rounds: int) -> list:
+    """Returns the weights, and prints a warm round's time beside that of NumPy's."""
     process = fedexec.learning.build_fed_avg(
         make_model,
         data=fedexec.client_dataset({"x": tf.TensorSpec([784]), "y": tf.int32}),
@@ -89,11 +108,19 @@ def at_a_site(x: np.ndarray, y: np.ndarray, privacy: fedexec.Privacy, rounds: in
             fedexec.connect(cluster.addresses) as federation,
         ):
             state, _ = process.next(process.initialize(), ["site"])  # It reads the file.
-            before = workers_seconds()
-            for _ in range(rounds - 1):
+            reference, theirs, start = dp_sgd(x, y, privacy, 0), np.zeros(2), seconds()
+            for _ in range(rounds - 1):  # In turns, so that both meet the same machine.
                 state, _ = process.next(state, ["site"])
+                theirs -= time.perf_counter(), time.thread_time()
+                next(reference)
+                theirs += time.perf_counter(), time.thread_time()
+            ours = seconds() - start - theirs
             people = (rounds - 1) * privacy.sampling_rate * len(x)
-            print(f"CPU for each person: {(workers_seconds() - before) / people * 1e6:.0f} µs")
+            for kind, own, other in zip(("clock", "CPU"), ours / people, theirs / people):
+                print(
+                    f"whole round for each person, {kind}: {own * 1e6:.0f} µs, "
+                    f"{own / other:.2f} times NumPy's {other * 1e6:.1f}"
+                )
             print(f"epsilon in the ledger: {federation.budgets().spent[0]:.4f}")
     return state.global_model_weights.trainable
 
@@ -112,7 +139,10 @@ def main() -> int:
     floored_gaussian(10**6, 31)
     print(f"CPU for the noise of a million weights: {time.process_time() - started:.2f} s")
     print(privacy := privacy_for(options.rounds), f"for {options.rounds} rounds")
-    runs = [accuracy(dp_sgd(*train, privacy, options.rounds, s)) for s in range(REFERENCE_RUNS)]
+    runs = [
+        accuracy(next(itertools.islice(dp_sgd(*train, privacy, seed), options.rounds - 1, None)))
+        for seed in range(REFERENCE_RUNS)
+    ]
     print(f"accuracy of NumPy: {np.mean(runs):.4f}, from {min(runs):.4f} to {max(runs):.4f}")
     ours = accuracy(at_a_site(*train, privacy, options.rounds))
     print(f"accuracy of fedexec: {ours:.4f}")
