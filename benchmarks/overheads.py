@@ -37,7 +37,7 @@ def _rounds(
             pids = [worker.pid for worker in cluster.workers]
             with fedexec.connect(cluster.addresses):
                 process = remote.stock_process_on_ids(workload)
-                state = programs.initial_state(process, workload)
+                state = programs.initial_state(process, course)
                 yield lambda count: process.next(state, course.client_ids[:count]), pids
 
 

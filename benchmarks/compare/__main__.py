@@ -1,4 +1,4 @@
-"""The command line. It exits with 1 unless every contender reached the same loss."""
+"""The command line. It exits with 1 if the losses differ, or a contender beats the floor."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.compare import chart, report, workloads
+from benchmarks.compare import chart, kernels, report, workloads
 from benchmarks.compare.contenders import CONTENDERS
 from benchmarks.compare.entrant import ContenderFailed, reason_to_skip
 from benchmarks.compare.race import race
@@ -45,21 +45,21 @@ def main() -> None:
     options = _parse()
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     train = workloads.fashion_mnist(options.data, "train")
-    test = workloads.scaled(
-        workloads.fashion_mnist(options.data, "t10k"), np.arange(_TEST_EXAMPLES)
-    )
+    held_out = workloads.fashion_mnist(options.data, "t10k")
+    print(f"Processor: {kernels.processor()}", end="\n\n", flush=True)
     results, failures = {}, []
     for workload in map(WORKLOADS.get, options.workloads):
-        names = []
-        for name in dict.fromkeys(options.contenders):
-            if reason := reason_to_skip(CONTENDERS[name], workload):
-                print(f"{workload.name}: skipping {name}: {reason}.", file=sys.stderr)
-            else:
-                names.append(name)
-        if not names:
-            continue
+        test = workload.take(held_out, np.arange(_TEST_EXAMPLES))
         with tempfile.TemporaryDirectory() as folder:
             course = Course.lay_out(Path(folder), workload, train)
+            names = []
+            for name in dict.fromkeys(options.contenders):
+                if reason := reason_to_skip(CONTENDERS[name], course):
+                    print(f"{workload.name}: skipping {name}: {reason}.", file=sys.stderr)
+                else:
+                    names.append(name)
+            if not names:
+                continue
             try:
                 results[workload.name] = race(
                     course, names, test, turns=options.turns, turn_seconds=options.turn_seconds
@@ -77,7 +77,7 @@ def main() -> None:
         chart.draw(results, options.chart)
     if not all(result.same_loss for found in results.values() for result in found.values()):
         failures.append("The contenders' losses differ, so their times do not compare.")
-    sys.exit("\n".join(failures) or None)
+    sys.exit("\n".join([*failures, *report.under_the_floor(results)]) or None)
 
 
 if __name__ == "__main__":

@@ -19,7 +19,8 @@ from typing import Any
 import psutil
 
 from benchmarks.compare.contenders import Contender
-from benchmarks.compare.workloads import Course, Workload
+from benchmarks.compare.kernels import ONEDNN, XLA, Kernels
+from benchmarks.compare.workloads import Course
 
 ROOT = Path(__file__).parents[2]
 _PATIENCE_SECONDS = 900
@@ -64,20 +65,23 @@ def can_isolate() -> bool:
         return False
 
 
-def reason_to_skip(contender: Contender, workload: Workload) -> str | None:
+def reason_to_skip(contender: Contender, course: Course) -> str | None:
+    workload = course.workload
     if contender.environment and not _python(contender).exists():
         return f"it is not installed (make {contender.environment})"
     if contender.environment and not can_isolate():
         return "it needs a network namespace of its own, which unshare and ip could not make"
+    if contender.is_stock and workload.network != "plain":
+        return "TFF's own FedAvg is compared on the plain networks"
     if workload.clients > (contender.most_clients or workload.clients):
         return f"it would need {workload.clients} processes"
-    if contender.gives_way and not all_fit_in_memory(workload):
+    if contender.gives_way and not all_fit_in_memory(course):
         return "it would not fit in memory beside the others"
     return None
 
 
-def all_fit_in_memory(workload: Workload) -> bool:
-    model_bytes = sum(weight.nbytes for weight in workload.initial_weights())
+def all_fit_in_memory(course: Course) -> bool:
+    model_bytes = sum(weight.nbytes for weight in course.initial_weights())
     return _COPIES_OF_THE_MODEL * model_bytes < psutil.virtual_memory().total
 
 
@@ -94,9 +98,13 @@ def peak_bytes(pid: int) -> int:
 class Entrant(contextlib.ExitStack):
     """Entering starts the contender and waits until it is ready. Leaving ends all its processes."""
 
-    def __init__(self, contender: Contender, course: Course) -> None:
+    def __init__(
+        self, contender: Contender, course: Course, kernels: Kernels | None = None
+    ) -> None:
+        """Without `kernels` it is left to choose its own."""
         super().__init__()
         self._contender, self._course = contender, course
+        self._chosen = {} if kernels is None else kernels.environment()
 
     def __enter__(self) -> Entrant:
         home = Path(self.enter_context(tempfile.TemporaryDirectory()))
@@ -104,11 +112,21 @@ class Entrant(contextlib.ExitStack):
         self._log = home / "log"
         python = _python(self._contender)
         program = [python, "-m", "benchmarks.compare.contenders", self._contender.function]
-        inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+        inherited = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.lower().endswith("_proxy") and name not in (ONEDNN, XLA)
+        }
         started = time.monotonic()
         self._process = subprocess.Popen(
             [*(_LOOPBACK_ONLY if can_isolate() else []), *program, self._course.folder],
-            env={**inherited, **_ENVIRONMENT, "HOME": str(home), "TMPDIR": str(home)},
+            env={
+                **inherited,
+                **_ENVIRONMENT,
+                **self._chosen,
+                "HOME": str(home),
+                "TMPDIR": str(home),
+            },
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self.enter_context(self._log.open("wb")),

@@ -13,6 +13,7 @@ import numpy as np
 
 from benchmarks.compare.contenders import CONTENDERS
 from benchmarks.compare.entrant import Entrant, Round, all_fit_in_memory
+from benchmarks.compare.kernels import SETTINGS, Kernels
 from benchmarks.compare.workloads import Course, Examples
 
 # Every contender runs at least this many rounds, and its loss is taken after the last of them.
@@ -25,6 +26,7 @@ _TOLERANCE = 0.01
 class Result:
     setup_seconds: float
     first_round: Round
+    kernels: Kernels | None = None
     turns: dict[int, list[Round]] = dataclasses.field(default_factory=dict)
     peak_bytes: int = 0
     held_bytes: int = 0
@@ -59,11 +61,12 @@ def race(
     """
     results: dict[str, Result] = {}
     numbers = itertools.count()
+    kernels = _choose_kernels(course, names, turn_seconds)
 
     def start(name: str, running: contextlib.ExitStack) -> Entrant:
         _progress(f"{course.workload.name}: starting {name}")
-        entrant = running.enter_context(Entrant(CONTENDERS[name], course))
-        results[name] = Result(entrant.setup_seconds, entrant.run_round())
+        entrant = running.enter_context(Entrant(CONTENDERS[name], course, kernels[name]))
+        results[name] = Result(entrant.setup_seconds, entrant.run_round(), kernels[name])
         return entrant
 
     def take_turns(entrants: dict[str, Entrant]) -> None:
@@ -79,7 +82,7 @@ def race(
                 result.turns[turn] = rounds
                 result.peak_bytes, result.held_bytes = entrant.peak_bytes(), entrant.held_bytes()
 
-    crowded = not all_fit_in_memory(course.workload)
+    crowded = not all_fit_in_memory(course)
     visitors = [name for name in names if crowded and CONTENDERS[name].is_rival]
     with contextlib.ExitStack() as running:
         staying = {name: start(name, running) for name in names if name not in visitors}
@@ -92,14 +95,56 @@ def race(
     return results
 
 
+def _choose_kernels(
+    course: Course, names: Sequence[str], seconds: float
+) -> dict[str, Kernels | None]:
+    """The floor tries every setting, and the rivals get its fastest. fedexec is told nothing."""
+    chosen: dict[str, Kernels | None] = dict.fromkeys(names)
+    if not (told := [name for name in names if name == "floor" or CONTENDERS[name].is_rival]):
+        return chosen
+    ranking = _rank("floor", course, SETTINGS, seconds)
+    best, best_without_xla = ranking[0], next(each for each in ranking if not each.xla)
+    for name in told:
+        chosen[name] = best_without_xla if CONTENDERS[name].is_stock else best
+    # pfl-research has a step of its own, which XLA may not suit.
+    if best.xla and (own := [name for name in told if CONTENDERS[name].environment == "pfl"]):
+        chosen |= dict.fromkeys(own, _rank(own[-1], course, [best, best_without_xla], seconds)[0])
+    return chosen
+
+
+def _rank(name: str, course: Course, settings: Sequence[Kernels], seconds: float) -> list[Kernels]:
+    """The fastest first, by each one's quickest round. They take turns for `seconds` each."""
+    times: dict[Kernels, list[float]] = {each: [] for each in settings}
+    with contextlib.ExitStack() as running:
+        entrants = [running.enter_context(Entrant(CONTENDERS[name], course, s)) for s in settings]
+        for entrant in entrants:
+            entrant.run_round()
+        for turn in itertools.count():
+            if turn >= 2 and all(sum(spent) >= seconds for spent in times.values()):
+                break
+            for spent, entrant in zip(times.values(), entrants):
+                if turn < 2 or sum(spent) < seconds:
+                    spent.append(entrant.run_round().seconds)
+    quickest = {each: min(spent) for each, spent in times.items()}
+    tried = ", ".join(f"{each} {time:.3f} s" for each, time in quickest.items())
+    _progress(f"{course.workload.name}: {name} with {tried}")
+    return sorted(settings, key=quickest.__getitem__)
+
+
 def judge(course: Course, results: dict[str, Result], test: Examples) -> None:
     """Fills in each contender's loss, from the weights that it saved."""
-    from benchmarks.compare.training import mean_loss  # So that --help needs no TensorFlow.
+    from benchmarks.compare.training import Network  # So that --help needs no TensorFlow.
+
+    network, initial = Network(course.workload), course.initial_weights(untrained=True)
+
+    def loss(weights: Sequence[np.ndarray]) -> float:
+        # Batch norm uses the batch's own statistics, since not every contender trains its others.
+        return float(network.mean_loss([*weights, *initial[len(weights) :]], *test)[0])
 
     for name, result in results.items():
         with np.load(course.folder / f"{name}.npz") as saved:
-            result.loss = float(mean_loss(course.workload, list(saved.values()), *test))
-    untrained = float(mean_loss(course.workload, course.workload.initial_weights(), *test))
+            result.loss = loss(list(saved.values()))
+    untrained = loss(initial)
     reference = next(iter(results.values())).loss
     for result in results.values():
         result.same_loss = abs(result.loss - reference) < _TOLERANCE * abs(untrained - reference)

@@ -15,11 +15,13 @@ _RIVALS = {
     "Times as fast as Flower's best mode": ["flower-simulation", "flower-grpc"],
     "Times as fast as pfl-research's best mode": ["pfl", "pfl-processes"],
 }
+_CLEARLY = 0.9
 
 
 def details(workload: str, results: Mapping[str, Result]) -> str:
     header = [
         workload,
+        "Kernels",
         "Round, s",
         "Busy cores",
         "Setup, s",
@@ -31,6 +33,7 @@ def details(workload: str, results: Mapping[str, Result]) -> str:
     rows = [
         [
             CONTENDERS[name].label,
+            str(result.kernels or "its own"),
             f"{result.median():.3f}",
             f"{result.busy_cores():.2f}",
             f"{result.setup_seconds:.1f}",
@@ -61,6 +64,16 @@ def ratios(name: str, results: Results) -> str:
     ]
     rows.append(["Time over the floor's", *(cell(r, ["floor"], True) for r in results.values())])
     return table([CONTENDERS[name].label, *results], [row for row in rows if any(row[1:])])
+
+
+def under_the_floor(results: Results) -> list[str]:
+    """Whoever clearly beats the floor in every turn shows that it is no floor."""
+    return [
+        f"{workload}: {name} beats the floor, so the floor needs tuning."
+        for workload, found in results.items()
+        for name, result in found.items()
+        if "floor" in found and result.over(found["floor"])[2] < _CLEARLY
+    ]
 
 
 def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:

@@ -5,49 +5,56 @@ from __future__ import annotations
 import dataclasses
 import gzip
 import json
-import math
 from pathlib import Path
 
 import numpy as np
 
 LEARNING_RATE = 0.05
-SIDE, CLASSES, KERNEL = 28, 10, 5
+SIDE, CLASSES = 28, 10
+TOKENS, _SHADES = 48, 64
+VOCABULARY = TOKENS * _SHADES
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+
+_WEIGHTS = ("trainable.npz", "untrained.npz")
 
 Examples = tuple[np.ndarray, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """The network has a convolution and a pooling for each of `filters`, then dense ReLU layers.
+    """The largest client has `examples`, and the smallest `spread` times fewer. Batches are full.
 
-    The largest client has `examples`, and the smallest `spread` times fewer. Batches are all full.
+    `models.py` has each `network`, and what it makes of `units` and `filters`.
     """
 
     name: str
     clients: int
     examples: int
     batch_size: int
-    units: tuple[int, ...]
+    units: tuple[int, ...] = ()
     filters: tuple[int, ...] = ()
     spread: int = 1
+    network: str = "plain"
+
+    @property
+    def input(self) -> tuple[list[int], str]:
+        """An example's shape and dtype."""
+        reads_tokens = self.network in ("lstm", "transformer")
+        return ([TOKENS], "int32") if reads_tokens else ([SIDE * SIDE], "float32")
+
+    def take(self, examples: Examples, rows: np.ndarray) -> Examples:
+        """A token stands for one of some pixels, and its shade."""
+        x, y = scaled(examples, rows)
+        if self.input[1] == "int32":
+            shades = x[:, :: SIDE * SIDE // TOKENS][:, :TOKENS] * (_SHADES - 1)
+            x = shades.astype(np.int32) + _SHADES * np.arange(TOKENS, dtype=np.int32)
+        return x, y
 
     def sizes(self) -> list[int]:
         """Evenly spaced on a logarithmic scale, and shuffled."""
         batches = np.geomspace(1 / self.spread, 1, self.clients) * self.examples / self.batch_size
         sizes = self.batch_size * np.round(batches).astype(int)
         return np.random.default_rng(0).permutation(sizes).tolist()
-
-    def initial_weights(self) -> list[np.ndarray]:
-        channels = (1, *self.filters)
-        widths = ((SIDE >> len(self.filters)) ** 2 * channels[-1], *self.units, CLASSES)
-        shapes = [(KERNEL, KERNEL, *pair) for pair in zip(channels, channels[1:])]
-        random, weights = np.random.default_rng(0), []
-        for shape in [*shapes, *zip(widths, widths[1:])]:
-            scale = math.prod(shape[:-1]) ** -0.5
-            weights += [random.standard_normal(shape, np.float32) * np.float32(scale)]
-            weights += [np.zeros(shape[-1], np.float32)]
-        return weights
 
 
 WORKLOADS = {
@@ -58,6 +65,9 @@ WORKLOADS = {
         Workload("heavy", clients=8, examples=40, batch_size=20, units=(4096, 4096)),
         Workload("conv", clients=10, examples=200, batch_size=20, units=(64,), filters=(16, 32)),
         Workload("uneven", clients=40, examples=1000, batch_size=10, units=(200, 200), spread=100),
+        Workload("resnet", 4, 96, 16, filters=(16, 32, 64), network="resnet"),
+        Workload("lstm", 4, 96, 16, units=(64, 128), network="lstm"),
+        Workload("transformer", 4, 96, 16, units=(64, 64), network="transformer"),
     ]
 }
 
@@ -95,12 +105,30 @@ class Course:
         (folder / "clients").mkdir(parents=True)
         (folder / "workload.json").write_text(json.dumps(dataclasses.asdict(workload)))
         course = cls(folder)
+        for name, weights in zip(_WEIGHTS, _drawn_weights(workload)):
+            np.savez(folder / name, *weights)
         bounds = np.cumsum([0, *workload.sizes()])
         for client, first, end in zip(course.client_ids, bounds, bounds[1:]):
-            x, y = scaled(examples, np.arange(first, end))
+            x, y = workload.take(examples, np.arange(first, end))
             np.savez(course.data / client, x=x, y=y)
         return course
+
+    def initial_weights(self, *, untrained: bool = False) -> list[np.ndarray]:
+        """The trainable ones, and with `untrained` the others after them."""
+        files = _WEIGHTS if untrained else _WEIGHTS[:1]
+        return [array for name in files for array in np.load(self.folder / name).values()]
 
     def examples(self, client: str) -> Examples:
         with np.load(self.data / f"{client}.npz") as arrays:
             return arrays["x"], arrays["y"]
+
+
+def _drawn_weights(workload: Workload) -> list[list[np.ndarray]]:
+    import keras  # Here, since Flower's server has no need of it.
+
+    from benchmarks.compare.models import keras_model
+
+    keras.utils.set_random_seed(0)
+    model = keras_model(workload, keras)
+    kinds = model.trainable_weights, model.non_trainable_weights
+    return [[variable.numpy() for variable in kind] for kind in kinds]

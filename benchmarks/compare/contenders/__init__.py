@@ -18,6 +18,11 @@ class Contender(NamedTuple):
     def is_rival(self) -> bool:
         return not self.function.startswith(("floor:", "remote:"))
 
+    @property
+    def is_stock(self) -> bool:
+        """Whether it runs TFF's own FedAvg, which does not train batch norm's statistics."""
+        return self.function.startswith(("stock:", "remote:sending", "remote:reading"))
+
 
 CONTENDERS = {
     "floor": Contender("Bare TensorFlow (the floor)", "floor:run"),

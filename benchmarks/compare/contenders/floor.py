@@ -17,8 +17,10 @@ from benchmarks.compare.workloads import Course
 
 def run(course: Course, stopwatch: Stopwatch) -> None:
     training.tune_process()
-    weights = list(map(tf.constant, course.workload.initial_weights()))
-    shares = [_share(course, ids, weights) for ids in _deal(course, len(os.sched_getaffinity(0)))]
+    network = training.Network(course.workload)
+    weights = list(map(tf.constant, course.initial_weights(untrained=True)))
+    cores = len(os.sched_getaffinity(0))
+    shares = [_share(course, network, ids, weights) for ids in _deal(course, cores)]
     sizes = course.workload.sizes()
     total_weight = float(len(sizes) if len(set(sizes)) == 1 else sum(sizes))
 
@@ -43,7 +45,9 @@ def _deal(course: Course, cores: int) -> list[list[str]]:
     return shares
 
 
-def _share(course: Course, clients: Sequence[str], like: Weights) -> Callable[[Weights], Weights]:
+def _share(
+    course: Course, network: training.Network, clients: Sequence[str], like: Weights
+) -> Callable[[Weights], Weights]:
     """From the server's weights to the weighted sum of these clients' trained ones."""
     workload = course.workload
     examples = [training.batched(workload, *course.examples(client)) for client in clients]
@@ -54,10 +58,10 @@ def _share(course: Course, clients: Sequence[str], like: Weights) -> Callable[[W
     equal = len(set(workload.sizes())) == 1
 
     def trained(start: Weights, index: tf.Tensor) -> Weights:
-        weights = training.train(workload, start, x, y, bounds[index], bounds[index + 1])
+        weights = network.train(start, x, y, bounds[index], bounds[index + 1])
         return weights if equal else [w * sizes[index] for w in weights]
 
-    @tf.function
+    @tf.function(jit_compile=None if os.environ.get("WHOLE") else False)
     def share(start: Weights) -> Weights:
         return tf.while_loop(
             lambda index, _: index < len(clients),

@@ -40,13 +40,15 @@ def _trainer(folder: Path) -> Any:
     from benchmarks.compare import training
 
     training.tune_process()
-    workload = _course(folder).workload
-    weights = [tf.TensorSpec(weight.shape) for weight in workload.initial_weights()]
+    course = _course(folder)
+    network = training.Network(course.workload)
+    weights = [tf.TensorSpec(w.shape) for w in course.initial_weights(untrained=True)]
     batches = [tf.TensorSpec([None, *t.shape[1:]], t.dtype) for t in _examples(folder, 0)]
     return tf.function(
-        lambda start, x, y: training.train(workload, start, x, y, 0, tf.shape(y)[0]),
+        lambda start, x, y: network.train(start, x, y, 0, tf.shape(y)[0]),
         input_signature=[weights, *batches],
         autograph=False,
+        jit_compile=False,
     )
 
 
@@ -68,7 +70,7 @@ class _TimedFedAvg(flwr.server.strategy.FedAvg):
             min_fit_clients=course.workload.clients,
             min_available_clients=course.workload.clients,
             initial_parameters=flwr.common.ndarrays_to_parameters(
-                course.workload.initial_weights()
+                course.initial_weights(untrained=True)
             ),
         )
         self._stopwatch = stopwatch

@@ -81,7 +81,8 @@ def _train(course: Course, stopwatch: Any, threads: int) -> None:
 
     workload = course.workload
     network = models.keras_model(workload, tf.keras)
-    network.set_weights(workload.initial_weights())
+    for variable, value in zip(network.trainable_variables, course.initial_weights()):
+        variable.assign(value)
     network.compile(tf.keras.optimizers.legacy.SGD(), models.loss(tf.keras))
 
     @functools.cache

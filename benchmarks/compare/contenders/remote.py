@@ -31,7 +31,7 @@ def reading_at_sites(course: Course, stopwatch: Stopwatch) -> None:
 def build_fed_avg(course: Course, stopwatch: Stopwatch, keras: Any = tf.keras) -> None:
     process = fedexec.learning.build_fed_avg(
         functools.partial(models.keras_model, course.workload, keras),
-        data=fedexec.client_dataset(programs.EXAMPLE),
+        data=fedexec.client_dataset(programs.example(course.workload)),
         loss=models.loss(keras),
         batch_size=course.workload.batch_size,
         shuffle=False,
@@ -45,7 +45,7 @@ def build_fed_avg_on_keras_3(course: Course, stopwatch: Stopwatch) -> None:
 
 
 def stock_process_on_ids(workload: Workload) -> tff.learning.templates.LearningProcess:
-    examples = fedexec.client_dataset(programs.EXAMPLE)
+    examples = fedexec.client_dataset(programs.example(workload))
 
     @tff.tensorflow.computation(tf.string)
     def batches(client_id: tf.Tensor) -> tf.data.Dataset:
