@@ -1,5 +1,7 @@
 """The comparison runs from end to end, on made-up images. It times nothing."""
 
+import dataclasses
+
 import numpy as np
 import psutil
 import pytest
@@ -31,7 +33,13 @@ def test_the_floor_and_fedexec_do_the_same_work_and_less_work_is_noticed(course)
     chart.draw({"tiny": results}, course.folder / "chart.svg")
     assert "fedexec, stock process" in (course.folder / "chart.svg").read_text()
 
-    np.savez(course.folder / "fedexec.npz", *TINY.initial_weights())
+    assert report.under_the_floor({"tiny": {"floor": results["floor"]}}) == []
+    (quickest,) = results["floor"].turns.values()
+    halved = {0: [dataclasses.replace(each, seconds=each.seconds / 2) for each in quickest]}
+    faster = {**results, "fedexec": dataclasses.replace(results["fedexec"], turns=halved)}
+    assert "fedexec beats the floor" in report.under_the_floor({"tiny": faster})[0]
+
+    np.savez(course.folder / "fedexec.npz", *course.initial_weights())
     race.judge(course, results, test)
     assert report.details("tiny", results).count("differs") == 1
 
@@ -42,12 +50,12 @@ def test_a_contender_that_fails_shows_its_log(course):
         pass
 
 
-def test_flower_and_pfl_do_not_run_outside_a_network_namespace(monkeypatch, tmp_path):
+def test_flower_and_pfl_do_not_run_outside_a_network_namespace(monkeypatch, tmp_path, course):
     monkeypatch.setattr(entrant, "_python", lambda _: tmp_path)
     monkeypatch.setattr(entrant, "can_isolate", lambda: False)
     for name in ("flower-simulation", "flower-grpc", "pfl", "pfl-processes"):
-        assert "network namespace" in entrant.reason_to_skip(CONTENDERS[name], TINY)
-    assert entrant.reason_to_skip(CONTENDERS["floor"], TINY) is None
+        assert "network namespace" in entrant.reason_to_skip(CONTENDERS[name], course)
+    assert entrant.reason_to_skip(CONTENDERS["floor"], course) is None
 
 
 def test_missing_data_says_how_to_get_it(tmp_path):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -9,6 +10,7 @@ from matplotlib.figure import Figure
 from benchmarks.compare.contenders import CONTENDERS
 from benchmarks.compare.report import Results
 
+_COLUMNS = 4
 _COLOURS = {
     "floor": "#444444",
     "remote": "#0072b2",
@@ -20,8 +22,12 @@ _COLOURS = {
 
 def draw(results: Results, path: Path) -> None:
     names = [name for name in CONTENDERS if any(name in found for found in results.values())]
-    figure = Figure((2.8 + 2 * len(results), 1 + 0.3 * len(names)), dpi=130, layout="constrained")
-    panels = figure.subplots(1, len(results), sharey=True, squeeze=False)[0]
+    columns, rows = min(len(results), _COLUMNS), math.ceil(len(results) / _COLUMNS)
+    size = (2.8 + 2 * columns, rows * (0.7 + 0.27 * len(names)))
+    figure = Figure(size, dpi=130, layout="constrained")
+    panels = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
+    for unused in panels[len(results) :]:
+        unused.set_visible(False)
     for panel, (workload, found) in zip(panels, results.items()):
         bars = panel.barh(
             [CONTENDERS[name].label for name in names],

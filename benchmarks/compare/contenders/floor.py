@@ -61,7 +61,8 @@ def _share(
         weights = network.train(start, x, y, bounds[index], bounds[index + 1])
         return weights if equal else [w * sizes[index] for w in weights]
 
-    @tf.function(jit_compile=None if os.environ.get("WHOLE") else False)
+    # XLA takes the steps, if it is on. It is slower when it takes their loop too.
+    @tf.function(jit_compile=False)
     def share(start: Weights) -> Weights:
         return tf.while_loop(
             lambda index, _: index < len(clients),
