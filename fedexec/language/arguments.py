@@ -203,6 +203,10 @@ def _is_pair(value: Any) -> bool:
 
 
 def _tensor(value: Any, type_: tff.TensorType, path: str) -> np.ndarray:
+    # Each layer checks every weight again, so the usual case comes first.
+    is_plain = type(value) is np.ndarray and value.flags.writeable and value.dtype.kind in "fiu"
+    if is_plain and value.shape == type_.shape and value.dtype == type_.dtype:
+        return value
     if isinstance(value, (tf.Tensor, tf.Variable)):
         value = value.numpy()
     if isinstance(value, tf.data.Dataset) and type_.dtype.kind in "SU":

@@ -7,6 +7,7 @@ forms in `datasets`, and a value that differs between clients a list.
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ def is_per_client(type_: tff.Type) -> bool:
     return isinstance(type_, tff.FederatedType) and not type_.all_equal
 
 
+@functools.lru_cache(128)
 def contains(type_: tff.Type, kinds: type | tuple[type, ...]) -> bool:
     """Whether a value of this type is, or holds, a value of one of those kinds of type."""
     if isinstance(type_, kinds):
@@ -73,6 +75,10 @@ def unflatten(leaves: Iterator[Any], type_: tff.Type) -> Any:
 
 def with_names(value: Any, type_: tff.Type) -> Any:
     """The form that TFF's contexts expect from `compute`."""
+    if isinstance(value, read_only.ReadOnlyArgument):
+        return value.original
+    if isinstance(value, np.ndarray):
+        return value if value.ndim else value[()]
     if isinstance(type_, tff.FederatedType):
         if type_.all_equal:
             return with_names(value, type_.member)
@@ -80,9 +86,7 @@ def with_names(value: Any, type_: tff.Type) -> Any:
     if isinstance(type_, tff.StructType):
         fields = zip(tff.structure.iter_elements(type_), value)
         return Struct([(name, with_names(part, field)) for (name, field), part in fields])
-    if isinstance(value, read_only.ReadOnlyArgument):
-        return value.original
-    return value[()] if isinstance(value, np.ndarray) and not value.ndim else value
+    return value
 
 
 def to_python(value: Any, type_: tff.Type) -> Any:
