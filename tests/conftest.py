@@ -10,6 +10,8 @@ import time
 from pathlib import Path
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# As a worker would choose. Those of the tests are forked after TensorFlow has loaded.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 import fedexec  # isort: skip  First, since it need not be installed for TFF to be adapted.
 

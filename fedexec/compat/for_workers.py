@@ -1,4 +1,4 @@
-"""Imports only what a worker needs of TensorFlow and TFF.
+"""Imports only what a worker needs of TensorFlow and TFF, with the fastest kernels.
 
 The rest is loaded when it is first used, as by a site's loader.
 """
@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import os
+import platform
 import sys
 from collections.abc import Iterable, Iterator
 from types import ModuleType
@@ -22,12 +24,20 @@ _OPTIONAL = ("h5py", "scipy.sparse")
 _TFF = "tensorflow_federated"
 # They build computations, and bring in Keras, SciPy and more. A worker only runs computations.
 _LIBRARIES = ("aggregators", "analytics", "learning", "program", "simulation")
+ONEDNN = "TF_ENABLE_ONEDNN_OPTS"
+
+
+def choose_kernels() -> None:
+    """Must run before TensorFlow loads. It asks for oneDNN only on Intel's newer processors."""
+    if platform.machine() == "x86_64":
+        os.environ.setdefault(ONEDNN, "1")
 
 
 def import_tff() -> None:
     importing.require_tff()
     if "tensorflow" in sys.modules or "keras" in sys.modules:
         return
+    choose_kernels()
     homes = {name: f"{_TFF}.python.{name}" for name in _LIBRARIES}
     with _skipping(_KERAS), _skipping(_OPTIONAL, as_missing=True):
         importlib.import_module("tensorflow")

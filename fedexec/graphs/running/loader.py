@@ -22,6 +22,7 @@ from fedexec.graphs.safety.bind import Callbacks
 from fedexec.graphs.safety.buffers import bound_buffers
 from fedexec.graphs.safety.files import FileAccess
 from fedexec.graphs.safety.isolate import lift_state, name_constant_tables
+from fedexec.graphs.safety.keep_nan import keep_nan
 from fedexec.graphs.safety.prints import tame_prints
 from fedexec.graphs.serialized import SerializedDataset
 from fedexec.graphs.site_calls import SiteServices
@@ -123,6 +124,7 @@ class GraphLoader:
         isolate.copy_before_writing(graph)
         isolate.forget_handles(graph)
         isolate.drop_directives(graph)
+        keep_nan(graph, prefix)
         bound_buffers(graph, self._limits)
         return graph
 
@@ -158,7 +160,7 @@ class GraphLoader:
                 self._callbacks,
                 straight=draft.on_calling_thread,
                 tagged=draft.tagged,
-                load_plain=load_plain if draft.on_calling_thread and draft.can_rerun else None,
+                load_plain=load_plain if straight and draft.can_rerun else None,
             )
         except tf.errors.OpError as error:
             raise failures.translate(error, {}) from None
