@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import functools
 import importlib.metadata
 import json
 import os
@@ -15,12 +16,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import fedexec
 from fedexec._version import __version__
+from fedexec.compat import for_workers
 from fedexec.machine import usable_cores
 
 _PYTHONS = ((3, 11), (3, 12), (3, 13))
@@ -34,6 +36,7 @@ _TRIAL = (
 _TRIAL_STEPS = {
     "import": "Install fedexec again, into a new virtual environment.",
     "devices": "Check the GPU's driver, or hide the GPU with CUDA_VISIBLE_DEVICES=-1.",
+    "kernels": "Install fedexec again, into a new virtual environment.",
     "speed-ups": "Install fedexec again, into a new virtual environment.",
     "round": "A worker needs a Unix socket in the temporary folder, and 1 GB of free memory.",
 }
@@ -166,9 +169,11 @@ def _cause(status: int, log: bytes) -> tuple[str, str | None]:
 
 def try_out() -> None:
     """The part that loads TensorFlow. It prints a line of JSON for each step."""
-    steps = {"import": _import, "devices": _devices, "speed-ups": _speedups, "round": _round}
+    kernels = functools.partial(_kernels, os.environ.get(for_workers.ONEDNN))
+    for_workers.choose_kernels()
+    steps: list[Callable[[], str]] = [_import, _devices, kernels, _speedups, _round]
     try:
-        for name, step in steps.items():
+        for name, step in zip(_TRIAL_STEPS, steps):
             print(json.dumps({name: step()}), flush=True)
     except Exception as error:
         print(json.dumps({"error": " ".join(f"{type(error).__name__}: {error}".split())}))
@@ -193,6 +198,17 @@ def _devices() -> str:
             if int(tf.reduce_sum(tf.matmul(tf.ones([2, 2]), tf.ones([2, 2])))) != 8:
                 raise ArithmeticError(f"{name} multiplies wrongly")
     return ", ".join(names)
+
+
+def _kernels(setting: str | None) -> str:
+    from fedexec._tensorflow import uses_onednn
+    from fedexec.graphs.speed.xla import steps
+
+    kernels = "oneDNN" if uses_onednn() else "Eigen"
+    xla = "XLA for recurrent and attention layers" if steps.is_wanted() else "no XLA"
+    if setting is None:
+        return f"workers choose {kernels} on this processor, and {xla}"
+    return f"workers use {kernels}, with {for_workers.ONEDNN}={setting}, and {xla}"
 
 
 def _speedups() -> str:

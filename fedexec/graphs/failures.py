@@ -76,7 +76,8 @@ def translate(
 
 
 def names_its_cause(error: tf.errors.OpError, ops_by_node: Mapping[str, str]) -> bool:
-    return bool(_TICKET.search(error.message) or _failed_op(error.message, ops_by_node))
+    op = _failed_op(error.message, ops_by_node)
+    return bool(_TICKET.search(error.message)) or op not in (None, "If")  # That only holds it.
 
 
 def _failed_op(message: str, ops_by_node: Mapping[str, str]) -> str | None:

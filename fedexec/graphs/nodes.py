@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import graphlib
 from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from fedexec._tensorflow import AttrValue, FunctionDef, GraphDef, NodeDef
 from fedexec._tff import tf
 
 CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+LOOP_OPS = frozenset({"While", "StatelessWhile"})
 
 
 def bodies(graph: GraphDef) -> Iterator[tuple[MutableSequence[NodeDef], bool]]:
@@ -78,6 +80,21 @@ def needed_nodes(function: FunctionDef) -> dict[str, NodeDef]:
     return {name: node for name, node in nodes.items() if name in needed}
 
 
+def in_order(function: FunctionDef) -> list[NodeDef]:
+    """Each node comes after all that it waits for. Raises `ValueError` if they form a cycle."""
+    nodes = {node.name: node for node in function.node_def}
+    sources = {name: list(map(producer, node.input)) for name, node in nodes.items()}
+    return [nodes[n] for n in graphlib.TopologicalSorter(sources).static_order() if n in nodes]
+
+
+def data_inputs(node: NodeDef) -> list[str]:
+    return [tensor for tensor in node.input if not tensor.startswith("^")]
+
+
+def is_compiled(holder: NodeDef | FunctionDef) -> bool:
+    return "_XlaMustCompile" in holder.attr and holder.attr["_XlaMustCompile"].b
+
+
 def keep_only(items: Any, wanted: Iterable[bool]) -> None:
     """Filters a repeated field in place, without copying the large constants that it keeps."""
     for index, keep in reversed(list(enumerate(wanted))):
@@ -108,6 +125,14 @@ def add_function(
     for index, dtype in enumerate(dtypes):
         function.signature.input_arg.add(name=f"argument_{index}", type=dtype)
     return function, [argument.name for argument in function.signature.input_arg]
+
+
+def copy_function(graph: GraphDef, function: FunctionDef, name: str) -> FunctionDef:
+    copy = graph.library.function.add()
+    copy.CopyFrom(function)
+    copy.signature.name = name
+    copy.attr.pop("_input_shapes", None)  # Its arguments are about to change.
+    return copy
 
 
 def finish_function(

@@ -43,7 +43,8 @@ from fedexec.graphs.running.loaded import LoadedGraph
 from fedexec.graphs.safety.bind import Callbacks
 from fedexec.graphs.safety.isolate import ANONYMOUS
 from fedexec.graphs.speed import passes, speedups
-from fedexec.graphs.speed.joining import INPUT, Joint, Wire, use_fewer_nodes
+from fedexec.graphs.speed.fewer_nodes import use_fewer_nodes
+from fedexec.graphs.speed.joining import INPUT, Joint, Wire
 from fedexec.graphs.speed.sliced_loops import slice_reductions
 from fedexec.privacy.person_graph import PersonGraph, tokens
 

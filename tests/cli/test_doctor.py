@@ -2,6 +2,7 @@
 
 import errno
 import importlib.metadata
+import json
 import platform
 import tempfile
 
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 from fedexec.cli import doctor
 
-SOUND_TRIAL = """print('{"import": "a", "devices": "b", "speed-ups": "c", "round": "d"}')"""
+SOUND_TRIAL = f"print({json.dumps(dict.fromkeys(doctor._TRIAL_STEPS, 'fine'))!r})"
 
 
 def faults(output):
@@ -31,18 +32,28 @@ def examine(command, monkeypatch):
 
 
 @pytest.mark.slow
-def test_this_installation_is_sound(command):
+def test_this_installation_is_sound(command, monkeypatch):
+    monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS", raising=False)
     code, output = command("doctor")
     assert (code, faults(output)) == (0, [])
     for fact in (
         platform.python_version(),
         f"tensorflow {tf.__version__}",
         "CPU:0",
+        "workers choose oneDNN on this processor, and XLA for",
         "all are on",
         "FedAvg",
     ):
         assert fact in output
     assert output.endswith("All is well.\n")
+
+
+@pytest.mark.slow
+def test_a_users_own_kernels_win(command, monkeypatch):
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
+    monkeypatch.setenv("TF_FUNCTION_JIT_COMPILE_DEFAULT", "false")
+    code, output = command("doctor")
+    assert code == 0 and "workers use Eigen, with TF_ENABLE_ONEDNN_OPTS=0, and no XLA" in output
 
 
 def test_each_wrong_package_comes_with_its_command(examine, monkeypatch):

@@ -13,15 +13,16 @@ from fedexec.concurrency.cancellation import Cancelled
 from fedexec.errors import ComputationError, FedexecError, facts
 from fedexec.graphs import site_calls
 from fedexec.graphs.nodes import all_nodes
-from fedexec.graphs.running.loaded import LoadedGraph
+from fedexec.graphs.running.loaded import RERUN_SIGNS, LoadedGraph
 from fedexec.graphs.safety import reads
 from fedexec.graphs.safety.bind import Callbacks
 from fedexec.graphs.speed import passes
 from fedexec.graphs.speed.columns import columns_of
-from fedexec.graphs.speed.joining import INPUT, Joint, Read, Wire, take_out_reads, use_fewer_nodes
-from fedexec.graphs.speed.scaled_products import OUT_OF_RANGE
+from fedexec.graphs.speed.fewer_nodes import use_fewer_nodes
+from fedexec.graphs.speed.joining import INPUT, Joint, Read, Wire, take_out_reads
 from fedexec.graphs.speed.sliced_loops import NOT_SLICED, slice_reductions
 from fedexec.graphs.speed.speedups import Draft
+from fedexec.graphs.speed.xla.steps import compile_steps
 
 # The services that change nothing at the site.
 _READING = ("data/", "metadata/")
@@ -58,7 +59,7 @@ class Run(NamedTuple):
         try:
             return self.graph(self.inputs)
         except ComputationError as error:
-            asked = any(sign in facts(error).detail for sign in (OUT_OF_RANGE, NOT_SLICED))
+            asked = any(sign in facts(error).detail for sign in (*RERUN_SIGNS, NOT_SLICED))
             raise Declined(None if asked else error) from None
 
 
@@ -81,6 +82,8 @@ class JoinedGraph:
         drafts = [part.draft() for part in self._parts]
         if not all(_only_reads(draft, self._callbacks) for draft in drafts):
             raise Declined
+        for draft in drafts:
+            compile_steps(draft)  # Slicing would hide the reductions from it.
         tag = Wire(INPUT, sum(wire.part == INPUT for part in self._parts for wire in part.inputs))
         wiring = [[*part.inputs, *[tag] * draft.tagged] for part, draft in zip(self._parts, drafts)]
         if any(len(w) != len(d.main.signature.input_arg) for w, d in zip(wiring, drafts)):

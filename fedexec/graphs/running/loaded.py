@@ -14,7 +14,10 @@ from fedexec.graphs.safety import reads
 from fedexec.graphs.safety.bind import Callbacks
 from fedexec.graphs.speed import calling_thread
 from fedexec.graphs.speed.scaled_products import OUT_OF_RANGE
+from fedexec.graphs.speed.xla.steps import COMPILED
 
+# In a failure's message, they say that it comes from a speed-up.
+RERUN_SIGNS = (OUT_OF_RANGE, COMPILED)
 # What a loaded graph holds beyond its serialised bytes: kernels and executors for each node.
 _BYTES_PER_NODE = 4096
 _ATTRS = ("executor_type", "", "config_proto", tf.compat.v1.ConfigProto().SerializeToString())
@@ -66,7 +69,7 @@ class LoadedGraph:
             return self._run(inputs)
         except tf.errors.OpError as error:
             failure = error.with_traceback(None)  # Or a cycle would hold on to the inputs.
-        if self._load_plain and OUT_OF_RANGE in failure.message:
+        if self._load_plain and any(sign in failure.message for sign in RERUN_SIGNS):
             self._plain = self._plain or self._load_plain()  # Other clients are likely to need it.
             return self._plain(inputs)
         if self._load_plain and not failures.names_its_cause(failure, self._ops_by_node):

@@ -13,6 +13,8 @@ from collections.abc import Mapping
 from fedexec import _tensorflow
 from fedexec._tff import tf
 from fedexec.graphs.nodes import (
+    CALL_OPS,
+    LOOP_OPS,
     AttrValue,
     FunctionDef,
     NodeDef,
@@ -62,6 +64,25 @@ def inline_step(
         node.device = ""
         if _has_onednn_kernel(node):
             _tensorflow.use_onednn_kernel(node)
+    return True
+
+
+def keep_loops_whole(step: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
+    """Leaves each loop within a step one op, which runs its body where it is.
+
+    TensorFlow would take it apart, and hand each op of each turn to its pool of threads.
+
+    Returns False, and changes nothing, if a body needs a oneDNN kernel that it would not get.
+    """
+    nodes = [n for name in reachable_functions([step], library) for n in library[name].node_def]
+    loops = [node for node in nodes if node.op in LOOP_OPS]
+    inner = [n for name in reachable_functions(loops, library) for n in library[name].node_def]
+    if not _can_inline() or any(_needs_a_call(node) or node.op in CALL_OPS for node in inner):
+        return False
+    for loop in loops:
+        loop.attr.pop("_lower_using_switch_merge", None)
+    for node in filter(_has_onednn_kernel, inner):
+        _tensorflow.use_onednn_kernel(node)
     return True
 
 

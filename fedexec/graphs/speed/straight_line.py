@@ -16,6 +16,7 @@ from fedexec._tff import tf
 from fedexec.graphs import site_calls
 from fedexec.graphs.nodes import (
     CALL_OPS,
+    LOOP_OPS,
     AttrValue,
     FunctionDef,
     GraphDef,
@@ -26,10 +27,12 @@ from fedexec.graphs.nodes import (
     all_nodes,
     ancestors,
     callees,
+    copy_function,
     finish_function,
     function_attr,
     function_attrs,
     functions_by_name,
+    is_compiled,
     needed_nodes,
     producer,
     reachable_functions,
@@ -39,11 +42,10 @@ from fedexec.graphs.nodes import (
 )
 from fedexec.graphs.speed import dataset_loops
 from fedexec.graphs.speed.calling_thread import SINGLE_THREADED
-from fedexec.graphs.speed.inline_steps import HEAVY, inline_step
+from fedexec.graphs.speed.inline_steps import HEAVY, inline_step, keep_loops_whole
 from fedexec.graphs.speed.speedups import Draft
 
 _CHOICES = frozenset({"If", "StatelessIf", "Case", "StatelessCase"})
-_LOOPS = frozenset({"While", "StatelessWhile"})
 # Parts of the names of ops that wait for other threads, or that only the usual executor knows.
 _NOT_STRAIGHT = ("Dataset", "Iterator", "Switch", "Merge", "Enter", "Ref", site_calls.OP)
 _BOOL = tf.bool.as_datatype_enum
@@ -64,22 +66,22 @@ def straighten(draft: Draft) -> None:
         return
     library = functions_by_name(graph)
     uses_xla = any(map(is_compiled, (*all_nodes(graph), *library.values())))
+    # A dataset takes its functions along, perhaps to a machine without oneDNN.
+    stays = not draft.returns_dataset
     pending, seen = [main], set()
     while pending:
         function = pending.pop()
         for index, node in enumerate(function.node_def):
             if (step := dataset_loops.step_of(node, library)) is not None:
-                if not _never_waits(step, library):
-                    continue
-                # A dataset takes its functions along, perhaps to a machine without oneDNN.
-                if draft.returns_dataset or not inline_step(node, step, library, draft.can_rerun):
-                    step.attr["executor_type"].s = SINGLE_THREADED
+                may_inline = stays and _never_waits(step, library)
+                if not (may_inline and inline_step(node, step, library, draft.can_rerun)):
+                    run_on_one_thread(step, library, stays=stays)
             elif node.op in _CHOICES and _is_light(node, library):
                 node.attr.pop("_lower_using_switch_merge", None)  # The op itself can then choose.
                 if not uses_xla:
                     name = f"{function.signature.name}_choice{index}"
                     branch_in_loops(graph, node, name, library)
-            elif node.op in _CHOICES or node.op in _LOOPS:
+            elif node.op in _CHOICES or node.op in LOOP_OPS:
                 _move_out(graph, node, f"{function.signature.name}_branching{index}")
             elif (name := _callee(node)) in library and name not in seen:
                 seen.add(name)
@@ -88,12 +90,16 @@ def straighten(draft: Draft) -> None:
                     pending.append(library[name])
 
 
+def run_on_one_thread(step: NodeDef, library: Mapping[str, FunctionDef], *, stays: bool) -> None:
+    """Has one thread of the pool run a call whole. `stays` says that no dataset takes it away."""
+    if _never_waits(step, library) or (
+        stays and _never_waits(step, library, LOOP_OPS) and keep_loops_whole(step, library)
+    ):
+        step.attr["executor_type"].s = SINGLE_THREADED
+
+
 def _callee(node: NodeDef) -> str:
     return node.attr["f"].func.name if node.op in CALL_OPS and "f" in node.attr else node.op
-
-
-def is_compiled(holder: NodeDef | FunctionDef) -> bool:
-    return "_XlaMustCompile" in holder.attr and holder.attr["_XlaMustCompile"].b
 
 
 def _is_light(choice: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
@@ -105,13 +111,15 @@ def _is_light(choice: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
     )
 
 
-def _never_waits(call: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
+def _never_waits(
+    call: NodeDef, library: Mapping[str, FunctionDef], allowed: Container[str] = ()
+) -> bool:
     """A step that held a thread of the pool while it waited for another could wait for ever."""
     functions = [library[name] for name in reachable_functions([call], library)]
     return not any(
         "_noinline" in function.attr and not is_compiled(function) for function in functions
     ) and not any(
-        (node.op not in CALL_OPS and list(function_attrs(node)))
+        (node.op not in CALL_OPS and node.op not in allowed and list(function_attrs(node)))
         or any(part in node.op for part in _NOT_STRAIGHT)
         for function in functions
         for node in function.node_def
@@ -119,7 +127,7 @@ def _never_waits(call: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
 
 
 def _move_out(graph: GraphDef, node: NodeDef, name: str) -> None:
-    if node.op in _LOOPS:
+    if node.op in LOOP_OPS:
         taken = given = list(node.attr["T"].list.type)
     else:
         selector = node.attr["Tcond"].type if "If" in node.op else tf.int32.as_datatype_enum
@@ -191,11 +199,8 @@ def _stand_in(function: FunctionDef, dtype: int) -> str:
 
 
 def _as_body(graph: GraphDef, name: str, branch: FunctionDef) -> FunctionDef:
-    body = graph.library.function.add()
-    body.CopyFrom(branch)
+    body = copy_function(graph, branch, name)
     signature = body.signature
-    signature.name = name
-    body.attr.pop("_input_shapes", None)
     stop = add_constant(body.node_def, "fedexec_stop", False, tf.bool)
     results = [*(argument.name for argument in signature.input_arg), stop]
     results += [branch.ret[result.name] for result in signature.output_arg]

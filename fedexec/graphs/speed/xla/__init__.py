@@ -1,0 +1,1 @@
+"""Has XLA compile the training steps that gain from it."""
