@@ -1,5 +1,7 @@
 """The option `compress`, between workers that are reached over TCP."""
 
+import collections
+import contextlib
 import json
 
 import keras as keras_3
@@ -91,11 +93,24 @@ def test_tffs_protocol_gives_the_same_bits_in_fewer_bytes(sites, int8):
     assert all(traffic(plain) / traffic(small) > [1.5, 3.7])
 
 
+def test_stock_tff_runs_it_as_one_site_would(sites, on_stock):
+    process = build(model_fn=study.linear_model, data=study.EXAMPLE, compress="float16")
+    x, y = study.DATA["eve"]
+    clients = [tf.data.Dataset.from_tensor_slices(collections.OrderedDict(x=x, y=y))]
+    with on_stock():
+        expected = study.trainable(process, process.next(process.initialize(), clients).state)
+    with fedexec.connect(sites):
+        found = study.trainable(process, process.next(process.initialize(), clients).state)
+
+    # Only a number at the edge between two codes may be rounded the other way.
+    assert np.mean(np.abs(found[0] - expected[0]) < 1e-7) > 0.99
+
+
 @pytest.mark.parametrize("rate", [0.0, 1e-3])
 def test_steps_far_below_the_rounding_add_up_and_the_rounding_does_not(federation, rate):
     process = build(model_fn=study.linear_model, compress="int8", client_optimizer=SGD(rate))
     state, expected = process.initialize(), study.LINEAR
-    with pytest.warns(RuntimeWarning) if not rate else np.errstate():
+    with pytest.warns(RuntimeWarning) if not rate else contextlib.nullcontext():
         for _ in range(10):
             state = process.next(state, study.CLIENTS).state
             expected = study.fed_avg(expected, study.CLIENTS, learning_rate=rate)
