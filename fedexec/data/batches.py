@@ -372,6 +372,11 @@ def to_mask(flags: pa.Array) -> np.ndarray:
     return (flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False)
 
 
+def null_mask(column: pa.Array) -> np.ndarray:
+    """Most columns have no null, and on a short one a call of Arrow's costs more than its work."""
+    return to_mask(column.is_null()) if column.null_count else np.zeros(len(column), bool)
+
+
 def is_text(column: pa.Array) -> bool:
     return column.type in (pa.string(), pa.large_string())
 

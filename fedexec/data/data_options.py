@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -117,13 +118,16 @@ class DataOptions(Flags):
         return self
 
     def limits(self) -> WorkerLimits:
-        overrides: dict[str, int] = {}
-        for setting in self.limit:
-            name, _, value = setting.partition("=")
-            if not value.isdecimal():
-                raise ArgumentError(
-                    f"--limit takes NAME=NUMBER, as in clients=500, not {setting!r}."
-                )
-            if overrides.setdefault(name, int(value)) != int(value):
-                raise ArgumentError(f"--limit {name} is given twice. Keep one.")
-        return WorkerLimits.of(overrides)
+        return _limits(self.limit)
+
+
+@functools.lru_cache(16)  # Each file that is read asks for them.
+def _limits(settings: tuple[str, ...]) -> WorkerLimits:
+    overrides: dict[str, int] = {}
+    for setting in settings:
+        name, _, value = setting.partition("=")
+        if not value.isdecimal():
+            raise ArgumentError(f"--limit takes NAME=NUMBER, as in clients=500, not {setting!r}.")
+        if overrides.setdefault(name, int(value)) != int(value):
+            raise ArgumentError(f"--limit {name} is given twice. Keep one.")
+    return WorkerLimits.of(overrides)

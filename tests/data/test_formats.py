@@ -6,6 +6,7 @@ import gzip
 import json
 import os
 import sys
+import zipfile
 
 import numpy as np
 import openpyxl
@@ -109,6 +110,22 @@ def test_npz_in_any_order_of_bytes_and_axes(tmp_path, small_batches):
     assert read_file(tmp_path / "c.npz", spec) == expected
     with refused("the shape [2, 3]", "needs [3, 2]"):
         read_file(tmp_path / "c.npz", {"a": tf.TensorSpec([3, 2])})
+
+
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+def test_npz_files_that_share_a_header_keep_their_own_values(tmp_path, version):
+    path = tmp_path / "c.npz"
+    for values in (np.int32([1, 2]), np.int32([3, 4]), np.float32([5, 6]), np.int32([7])):
+        with zipfile.ZipFile(path, "w") as archive, archive.open("v.npy", "w") as member:
+            np.lib.format.write_array(member, values, version)
+        assert read_file(path, {"v": tf.int32}) == {"v": values.tolist()}
+    with zipfile.ZipFile(path) as archive:
+        whole = archive.read("v.npy")
+    for length in (9, 40):
+        with zipfile.ZipFile(path, "w") as archive:
+            archive.writestr("v.npy", whole[:length])
+        with refused("cut short"):
+            read_file(path, {"v": tf.int32})
 
 
 def test_npz_is_never_unpickled(tmp_path):

@@ -14,7 +14,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedexec.data.batches import Batch, Cells, is_bytes, is_text, plain, spell_floats, to_mask
+from fedexec.data.batches import (
+    Batch,
+    Cells,
+    is_bytes,
+    is_text,
+    null_mask,
+    plain,
+    spell_floats,
+    to_mask,
+)
 from fedexec.data.convert import dates, levels, numerals
 from fedexec.data.convert.spelling import has_lost_digits, to_text, wrong_kind
 from fedexec.data.request import FLOATS, Field
@@ -121,7 +130,8 @@ def to_numbers(column: pa.Array, batch: Batch, name: str, widen: bool = True) ->
         column = column.cast(pa.uint8())
     if not pa.types.is_integer(column.type):
         raise wrong_kind(column, "numbers")
-    return Cells(column.fill_null(0).to_numpy(), to_mask(column.is_null()))
+    filled = column.fill_null(0) if column.null_count else column
+    return Cells(filled.to_numpy(), null_mask(column))
 
 
 def to_booleans(column: pa.Array, batch: Batch, name: str) -> Cells:
@@ -149,7 +159,8 @@ def mark_complaint(batch: Batch) -> str:
 def _parse_numbers(column: pa.Array, batch: Batch, name: str) -> Cells:
     if batch.style.points_are_decimal:
         with contextlib.suppress(pa.ArrowInvalid):  # Most columns are clean, and need one cast.
-            filled = pc.if_else(pc.is_in(column, _USUAL_GAPS), None, column)
+            gaps = pc.is_in(column, _USUAL_GAPS)
+            filled = pc.if_else(gaps, None, column) if gaps.true_count else column
             values = filled.cast(pa.float64()).to_numpy(zero_copy_only=False)
             if np.isfinite(values).sum() + filled.null_count == len(values):
                 return Cells(values, np.isnan(values))

@@ -67,26 +67,34 @@ def to_examples(
     batches: Iterable[Batch], request: Request, client_id: str
 ) -> Iterator[list[Values]]:
     """Yields, for each batch, the values of each field. Raises a `Fault` at a bad cell."""
-    return (fields for fields, _ in with_people(batches, request, client_id))
+    return (fields for fields, _, _ in _with_rows(batches, request, client_id))
 
 
 def with_people(
     batches: Iterable[Batch], request: Request, client_id: str
 ) -> Iterator[tuple[list[Values], np.ndarray]]:
     """The same, each beside the person of every example."""
+    rows_before = 0
+    for fields, batch, keep in _with_rows(batches, request, client_id):
+        yield fields, holdout.people_of(batch, client_id, rows_before)[keep]
+        rows_before += len(keep)
+
+
+def _with_rows(
+    batches: Iterable[Batch], request: Request, client_id: str
+) -> Iterator[tuple[list[Values], Batch, np.ndarray]]:
+    """Beside the values are their batch, and a mask of its rows that they are from."""
     rows_before, sides = 0, holdout.Holdout(request, client_id)
     for batch in batches:
-        count = len(batch.rows)
-        keep = np.ones(count, bool)
+        keep = np.ones(len(batch.rows), bool)
         fields = []
         for field in request.fields:
             values, missing = read_field(batch, field, request.missing)
             fields.append(values)
             keep &= ~missing
         keep &= sides.keeps(batch, rows_before)
-        people = holdout.people_of(batch, client_id, rows_before)[keep]
-        rows_before += count
-        yield fields if keep.all() else [values.keep(keep) for values in fields], people
+        rows_before += len(keep)
+        yield fields if keep.all() else [values.keep(keep) for values in fields], batch, keep
     sides.finish()
 
 
@@ -148,14 +156,13 @@ class _Column:
     def __init__(self, batch: Batch, name: str) -> None:
         self._batch = batch
         self._name = name
-        self._cells = batch.column(name)
 
     def read(
         self, field: Field, shape: tuple[int | None, ...], missing: str
     ) -> tuple[Values, np.ndarray]:
         cancellation.current().check()
-        self._cells = cells.as_meant(self._batch, self._name, field)
-        nested = shapes.unnest(self._as_lists(field, shape))
+        column = cells.as_meant(self._batch, self._name, field)
+        nested = shapes.unnest(self._as_lists(column, field, shape))
         self._refuse(nested.uneven, shapes.UNEVEN)
         fitted, misfit = shapes.fit(nested.shapes, shape)
         # A tf.train.Example has no null, only an empty list.
@@ -205,17 +212,15 @@ class _Column:
             empty = ", which makes it empty text" * (field.dtype == "string")
             self._refuse(gaps, f'{reason} or "nan"{empty}.')
 
-    def _as_lists(self, field: Field, shape: tuple[int | None, ...]) -> pa.Array:
-        if all(size == 1 for size in shape):
-            return self._cells
-        if is_list(self._cells):
-            return self._cells
-        if not is_text(self._cells) or field.dtype == "string":
+    def _as_lists(self, column: pa.Array, field: Field, shape: tuple[int | None, ...]) -> pa.Array:
+        if all(size == 1 for size in shape) or is_list(column):
+            return column
+        if not is_text(column) or field.dtype == "string":
             # Each value is a list of one, so that a gap is the same whatever its column holds.
-            present = np.append(0, np.cumsum(to_mask(self._cells.is_valid())))
-            values, absent = self._cells.drop_null(), self._cells.is_null()
+            present = np.append(0, np.cumsum(to_mask(column.is_valid())))
+            values, absent = column.drop_null(), column.is_null()
             return pa.LargeListArray.from_arrays(present, values, mask=absent)
-        lists, unclear = shapes.split_lists(self._cells)
+        lists, unclear = shapes.split_lists(column)
         self._refuse(unclear, "its commas may be decimal. Write a list as [1, 2.5] or as 1 2.5.")
         return lists
 

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedexec.data.batches import is_list, plain, to_mask
+from fedexec.data.batches import is_list, null_mask, plain, to_mask
 from fedexec.data.convert.numerals import MISSING
 
 UNEVEN = "its lists differ in length. Pad them to one length."
@@ -45,7 +45,7 @@ class Nested:
 
 def unnest(column: pa.Array) -> Nested:
     count = len(column)
-    absent = to_mask(column.is_null()) if is_list(column) else np.zeros(count, bool)
+    absent = null_mask(column) if is_list(column) else np.zeros(count, bool)
     uneven = np.zeros(count, bool)
     shapes = np.empty((count, 0), np.int64)
     while is_list(column) and not uneven.any():

@@ -132,7 +132,7 @@ def _separator(lines: list[str], options: DataOptions) -> str:
         (width, *others), cells = {line.count(mark) for line in filled}, filled[1].split(mark)
         if width and not others and any(map(header.NUMBER.fullmatch, cells)):
             raise Fault("it may have one column or several. Pass --csv-separator.")
-    best = max(present, key=merit, default=",")
+    best = max(present, key=merit) if len(present) > 1 else ","
     one_column = _ONE_COLUMN_OF_DECIMALS.fullmatch(start[: 2**12].rstrip(",\r\n"))
     return ";" if best == "," and one_column and given is None else best
 

@@ -146,7 +146,7 @@ def read_stored(
     path: Path, reader: str, options: DataOptions, fields: Sequence[Field] | None
 ) -> Iterator[Batch]:
     """The same, but where rows name their own columns, a batch has only those that they name."""
-    if path.exists() and not path.is_file():  # Opening a pipe would block for ever.
+    if not path.is_file() and path.exists():  # Opening a pipe would block for ever.
         raise Fault("it is not a regular file. Put the data itself there.")
     for batch in importlib.import_module(f"{__package__}.{reader}").read(path, options, fields):
         cancellation.current().check()
@@ -194,5 +194,6 @@ def as_text(name: str) -> str:
 
 
 def require_inside(path: str | Path, root: Path, name: str) -> None:
-    if not Path(os.path.realpath(path)).is_relative_to(root):
+    # With a separator at the end of each, since /data-2 does not lie in /data.
+    if not os.path.join(os.path.realpath(path), "").startswith(os.path.join(root, "")):
         raise Fault("it is a link that leads out of --data. Move the data inside.", file=name)

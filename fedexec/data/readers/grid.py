@@ -32,11 +32,13 @@ def to_batches(
     size, most, is_first = 0, batch_bytes(width), True
 
     def batch(is_last: bool) -> Batch:
-        every, starts = pa.array(cells, pa.large_string()), np.arange(0, len(cells), width)
+        every, count = pa.array(cells, pa.large_string()), len(numbers)
         if options.csv_missing:
             gaps = pc.is_in(pc.utf8_trim_whitespace(every), _spellings(options.csv_missing))
             every = pc.if_else(gaps, None, every)
-        table = pa.Table.from_arrays([every.take(starts + n) for n in range(width)], layout.names)
+        every = every.take(np.arange(len(cells)).reshape(count, width).T.ravel())
+        columns = [every.slice(n * count, count) for n in range(width)]
+        table = pa.Table.from_arrays(columns, layout.names)
         mark = style.stated_mark or style.usual_mark
         doubt = StrayRows(layout.names, cells, numbers, mark, is_first, is_last).first(options)
         return Batch(table, np.array(numbers, np.int64), style, doubt=doubt)

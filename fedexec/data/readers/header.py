@@ -98,7 +98,7 @@ def _layout_under(head: Rows, index: int, usual: int) -> Layout:
 
 def usual_width(head: Rows) -> int:
     """The commonest number of cells. Titles have one, so that counts only if all rows do."""
-    widths = [len(row) for row in head if _filled(row)]
+    widths = [len(row) for row in head if any(map(str.strip, row))]
     first_wide = next((index for index, width in enumerate(widths) if width > 1), 0)
     return collections.Counter(widths[first_wide:]).most_common(1)[0][0] if widths else 0
 
@@ -106,7 +106,7 @@ def usual_width(head: Rows) -> int:
 def header_index(head: Rows) -> int:
     """Skips titles and notes, but nothing that may be a person's row."""
     usual = usual_width(head)
-    filled = [index for index, row in enumerate(head) if _filled(row)]
+    filled = [index for index, row in enumerate(head) if any(map(str.strip, row))]
     first = next((index for index in filled if _filled(head[index]) > 1), filled[0])
     # A header that has one name stands directly above data, as a title does not.
     if first != filled[0] and is_data(head[first]) and len(head[first - 1]) == usual:
@@ -126,7 +126,7 @@ def header_index(head: Rows) -> int:
     above: list[Sequence[str]] = []
     for index in filled[filled.index(first) :]:
         row = head[index]
-        has_names = not is_note(row, 0) and not any(map(_STARTS_AS_NUMBER.match, row))
+        has_names = not any(map(_STARTS_AS_NUMBER.match, row)) and not is_note(row, 0)
         if above and has_names:
             only_notes = all(is_note(note, _filled(row)) for note in above)
             if only_notes or (len(above) == 1 and takes_over(index)):

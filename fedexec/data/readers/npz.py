@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import io
 import math
 import zipfile
 from collections.abc import Iterator, Sequence
@@ -50,10 +52,10 @@ class _Array:
     def __init__(self, name: str, file: IO[bytes]) -> None:
         self.name = name
         self._file = file
-        first = npy.read_magic(file) == (1, 0)
-        read_header = npy.read_array_header_1_0 if first else npy.read_array_header_2_0
+        length = file.read(2 if npy.read_magic(file) == (1, 0) else 4)
+        header = file.read(int.from_bytes(length, "little"))
         # In Fortran's order, which pandas often leaves, no row is complete before the end.
-        self.shape, self._whole, self._dtype = read_header(file)
+        self.shape, self._whole, self._dtype = _parsed(length, header)
         # An empty list takes room too.
         self.row_bytes = math.prod(max(1, size) for size in self.shape[1:]) * self._dtype.itemsize
         self._rest: np.ndarray | None = None
@@ -83,6 +85,13 @@ class _Array:
     def _read(self, shape: tuple[int, ...]) -> np.ndarray:
         data = self._file.read(math.prod(shape) * self._dtype.itemsize)
         return np.frombuffer(data, self._dtype).reshape(shape)
+
+
+@functools.lru_cache(2**10)
+def _parsed(length: bytes, header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """NumPy compiles a header, which takes longer than reading a small array. Most recur."""
+    read_header = npy.read_array_header_1_0 if len(length) == 2 else npy.read_array_header_2_0
+    return read_header(io.BytesIO(length + header))
 
 
 def _row_count(arrays: Sequence[_Array]) -> int:

@@ -69,7 +69,11 @@ def _row_bytes(file: parquet.ParquetFile, stream: IO[bytes], columns: list[str])
     leaves = {index: schema.column(index) for index in range(metadata.num_columns)}
     leaves = {i: leaf for i, leaf in leaves.items() if _is_under(leaf.path, tops)}
     texts = [leaf.path for leaf in leaves.values() if leaf.physical_type == "BYTE_ARRAY"]
-    encoded = parquet.ParquetFile(stream, metadata=metadata, read_dictionary=texts, **_IN_PIECES)
+    encoded = file
+    if texts:
+        encoded = parquet.ParquetFile(
+            stream, metadata=metadata, read_dictionary=texts, **_IN_PIECES
+        )
     usual, longest, flat_texts = 0, 0, tops.intersection(texts)
     for number in range(metadata.num_row_groups):
         cancellation.current().check()

@@ -56,10 +56,11 @@ class Folder:
         names = self._names(client_id)
         path = entry = self._data_entry(names)
         with located(client_id, self._relative(entry)):
-            named = entry.is_dir() and split.casefold() != "metadata"
+            is_folder = entry.is_dir()
+            named = is_folder and split.casefold() != "metadata"
             if inner := self._inside(entry, split) if named else []:
                 path = self._only(inner)
-            elif not entry.is_dir() or is_table(entry):
+            elif not is_folder or is_table(entry):
                 require_train(split)
             else:
                 raise Fault(
@@ -69,9 +70,10 @@ class Folder:
                 )
         name = self._relative(path)
         with located(client_id, name):
-            self._require_inside(path)
-            around = self._watch(client_id, names, Snapshot([] if path == entry else [entry]))
-            if path.is_dir():
+            if inner:
+                self._require_inside(path)
+            around = self._watch(client_id, names, Snapshot([entry] if inner else []))
+            if is_folder and path.is_dir():
                 table = _folder_table(path, name, self._root, self._options)
             else:
                 table = _file_table(path, name, self._options)
@@ -107,7 +109,7 @@ class Folder:
         # JSON is metadata when there is something for it to be beside.
         data = [path for path in paths if not _is_json(path)] or paths
         # A workbook's own notes, or an archive beside its contents, do not compete with data.
-        known = [path for path in data if path.is_dir() or formats.is_known(path.name)]
+        known = [path for path in data if formats.is_known(path.name) or path.is_dir()]
         entry = self._only(known or data)
         self._require_inside(entry)
         return entry
@@ -130,7 +132,7 @@ class Folder:
         return paths[0]
 
     def _relative(self, path: Path) -> str:
-        return as_text(str(path.relative_to(self._root)))
+        return as_text(str(path).removeprefix(os.path.join(self._root, "")))
 
     def _current(self) -> _Listing:
         if not self._listing.snapshot.is_current():
