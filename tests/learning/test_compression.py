@@ -123,12 +123,12 @@ def test_steps_far_below_the_rounding_add_up_and_the_rounding_does_not(federatio
 def summed(form, size):
     """Adds up updates of one tensor, each with a count and a metric of the same shape."""
     update = tff.to_type((tff.TensorType(np.float32, [size]),))
-    clients = tff.FederatedType([update, np.int64, update[0]], tff.CLIENTS)
+    clients = tff.FederatedType([update, np.int64, update], tff.CLIENTS)
     add = tff.federated_computation(lambda values: tff.federated_sum(values), clients)
     compressed = Compression(form, update, [0]).applied_to(add)
 
     def run(*updates):
-        total, count, metric = compressed([((u,), 2**53 + 1, u) for u in updates])
+        total, count, (metric,) = compressed([((u,), 2**53 + 1, (u,)) for u in updates])
         assert count == len(updates) * (2**53 + 1)
         np.testing.assert_array_equal(metric, sum(updates))
         return total[0]

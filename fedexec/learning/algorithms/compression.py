@@ -112,10 +112,12 @@ class Compression:
 
     def _of_update(self, type_: tff.Type) -> builders.Term | None:
         """Rounds the update wherever a value has one, and not the counts and metrics beside it."""
+        # Only the first, since metrics that follow it may happen to have its shape.
+        first, exact = iter([self._in_update]), [False] * len(self._in_update)
 
         def marks(part: tff.Type) -> list[bool]:
             if part.is_equivalent_to(self._update_type):
-                return self._in_update
+                return next(first, exact)
             if isinstance(part, tff.StructType):
                 return [mark for field in part for mark in marks(field)]
             return [False]
