@@ -72,10 +72,7 @@ class FusedPass(ClientPass):
             self._fused_work = await _fuse(self._server, work, given)
             self._fused_add = await _fuse(self._server, add, [*totals, *members])
         elif self._fused_work and self._fused_work.function.can_fold and not self._lists:
-            is_small = all(
-                isinstance(type_, tff.TensorType) and type_.shape == () for type_ in given
-            )
-            self._added = 0 if is_small else None
+            self._added = 0 if all(map(_has_known_size, given)) else None
 
     async def run_client(self, index: int) -> dict[plan.Node, Any]:
         if self._added is None or self._fused_work is None:
@@ -122,6 +119,12 @@ class FusedPass(ClientPass):
         if self._fused_work is not None and self._adds_too:
             return list(members)
         return await super()._add(members)
+
+
+def _has_known_size(type_: tff.Type) -> bool:
+    """A run counts the bytes of its datasets."""
+    is_scalar = isinstance(type_, tff.TensorType) and type_.shape == ()
+    return is_scalar or isinstance(type_, tff.SequenceType)
 
 
 class _Fused:

@@ -74,7 +74,14 @@ class JoinedGraph:
         self._parts, self._results, self._callbacks = parts, results, callbacks
         joint, self._reads = self._join()
         self._tagged = any(draft.tagged for draft in joint.parts)
-        self._sliced = slice_reductions(joint, [read.name for read in self._reads])
+        names = [read.name for read in self._reads]
+        # From the name of each dataset that is given as an argument to its position.
+        self._datasets = {
+            argument.name: position
+            for position, argument in enumerate(joint.main.signature.input_arg)
+            if argument.type == tf.variant.as_datatype_enum and argument.name not in names
+        }
+        self._sliced = slice_reductions(joint, [*names, *self._datasets], batched=self._datasets)
         self._loaded = self._load(joint)
         self.size = self._loaded.size * (2 if self._sliced else 1)
 
@@ -114,14 +121,17 @@ class JoinedGraph:
     def prepare(self, inputs: Sequence[tf.Tensor]) -> Run:
         """Reads the examples that a run needs, for the client at `reads.position`."""
         given = [*inputs, reads.current_tag()] if self._tagged else [*inputs]
-        found = {}
+        found = {name: columns_of(given[place]) for name, place in self._datasets.items()}
         for name, service, arguments in self._reads:
             given += _ask(service, [given[a] if isinstance(a, int) else a for a in arguments])
             found[name] = columns_of(given[-1])
         nbytes = sum([columns.nbytes for columns in found.values()])
-        if any(found[name].dtypes != dtypes for name, dtypes in self._sliced):
+        if any(
+            found[name].dtypes != dtypes or found[name].are_batched != are_batched
+            for name, dtypes, are_batched in self._sliced
+        ):
             return Run(lambda inputs: self._with_iterators(inputs), given, nbytes)
-        given += [tensor for name, _ in self._sliced for tensor in found[name].tensors]
+        given += [tensor for name, _, _ in self._sliced for tensor in found[name].tensors]
         return Run(self._loaded, given, nbytes)
 
 

@@ -27,7 +27,7 @@ from fedexec.graphs.safety.prints import tame_prints
 from fedexec.graphs.serialized import SerializedDataset
 from fedexec.graphs.site_calls import SiteServices
 from fedexec.graphs.speed import calling_thread, passes, speedups
-from fedexec.graphs.speed.dataset_arguments import is_unchanging
+from fedexec.graphs.speed.dataset_arguments import from_columns, is_unchanging
 from fedexec.graphs.speed.joining import Wire
 from fedexec.limits import Limits
 
@@ -101,10 +101,9 @@ class GraphLoader:
             return known
         graph = self._admit(serialized.graph, name)
         reads.fix_tag(graph)
-        for rewrite in passes.DATASET_PASSES if speedups.wanted() else ():
-            rewrite(graph)
         try:
-            variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
+            if not speedups.wanted() or (variant := from_columns(graph)) is None:
+                variant = tf.raw_ops.DatasetFromGraph(graph_def=graph.SerializeToString())
         except tf.errors.OpError as error:
             raise failures.translate(error, {}) from None
         size = estimated_bytes(graph)

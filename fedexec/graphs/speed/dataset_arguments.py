@@ -1,22 +1,21 @@
-"""Builds a dataset that came as an argument once, with its batches ready."""
+"""Builds a dataset that came as an argument once, and so that a loop can slice it."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping
 
 from fedexec._tensorflow import op_definition
 from fedexec._tff import tf
 from fedexec.graphs.nodes import (
     CALL_OPS,
-    AttrValue,
     GraphDef,
     NodeDef,
-    add_node,
     all_nodes,
     producer,
-    types_attr,
 )
 from fedexec.graphs.safety import files
+from fedexec.graphs.speed.columns import batches_of, dataset_of_rows
 
 # Not shuffle or cache: their datasets remember earlier passes.
 _FORGETFUL = frozenset(
@@ -29,9 +28,12 @@ _FORGETFUL = frozenset(
     for version in ("", "V2")
 )
 _HANDLES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
-# Each is a tensor of its own, so the gain has a price in memory and in time to build.
-_MOST_BATCHES = 4096
-_INT64 = AttrValue(type=tf.int64.as_datatype_enum)
+_PLAIN = {
+    dtype.as_datatype_enum
+    for dtype in (tf.float32, tf.float64, tf.uint8, tf.int32, tf.int64, tf.bool, tf.string)
+}
+_ROWS = ["TensorSliceDataset", "_Retval"]
+_BATCHES = ["TensorSliceDataset", "BatchDatasetV2", "_Retval"]
 
 
 def is_unchanging(dataset: GraphDef) -> bool:
@@ -49,69 +51,35 @@ def _is_pure(node: NodeDef) -> bool:
     return definition is not None and not definition.is_stateful and not outside
 
 
-def cut_batches(dataset: GraphDef) -> None:
-    """Cuts the batches of `from_tensor_slices(...).batch(n)` when the dataset is built.
+def from_columns(dataset: GraphDef) -> tf.Tensor | None:
+    """Builds `from_tensor_slices(...)`, or its `batch(n)`, around tensors that it remembers.
 
-    On every pass, tf.data would copy each example out of its tensor and then into its batch.
-
-    Condition: the tensors, the size and `drop_remainder` are constants, and the lengths are equal.
+    Condition: the graph is just that, on constants. Otherwise this returns None.
     """
-    if any(node.op == "GlobalShuffleDataset" for node in dataset.node):  # It indexes the examples.
-        return
     nodes = {node.name: node for node in dataset.node}
-    for node in [node for node in dataset.node if node.op == "BatchDatasetV2"]:
-        slices = nodes.get(producer(node.input[0])) if len(node.input) == 3 else None
-        if slices is None or slices.op != "TensorSliceDataset":
-            continue
-        columns = [_constant(nodes, name) for name in slices.input]
-        settings = [_constant(nodes, name) for name in node.input[1:]]
-        if (sizes := _sizes(columns, *settings)) is not None:
-            _replace(dataset, node, [nodes[producer(name)] for name in slices.input], *sizes)
+    steps = [node for node in dataset.node if node.op != "Const"]
+    if [node.op for node in steps] not in (_ROWS, _BATCHES) or any(
+        [producer(tensor) for tensor in later.input[:1]] != [earlier.name]
+        for earlier, later in itertools.pairwise(steps)
+    ):
+        return None
+    slices, *batch, _ = steps
+    given = [*slices.input, *(tensor for node in batch for tensor in node.input[1:])]
+    values = [_constant(nodes, tensor) for tensor in given]
+    tensors = [tensor for tensor in values if tensor is not None]
+    columns, settings = tensors[: len(slices.input)], tensors[len(slices.input) :]
+    is_sound = len(settings) == 2 * len(batch) and all(each.shape.rank for each in columns)
+    if len(tensors) < len(values) or not columns or not is_sound:
+        return None
+    rows = dataset_of_rows(columns, dataset.ByteSize())
+    if batch and [each.dtype for each in settings] != [tf.int64, tf.bool]:
+        return None
+    return batches_of(rows, *settings) if batch else rows
 
 
-def _constant(nodes: Mapping[str, NodeDef], tensor: str) -> AttrValue | None:
+def _constant(nodes: Mapping[str, NodeDef], tensor: str) -> tf.Tensor | None:
     node = nodes.get(tensor.removesuffix(":0"))
-    return node.attr.get("value") if node is not None and node.op == "Const" else None
-
-
-def _sizes(
-    columns: list[AttrValue | None], size: AttrValue | None, drop: AttrValue | None
-) -> tuple[list[int], int] | None:
-    """The sizes of the pieces, and how many are batches. None leaves the work to tf.data."""
-    lengths = {c.tensor.tensor_shape.dim[0].size if c and _is_plain(c) else 0 for c in columns}
-    if len(lengths) != 1 or size is None or drop is None:
+    if node is None or node.op != "Const" or node.attr["value"].tensor.dtype not in _PLAIN:
         return None
-    if len(size.tensor.int64_val) != 1 or len(drop.tensor.bool_val) != 1:
-        return None
-    (length,), (step,) = lengths, size.tensor.int64_val
-    if not 0 < step <= length <= step * _MOST_BATCHES:
-        return None
-    whole, rest = divmod(length, step)
-    pieces = [step] * whole + [rest] * bool(rest)
-    return pieces, whole if drop.tensor.bool_val[0] else len(pieces)
-
-
-def _is_plain(column: AttrValue) -> bool:
-    plain = (tf.float32, tf.float64, tf.uint8, tf.int32, tf.int64, tf.bool, tf.string)
-    is_known = column.tensor.dtype in [dtype.as_datatype_enum for dtype in plain]
-    return is_known and bool(column.tensor.tensor_shape.dim)
-
-
-def _replace(
-    dataset: GraphDef, batch: NodeDef, columns: list[NodeDef], pieces: list[int], batches: int
-) -> None:
-    def constant(name: str, value: object, dtype: tf.DType) -> str:
-        tensor = AttrValue(tensor=tf.make_tensor_proto(value, dtype))
-        kind = AttrValue(type=dtype.as_datatype_enum)
-        return add_node(dataset.node, f"{prefix}{name}", "Const", [], value=tensor, dtype=kind).name
-
-    prefix = f"{batch.name}/fedexec_"
-    where = [constant("sizes", pieces, tf.int64), constant("axis", 0, tf.int32)]
-    dtypes = [column.attr["value"].tensor.dtype for column in columns]
-    for index, (column, dtype) in enumerate(zip(columns, dtypes)):
-        attrs = {"T": AttrValue(type=dtype), "Tlen": _INT64, "num_split": AttrValue(i=len(pieces))}
-        add_node(dataset.node, f"{prefix}{index}", "SplitV", [column.name, *where], **attrs)
-    batch.op = "ListDataset"
-    batch.input[:] = [f"{prefix}{c}:{b}" for b in range(batches) for c in range(len(columns))]
-    batch.attr["Tinput_types"].CopyFrom(types_attr(dtypes * batches))
-    batch.attr.pop("parallel_copy", None)
+    value = node.attr["value"].tensor
+    return tf.io.parse_tensor(value.SerializeToString(), value.dtype)

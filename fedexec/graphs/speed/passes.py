@@ -1,6 +1,5 @@
 """The optional rewrites, in the order in which they run. Each states its own condition."""
 
-from fedexec.graphs.speed.dataset_arguments import cut_batches
 from fedexec.graphs.speed.dataset_loops import rewrite_reductions, skip_dataset_tuning
 from fedexec.graphs.speed.dead_initializers import drop_dead_initializers
 from fedexec.graphs.speed.straight_line import straighten
@@ -14,5 +13,3 @@ PASSES = (
     skip_dataset_tuning,
     straighten,
 )
-# Each edits the `GraphDef` of a dataset that came as an argument.
-DATASET_PASSES = (cut_batches,)

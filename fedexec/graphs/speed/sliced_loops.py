@@ -1,4 +1,4 @@
-"""Rewrites a reduction over batches of a site's examples as a loop that slices their columns.
+"""Rewrites a reduction over batches of examples as a loop that slices their columns.
 
 An iterator starts a thread, and copies each example twice. For a small client that takes about as
 long as its training.
@@ -57,12 +57,24 @@ _FROM_THE_END = {
 }
 
 
+class Sliced(NamedTuple):
+    """A source whose `Columns` the whole takes as well, and what they have to be."""
+
+    source: str
+    dtypes: list[int]
+    are_batched: bool
+
+
 def slice_reductions(
-    joint: Joint, sources: Sequence[str], only_row: Sequence[tf.TensorShape] = ()
-) -> list[tuple[str, list[int]]]:
-    """Returns the sources whose columns the whole then takes as well, with their dtypes.
+    joint: Joint,
+    sources: Sequence[str],
+    only_row: Sequence[tf.TensorShape] = (),
+    batched: Container[str] = (),
+) -> list[Sliced]:
+    """`sources` are the arguments of the whole that may have examples.
 
     Args:
+        batched: The sources that may come in batches already.
         only_row: The columns' shapes, if they will have just one row. That needs no shuffle, and
             is every batch, so whatever a step makes of its shape is a constant.
     """
@@ -70,18 +82,21 @@ def slice_reductions(
     for index, found in enumerate(list(find_pipelines(library, joint.main, sources))):
         pipeline = found._replace(shuffle=None) if only_row else found
         function, node = pipeline.reduction
+        if pipeline.batch is None and pipeline.source not in batched:
+            continue
         if (settings := _settings(pipeline, joint.private_name(f"setting{index}"))) is None:
             continue
         graph = next(p.graph for p in joint.parts if function in p.graph.library.function)
         step = library[node.attr["f"].func.name]
         loop = _Loop(graph, f"{function.signature.name}_slices{index}", pipeline, step, only_row)
-        columns = [joint.private_name(f"column{index}_{i}") for i in range(len(loop.element))]
+        dtypes = [*loop.element, *[_INT64] * (pipeline.batch is None)]
+        columns = [joint.private_name(f"column{index}_{i}") for i in range(len(dtypes))]
         for tensor in (*columns, *settings):
             append_input(node, tensor)
         turn_into_call(node, loop.whole())
         rename_outputs(function, f"{node.name}:components:", f"{node.name}:output:")
-        taken.append((pipeline.source, loop.element))
-        for column, dtype in zip(columns, loop.element):
+        taken.append(Sliced(pipeline.source, loop.element, pipeline.batch is None))
+        for column, dtype in zip(columns, dtypes):
             joint.add_argument(column, tf.as_dtype(dtype))
     return taken
 
@@ -276,7 +291,7 @@ class Pipeline(NamedTuple):
 
     source: str
     shuffle: Step | None
-    batch: Step
+    batch: Step | None
     repeat: Step | None
     reduction: Step
 
@@ -284,10 +299,11 @@ class Pipeline(NamedTuple):
 def find_pipelines(
     library: Mapping[str, FunctionDef], outermost: FunctionDef, sources: Container[str]
 ) -> Iterator[Pipeline]:
-    """Finds the reductions over a site's examples whose batches are just runs of rows.
+    """Finds the reductions whose batches are just runs of rows.
 
     Condition: from the read to the reduction there is perhaps a shuffle, then a batch, and perhaps
-    a repeat. Nothing else iterates over a shuffle, since each pass over it changes the next.
+    a repeat. Without a shuffle, the batch may be the source's own. Nothing else iterates over a
+    shuffle, since each pass over it changes the next.
     """
     flow = _Flow(library, outermost)
     for function in library.values():
@@ -304,8 +320,8 @@ def find_pipelines(
             shuffle = steps.get("shuffle")
             if shuffle is not None and (is_shared or not _has_own_seeds(shuffle)):
                 continue
-            if isinstance(made, str) and made in sources and "batch" in steps:
-                yield Pipeline(made, shuffle, steps["batch"], steps.get("repeat"), reduction)
+            if isinstance(made, str) and made in sources and ("batch" in steps or not shuffle):
+                yield Pipeline(made, shuffle, steps.get("batch"), steps.get("repeat"), reduction)
 
 
 def _has_own_seeds(shuffle: Step) -> bool:

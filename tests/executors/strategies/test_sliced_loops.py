@@ -65,6 +65,30 @@ def test_same_batches(folder, name):
     assert site.runs_with("MakeIterator") == (0 if name in SLICED else len(SIZES))
 
 
+ARGUMENTS = {
+    "batches": (lambda rows: rows.batch(3), lambda given: given, True),
+    "whole_batches": (lambda rows: rows.batch(4, True), lambda given: given.repeat(2), True),
+    "rows": (lambda rows: rows, SLICED["epochs"], True),
+    "single_rows": (lambda rows: rows, lambda given: given, False),
+    "batches_of_batches": (lambda rows: rows.batch(2, True), lambda given: given.batch(2), False),
+    "shuffled_batches": (lambda rows: rows.batch(2), lambda given: given.shuffle(9, 1), False),
+    "more_steps": (lambda rows: rows.batch(3).skip(1), lambda given: given, False),
+}
+
+
+@pytest.mark.parametrize(("here", "there", "is_sliced"), ARGUMENTS.values(), ids=ARGUMENTS)
+def test_datasets_that_are_arguments(folder, here, there, is_sliced):
+    site, clients = OneSite(folder), [dict(np.load(folder / f"{name}.npz")) for name in SIZES]
+    given = [here(tf.data.Dataset.from_tensor_slices(client)) for client in clients]
+    type_ = tff.SequenceType(tff.types.tensorflow_to_type(given[0].element_spec))
+    spell = computation(lambda dataset: spelled(there(dataset)), type_)
+    program = tff.federated_computation(
+        lambda each: tff.federated_map(spell, each), tff.FederatedType(type_, tff.CLIENTS)
+    )
+    assert site.compare(program, given) == by_tf_data(folder, lambda rows: there(here(rows)))
+    assert site.runs_with("MakeIterator") == (0 if is_sliced else len(SIZES))
+
+
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_settings_may_be_inputs(folder, shuffle):
     def pipeline(rows, size, passes, seed):

@@ -6,6 +6,7 @@ from fedexec import ComputationError
 from fedexec.graphs.running.loader import GraphLoader
 from fedexec.graphs.safety import check
 from fedexec.graphs.serialized import SerializedDataset
+from fedexec.graphs.speed.columns import columns_of
 from fedexec.language import datasets
 
 slices = tf.data.Dataset.from_tensor_slices
@@ -25,28 +26,27 @@ def loaded(serialized, like):
 
 
 @pytest.mark.parametrize(
-    ("make", "is_cut"),
+    ("make", "has_columns"),
     [
         (lambda: slices(COLUMNS).batch(3), True),
         (lambda: slices(COLUMNS).batch(3, drop_remainder=True), True),
         (lambda: slices((NUMBERS, NUMBERS)).batch(5), True),
         (lambda: slices(NUMBERS).batch(10), True),
-        (lambda: slices(NUMBERS).batch(2).batch(2).repeat(2).map(tf.square), True),
-        (lambda: slices(NUMBERS).batch(2).shuffle(5, 1, reshuffle_each_iteration=False), True),
-        (lambda: tf.data.Dataset.zip((s := slices(NUMBERS), s.batch(4))), True),
-        (lambda: slices(NUMBERS).batch(11), False),
-        (lambda: slices(NUMBERS).batch(11, drop_remainder=True), False),
-        (lambda: slices(NUMBERS[:0]).batch(2), False),
+        (lambda: slices(NUMBERS).batch(2).batch(2).repeat(2).map(tf.square), False),
+        (lambda: slices(NUMBERS).batch(2).shuffle(5, 1, reshuffle_each_iteration=False), False),
+        (lambda: tf.data.Dataset.zip((s := slices(NUMBERS), s.batch(4))), False),
+        (lambda: slices(NUMBERS).batch(11), True),
+        (lambda: slices(NUMBERS).batch(11, drop_remainder=True), True),
+        (lambda: slices(NUMBERS[:0]).batch(2), True),
         (lambda: slices(NUMBERS).skip(1).batch(2), False),
         (lambda: slices(NUMBERS.astype(np.complex64)).batch(2), False),
-        pytest.param(lambda: slices(np.arange(4097)).batch(1), False, marks=pytest.mark.slow),
+        (lambda: slices(COLUMNS), True),
     ],
 )
-def test_the_batches_are_those_of_tf_data(make, is_cut):
+def test_the_batches_are_those_of_tf_data(make, has_columns):
     given = make()
     built = loaded(datasets.serialize(given), given)
-    ops = [node.op for node in check.parse(datasets.serialize(built).graph).node]
-    assert ("ListDataset" in ops) == is_cut
+    assert bool(columns_of(GraphLoader().dataset(datasets.serialize(given))).tensors) == has_columns
     assert built.cardinality() == given.cardinality()
     for dataset in (built, built, loaded(datasets.serialize(built), given)):
         np.testing.assert_equal(list(dataset.as_numpy_iterator()), list(given.as_numpy_iterator()))
