@@ -194,3 +194,29 @@ def test_a_parquet_file_is_not_held_whole_while_it_is_read(tmp_path, cleanup):
     tracemalloc.start()  # Arrow holds what it has read of a Python file as bytes.
     batches = parquet_reader.read(tmp_path / "long.parquet", DataOptions(data=str(tmp_path)), None)
     assert max(tracemalloc.get_traced_memory()[0] for _ in batches) < table.nbytes / 2
+
+
+ON_A_FULL_POOL = """
+import sys
+from tests.data.reading import dataset, open_site, tf
+
+tf.config.threading.set_inter_op_parallelism_threads(1)
+site = open_site(sys.argv[1], cache_bytes=30_000)
+
+def ask():
+    for client in ("short", "streamed"):
+        for shape in ([], [None]):
+            print(int(dataset(site, client, {"v": tf.TensorSpec(shape)}).cardinality()))
+    return 0.0
+
+tf.function(lambda: tf.py_function(ask, [], tf.float32), autograph=False)()
+"""
+
+
+@pytest.mark.slow
+def test_a_graph_gets_its_data_while_tensorflow_has_no_thread_to_spare(tmp_path):
+    np.savez(tmp_path / "short.npz", v=np.arange(3))
+    np.savez(tmp_path / "streamed.npz", v=np.arange(9000))
+    command = [sys.executable, "-c", ON_A_FULL_POOL, str(tmp_path)]
+    sizes = subprocess.check_output(command, text=True, timeout=100).split()
+    assert sizes == ["3", "3", *[str(int(tf.data.UNKNOWN_CARDINALITY))] * 2]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fedexec import _tensorflow
 from fedexec._tff import tf
 from fedexec.concurrency import cancellation
 from fedexec.data import holdout
@@ -19,7 +21,8 @@ from fedexec.data.batches import Batch, is_list, is_text, to_mask
 from fedexec.data.convert import cells, dates, shapes
 from fedexec.data.faults import Fault
 from fedexec.data.request import FLOATS, Field, Request
-from fedexec.graphs.speed.columns import dataset_of_rows
+from fedexec.graphs.speed import calling_thread
+from fedexec.graphs.speed.columns import remember_columns
 
 # Every reply names the columns that may hold dates, so a wider vector is taken to hold none.
 _MOST_DATES = 200
@@ -256,23 +259,22 @@ class DatasetMaker:
         self._batch_spec = tuple(map(_batch_spec, fields))
 
     def in_memory(self, examples: Sequence[Values]) -> tf.Tensor:
-        if any(field.size is None for field in self._fields):
-            return self._slice_ragged(
-                *tf.nest.map_structure(_constant, _arrays(examples), self._batch_spec)
-            )
-        pairs = zip(self._fields, examples)
-        columns = [tf.constant(values.data, field.dtype) for field, values in pairs]
-        return dataset_of_rows(columns, sum(values.nbytes for values in examples))
+        arrays = zip(tf.nest.flatten(_arrays(examples)), tf.nest.flatten(self._batch_spec))
+        tensors = [_tensorflow.to_tensor(array, spec.dtype) for array, spec in arrays]
+        dataset = self._slice(*tensors)
+        if all(field.size for field in self._fields):
+            remember_columns(dataset, tensors, sum(values.nbytes for values in examples))
+        return dataset
 
     def streamed(self, client_id: str) -> tf.Tensor:
         return self._stream(tf.constant(client_id))
 
     @functools.cached_property
-    def _slice_ragged(self) -> Any:
-        return _traced(self._slices, self._batch_spec)
+    def _slice(self) -> _Traced:
+        return _Traced(self._slices, self._batch_spec)
 
     @functools.cached_property
-    def _stream(self) -> Any:
+    def _stream(self) -> _Traced:
         def generate(client_id: np.ndarray) -> Iterator[tuple[Any, ...]]:
             yield from map(_arrays, self._read(np.asarray(client_id, object).item().decode()))
 
@@ -283,7 +285,7 @@ class DatasetMaker:
             return batches.flat_map(self._slices)
 
         # TensorFlow keeps a generator only while the Python function that wraps it lives.
-        return _traced(stream, [tf.TensorSpec([], tf.string)])
+        return _Traced(stream, [tf.TensorSpec([], tf.string)])
 
     def _slices(self, *batch: Any) -> tf.data.Dataset:
         """The examples of one batch. A field of varying shape is cut from its row of values."""
@@ -308,21 +310,34 @@ class DatasetMaker:
         return rows.map(lambda *row: tuple(map(cut, self._fields, batch, row)))
 
 
-def _traced(make: Callable[..., tf.data.Dataset], signature: Sequence[Any]) -> Any:
-    def make_variant(*arguments: Any) -> tf.Tensor:
-        return tf.data.experimental.to_variant(make(*arguments))
+class _Traced:
+    """Makes a dataset's variant tensor from flat arguments, on the calling thread.
 
-    return tf.function(make_variant, autograph=False).get_concrete_function(*signature)
+    Outside a function, TensorFlow builds a dataset op's kernel anew in every call. And a function
+    that is called as usual waits for its pool, all of whose threads may be asking for data.
+    """
+
+    def __init__(self, make: Callable[..., tf.data.Dataset], signature: Sequence[Any]) -> None:
+        def make_variant(*arguments: Any) -> tf.Tensor:
+            return tf.data.experimental.to_variant(make(*arguments))
+
+        self._function = tf.function(make_variant, autograph=False).get_concrete_function(
+            *signature
+        )
+        self._call = calling_thread.OpCall(self._function.function_def)
+        weakref.finalize(self, self._call.release).atexit = False
+
+    def __call__(self, *tensors: tf.Tensor) -> tf.Tensor:
+        attrs = (*self._call.attrs, "executor_type", calling_thread.SINGLE_THREADED)
+        manager = _tensorflow.CancellationManager()
+        with tf.device("/cpu:0"), self._call.running():
+            return _tensorflow.execute(calling_thread.OP, 1, [*tensors], attrs, manager)[0]
 
 
 def _batch_spec(field: Field) -> Any:
     if field.size:
         return tf.TensorSpec([None, *field.shape], field.dtype)
     return tf.TensorSpec([None], field.dtype), tf.TensorSpec([None, len(field.shape)], tf.int64)
-
-
-def _constant(array: np.ndarray, spec: tf.TensorSpec) -> tf.Tensor:
-    return tf.constant(array, spec.dtype)
 
 
 def _arrays(examples: Sequence[Values]) -> tuple[Any, ...]:

@@ -15,7 +15,7 @@ from fedexec.graphs.nodes import (
     producer,
 )
 from fedexec.graphs.safety import files
-from fedexec.graphs.speed.columns import batches_of, dataset_of_rows
+from fedexec.graphs.speed.columns import remember_columns
 
 # Not shuffle or cache: their datasets remember earlier passes.
 _FORGETFUL = frozenset(
@@ -68,13 +68,22 @@ def from_columns(dataset: GraphDef) -> tf.Tensor | None:
     values = [_constant(nodes, tensor) for tensor in given]
     tensors = [tensor for tensor in values if tensor is not None]
     columns, settings = tensors[: len(slices.input)], tensors[len(slices.input) :]
-    is_sound = len(settings) == 2 * len(batch) and all(each.shape.rank for each in columns)
+    wanted = [tf.int64, tf.bool] * len(batch)
+    is_sound = [each.dtype for each in settings] == wanted and all(c.shape.rank for c in columns)
     if len(tensors) < len(values) or not columns or not is_sound:
         return None
-    rows = dataset_of_rows(columns, dataset.ByteSize())
-    if batch and [each.dtype for each in settings] != [tf.int64, tf.bool]:
-        return None
-    return batches_of(rows, *settings) if batch else rows
+    shapes = [column.shape[1:] for column in columns]
+    variant = tf.raw_ops.TensorSliceDataset(components=columns, output_shapes=shapes)
+    if batch:
+        variant = tf.raw_ops.BatchDatasetV2(
+            input_dataset=variant,
+            batch_size=settings[0],
+            drop_remainder=settings[1],
+            output_types=[column.dtype for column in columns],
+            output_shapes=[[None, *shape] for shape in shapes],
+        )
+    remember_columns(variant, columns, dataset.ByteSize(), *settings[:1])
+    return variant
 
 
 def _constant(nodes: Mapping[str, NodeDef], tensor: str) -> tf.Tensor | None:
