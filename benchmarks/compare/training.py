@@ -15,10 +15,10 @@ from benchmarks.compare.workloads import LEARNING_RATE, SIDE, Workload
 Weights = Sequence[tf.Tensor]
 
 
-def tune_process() -> None:
+def tune_process(op_threads: int = 1) -> None:
     """One thread for each client, and an allocator that keeps what it has been given."""
     tf.config.threading.set_inter_op_parallelism_threads(-1)
-    tf.config.threading.set_intra_op_parallelism_threads(1)
+    tf.config.threading.set_intra_op_parallelism_threads(op_threads)
     keep_memory()
 
 

@@ -10,16 +10,18 @@ import numpy as np
 import tensorflow as tf
 
 from benchmarks.compare import training
+from benchmarks.compare.kernels import XLA
 from benchmarks.compare.stopwatch import Stopwatch
 from benchmarks.compare.training import Weights
 from benchmarks.compare.workloads import Course
 
 
 def run(course: Course, stopwatch: Stopwatch) -> None:
-    training.tune_process()
+    cores = len(os.sched_getaffinity(0))
+    # XLA runs on the ops' pool, where one thread would serve all the clients.
+    training.tune_process(cores if os.environ.get(XLA) == "true" else 1)
     network = training.Network(course.workload)
     weights = list(map(tf.constant, course.initial_weights(untrained=True)))
-    cores = len(os.sched_getaffinity(0))
     shares = [_share(course, network, ids, weights) for ids in _deal(course, cores)]
     sizes = course.workload.sizes()
     total_weight = float(len(sizes) if len(set(sizes)) == 1 else sum(sizes))
