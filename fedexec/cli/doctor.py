@@ -205,7 +205,7 @@ def _kernels(setting: str | None) -> str:
     from fedexec.graphs.speed.xla import steps
 
     kernels = "oneDNN" if uses_onednn() else "Eigen"
-    xla = "XLA for recurrent and attention layers" if steps.is_wanted() else "no XLA"
+    xla = "XLA for small recurrent layers" if steps.is_wanted() else "no XLA"
     if setting is None:
         return f"workers choose {kernels} on this processor, and {xla}"
     return f"workers use {kernels}, with {for_workers.ONEDNN}={setting}, and {xla}"

@@ -1,5 +1,6 @@
 """Steps that are written into their loops, and the products in them that are scaled early."""
 
+import itertools
 import threading
 
 import numpy as np
@@ -70,6 +71,11 @@ def scales_a_product(body):
     return bool(products & factors)
 
 
+def waiting_for_the_gradient(gradient, rate):
+    with tf.control_dependencies([gradient] if tf.is_tensor(gradient) else []):
+        return rate * gradient
+
+
 SCALAR, ROW = np.float32(0.05), np.float32([0.01, 0.02, 0.03])
 COLUMN = np.float32([[0.01], [0.02], [0.03], [0.04], [0.05]])
 
@@ -79,6 +85,7 @@ COLUMN = np.float32([[0.01], [0.02], [0.03], [0.04], [0.05]])
     [
         (lambda gradient, rate: rate * gradient, SCALAR, True),
         (lambda gradient, rate: gradient * rate, SCALAR, True),
+        (waiting_for_the_gradient, SCALAR, True),
         (lambda gradient, _: gradient * 0.125, SCALAR, True),
         (lambda gradient, rate: gradient * rate, ROW, False),
         (lambda gradient, rate: gradient * rate, COLUMN, False),
@@ -96,6 +103,30 @@ def test_descent_gives_what_numpy_does(scale, rate, moved, inlined, monkeypatch)
         for loaded in (rewritten, only_inlined, as_a_call):
             (weights,) = loaded(count, rate)
             np.testing.assert_allclose(weights, in_numpy(scale, count, rate), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(("width", "moved"), [(3, False), (20_000, True)])
+def test_a_large_update_in_place_is_scaled_early_too(width, moved, inlined):
+    @taking(tf.int64, tf.float32)
+    def computation(count, rate):
+        weights = tf.Variable(tf.ones([5, width]))
+
+        @tf.function
+        def step(rate, batch):
+            errors = batch[0] @ weights - batch[1][:, :1]
+            gradient = tf.matmul(batch[0], errors, transpose_a=True)
+            tf.raw_ops.ResourceApplyGradientDescent(var=weights.handle, alpha=rate, delta=gradient)
+            return rate * 0.5
+
+        with tf.control_dependencies([batches(count).reduce(rate, step)]):
+            return weights.read_value()
+
+    rewritten, as_a_call = Loaded(computation), Loaded(computation, without=["straighten"])
+    (body,) = inlined
+    assert moved != any(node.op == "ResourceApplyGradientDescent" for node in body.values())
+    for count, loaded in itertools.product(COUNTS, (rewritten, as_a_call)):
+        expected = in_numpy(lambda gradient, rate: rate * gradient, count, SCALAR)[:, :1]
+        np.testing.assert_allclose(loaded(count, SCALAR)[0][:, -1:], expected, 1e-4, 1e-5)
 
 
 def test_effects_keep_their_order(inlined):

@@ -1,4 +1,4 @@
-"""Steps with a loop or attention: kept on one thread, and compiled by XLA where that is safe."""
+"""Steps with a loop: kept on one thread, and compiled by XLA where that is safe."""
 
 import functools
 
@@ -32,9 +32,8 @@ def recurrent(x, kernel, turns=3, **options):
     )[1]
 
 
-def attention(x, kernel):
-    scores = tf.nn.softmax(tf.einsum("bic,bjc->bij", tf.nn.relu(x @ kernel), x))
-    return tf.reduce_mean(scores @ x, 1)
+def rectified(x, kernel):
+    return tf.nn.relu(recurrent(x, kernel) @ kernel)
 
 
 def training(network, wrap=lambda step: step):
@@ -73,15 +72,14 @@ def no_second_try(monkeypatch):
     monkeypatch.setattr(loaded, "RERUN_SIGNS", ())
 
 
-@functools.cache
-def both_forms(network):
-    computation = training(network)
+@pytest.fixture(scope="module")
+def both_forms():
+    computation = training(rectified)
     return computation, Loaded(computation), Loaded(computation, without=["compile_steps"])
 
 
-@pytest.mark.parametrize("network", [recurrent, attention])
-def test_full_batches_are_compiled_and_the_rest_are_not(network, no_second_try):
-    computation, compiled, plain = both_forms(network)
+def test_full_batches_are_compiled_and_the_rest_are_not(both_forms, no_second_try):
+    computation, compiled, plain = both_forms
     assert is_split(compiled) and not is_split(plain)
     arguments = (TOKENS, LABELS, FOUR, TABLE)
     expected = in_session(computation, *arguments)
@@ -94,9 +92,8 @@ def test_full_batches_are_compiled_and_the_rest_are_not(network, no_second_try):
         assert_identical(compiled(*arguments), plain(*arguments))
 
 
-@pytest.mark.parametrize("network", [recurrent, attention])
-def test_bad_data_fails_as_it_does_without_xla(network):
-    _, compiled, plain = both_forms(network)
+def test_bad_data_fails_as_it_does_without_xla(both_forms):
+    _, compiled, plain = both_forms
     for tokens, labels in ((TOKENS + 1, LABELS), (TOKENS, LABELS + 1), (TOKENS, LABELS - 1)):
         messages = []
         for graph in (compiled, plain):
@@ -111,7 +108,7 @@ def test_bad_data_fails_as_it_does_without_xla(network):
 
 def test_a_check_between_the_products_still_runs(no_second_try):
     def checked(x, kernel):
-        logits = attention(x, kernel)
+        logits = rectified(x, kernel)
         with tf.control_dependencies([tf.Assert(tf.reduce_max(logits) < 100, ["large"])]):
             return logits + 1
 
@@ -127,17 +124,20 @@ def first_index(x):
 
 
 UNFIT = {
-    "no loop or attention": lambda x, kernel: x[:, 0] @ kernel,
+    "no loop": lambda x, kernel: x[:, 0] @ kernel,
     "dropout": lambda x, kernel: (
-        attention(x, kernel) * tf.random.stateless_uniform(tf.shape(x)[::2], [1, 2])
+        rectified(x, kernel) * tf.random.stateless_uniform(tf.shape(x)[::2], [1, 2])
     ),
-    "an index from data": lambda x, kernel: attention(x, kernel) + x[:, first_index(x)],
+    "an index from data": lambda x, kernel: rectified(x, kernel) + x[:, first_index(x)],
     "a gather after a product": lambda x, kernel: tf.gather(
-        attention(x, kernel), tf.range(4) * first_index(x), axis=1
+        rectified(x, kernel), tf.range(4) * first_index(x), axis=1
     ),
     "turns from data": lambda x, kernel: recurrent(x, kernel, 2 + first_index(x)),
+    "a wide layer": lambda x, kernel: recurrent(
+        tf.tile(x, [1, 1, 99]), tf.tile(kernel / 99, [99, 99])
+    )[:, :4],
     "no most turns": functools.partial(recurrent, maximum_iterations=None),
-    "a convolution": lambda x, kernel: attention(tf.nn.conv1d(x, kernel[None], 1, "SAME"), kernel),
+    "a convolution": lambda x, kernel: rectified(tf.nn.conv1d(x, kernel[None], 1, "SAME"), kernel),
 }
 
 
@@ -150,9 +150,9 @@ def test_what_xla_would_change_or_slow_is_left_to_tensorflow(network):
 
 
 def test_the_researchers_and_the_sites_own_settings_win(monkeypatch):
-    assert not is_split(Loaded(training(attention, tf.function(jit_compile=False))))
+    assert not is_split(Loaded(training(rectified, tf.function(jit_compile=False))))
     monkeypatch.setenv(steps.VARIABLE, "false")
-    assert not is_split(Loaded(training(attention)))
+    assert not is_split(Loaded(training(rectified)))
 
 
 def test_a_step_that_xla_refuses_runs_as_it_was_written():

@@ -23,8 +23,8 @@ from fedexec.graphs.nodes import (
     reachable_functions,
 )
 from fedexec.graphs.speed import calling_thread
-from fedexec.graphs.speed.scaled_products import scale_before_products
-from fedexec.graphs.speed.speedups import Speedup
+from fedexec.graphs.speed.scaled_products import has_large_variable, scale_before_products
+from fedexec.graphs.speed.speedups import Draft, Speedup
 
 # Parts of the names of ops that are far faster in oneDNN.
 HEAVY = ("MatMul", "Einsum", "Conv", "Pool", "Norm")
@@ -42,7 +42,7 @@ _CONFIG = tf.compat.v1.ConfigProto(
 
 
 def inline_step(
-    loop: NodeDef, step: NodeDef, library: Mapping[str, FunctionDef], can_rerun: bool
+    loop: NodeDef, step: NodeDef, library: Mapping[str, FunctionDef], draft: Draft
 ) -> bool:
     """Returns False, and changes nothing, if the step is better off as a call."""
     functions = [library[name] for name in reachable_functions([loop], library)]
@@ -57,8 +57,9 @@ def inline_step(
         return False
     if reachable_functions(optimized[name].node_def, optimized):  # Such as what XLA compiles.
         return False
-    if can_rerun:
-        scale_before_products(optimized[name], _scalar_inputs(step, library))
+    if draft.can_rerun:
+        scalars = _scalar_inputs(step, library)
+        scale_before_products(optimized[name], scalars, has_large_variable(draft.graph))
     library[name].CopyFrom(optimized[name])
     for node in library[name].node_def:
         node.device = ""

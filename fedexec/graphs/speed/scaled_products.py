@@ -1,7 +1,8 @@
 """Multiplies a matrix product by a scalar before the product is taken, and not after.
 
 Plain SGD scales each layer's gradient, which is as large as the layer. One of the gradient's two
-factors is only as large as a batch. The results differ in their rounding.
+factors is only as large as a batch. The results differ in their rounding. A large update in place
+is then made in the gradient's memory, which spares each client a copy of the weights.
 
 Condition: both factors, the scaled one included, have a norm below 2**29. Then nothing overflows,
 and what underflows is below 1e-29 in each term. Only a run can tell, so the graph checks that, and
@@ -11,24 +12,47 @@ fails with `OUT_OF_RANGE` to be run again as it was written.
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Container, Mapping, Sequence
 
 from fedexec._tff import tf
-from fedexec.graphs.nodes import AttrValue, FunctionDef, NodeDef, add_node, producer, rename_outputs
+from fedexec.graphs.nodes import (
+    AttrValue,
+    FunctionDef,
+    GraphDef,
+    NodeDef,
+    add_node,
+    all_nodes,
+    data_inputs,
+    producer,
+    rename_outputs,
+)
 
 OUT_OF_RANGE = "fedexec-factors-out-of-range"
+_DESCENT = "ResourceApplyGradientDescent"
+_LARGE = 2**16
 _FLOAT = AttrValue(type=tf.float32.as_datatype_enum)
 
 
-def scale_before_products(function: FunctionDef, scalar_arguments: Container[str]) -> None:
+def has_large_variable(graph: GraphDef) -> bool:
+    """Whether a copy of one costs more than the few ops that can spare it."""
+    shapes = [node.attr["shape"].shape for node in all_nodes(graph) if node.op == "VarHandleOp"]
+    return any(math.prod(dim.size for dim in shape.dim) > _LARGE for shape in shapes)
+
+
+def scale_before_products(
+    function: FunctionDef, scalar_arguments: Container[str], in_place_too: bool
+) -> None:
+    ops = ("Mul", _DESCENT) if in_place_too else ("Mul",)
     nodes = {node.name: node for node in function.node_def}
-    tensors = [*(name for node in nodes.values() for name in node.input), *function.ret.values()]
-    uses = collections.Counter(map(producer, tensors))
+    tensors = [name for node in nodes.values() for name in data_inputs(node)]
+    uses = collections.Counter(map(producer, [*tensors, *function.ret.values()]))
     factors = []
     for node in nodes.values():
-        if node.op != "Mul" or node.attr["T"] != _FLOAT:
+        if node.op not in ops or node.attr["T"] != _FLOAT:
             continue
-        for scale, other in (node.input[:2], node.input[1::-1]):
+        pairs = [node.input[1:3]] if node.op == _DESCENT else [node.input[:2], node.input[1::-1]]
+        for scale, other in pairs:
             product = nodes.get(producer(other))
             if (
                 product is not None
@@ -36,8 +60,12 @@ def scale_before_products(function: FunctionDef, scalar_arguments: Container[str
                 and uses[product.name] == 1
                 and _is_scalar(scale, nodes, scalar_arguments)
             ):
-                _swap(function, node, product, scale)
-                factors += node.input[:2]
+                scaling = node
+                if node.op == _DESCENT:
+                    scaling = _spell_out(function, node)
+                    scale = scaling.input[0]
+                _swap(function, scaling, product, scale)
+                factors += scaling.input[:2]
                 break
     if factors:
         _check_range(function, factors)
@@ -54,6 +82,22 @@ def _is_scalar(tensor: str, nodes: Mapping[str, NodeDef], arguments: Container[s
     if node.op == "Identity":
         return _is_scalar(node.input[0], nodes, arguments)
     return node.op == "Const" and not node.attr["value"].tensor.tensor_shape.dim
+
+
+def _spell_out(function: FunctionDef, descent: NodeDef) -> NodeDef:
+    """Writes it as a read, a sum and an assignment. Returns the node that scales the gradient."""
+    nodes, name = function.node_def, f"{descent.name}/fedexec_"
+    variable, rate, gradient, *waits = descent.input
+    add_node(nodes, f"{name}read", "ReadVariableOp", [variable, *waits], dtype=_FLOAT)
+    add_node(nodes, f"{name}rate", "Neg", [rate], T=_FLOAT)
+    scaling = add_node(nodes, f"{name}step", "Mul", [f"{name}rate:y:0", gradient], T=_FLOAT)
+    # Unlike a subtraction, this op still refuses two shapes that differ.
+    terms = [f"{name}step:z:0", f"{name}read:value:0"]
+    add_node(nodes, f"{name}new", "AddN", terms, T=_FLOAT, N=AttrValue(i=2))
+    descent.op, descent.input[:] = "AssignVariableOp", [variable, f"{name}new:sum:0"]
+    descent.ClearField("attr")
+    descent.attr["dtype"].CopyFrom(_FLOAT)
+    return scaling
 
 
 def _swap(function: FunctionDef, scaling: NodeDef, product: NodeDef, scale: str) -> None:

@@ -74,7 +74,7 @@ def straighten(draft: Draft) -> None:
         for index, node in enumerate(function.node_def):
             if (step := dataset_loops.step_of(node, library)) is not None:
                 may_inline = stays and _never_waits(step, library)
-                if not (may_inline and inline_step(node, step, library, draft.can_rerun)):
+                if not (may_inline and inline_step(node, step, library, draft)):
                     run_on_one_thread(step, library, stays=stays)
             elif node.op in _CHOICES and _is_light(node, library):
                 node.attr.pop("_lower_using_switch_merge", None)  # The op itself can then choose.

@@ -1,13 +1,13 @@
 """Has XLA compute the loss and the gradients of a step, for each full batch.
 
-A recurrent layer and attention are thousands of small ops, which XLA fuses. It is no faster for
-dense layers, and slower for convolutions. TensorFlow still reads and writes the variables, looks up
-embeddings and runs every check. It also keeps the batches of other sizes, since XLA would compile
-for each size, which takes seconds. The results differ in their rounding.
+A small recurrent layer is thousands of small ops, which XLA fuses. It is no faster for wide ones,
+dense layers or attention, and slower for convolutions. TensorFlow still reads and writes the
+variables, looks up embeddings and runs every check. It also keeps the batches of other sizes, since
+XLA would compile for each size, which takes seconds. The results differ in their rounding.
 
-Condition: the step has a loop or attention, and every product is fit for XLA (see `ops`). Only the
-number of rows varies. If XLA still refuses it, the graph fails with `COMPILED` in the message, to
-be run again as it was written.
+Condition: the step has a loop of small products, and every product is fit for XLA (see `ops`). Only
+the number of rows varies. If XLA still refuses it, the graph fails with `COMPILED` in the message,
+to be run again as it was written.
 """
 
 from __future__ import annotations
@@ -54,6 +54,7 @@ COMPILED = "fedexec_compiled"
 VARIABLE = "TF_FUNCTION_JIT_COMPILE_DEFAULT"
 # The time and the memory for compiling grow with them.
 _MOST_NODES = 4000
+_MOST_WEIGHTS = 2**17
 # Their results' shapes follow from those of their inputs, so XLA may take over after them.
 _FIRST = frozenset({"GatherV2", "LookupTableFindV2", "NoOp", "ReadVariableOp", "ResourceGather"})
 _KEEP_BATCHES = frozenset({"Identity", "PrefetchDataset", "RepeatDataset", "TakeDataset"})
@@ -94,13 +95,14 @@ def _batch_of(reduction: NodeDef, function: FunctionDef) -> NodeDef | None:
 def _may_gain(step: FunctionDef, library: Mapping[str, FunctionDef]) -> bool:
     functions = [step, *(library[name] for name in reachable_functions(step.node_def, library))]
     nodes = [node for function in functions for node in function.node_def]
-    ops = {node.op for node in nodes}
-    has_attention = "Softmax" in ops and not ops.isdisjoint({"Einsum", "BatchMatMulV2"})
+    ops, loops = {node.op for node in nodes}, [node for node in nodes if node.op in LOOP_OPS]
+    # The backward loop carries a gradient for each weight.
+    carried = [shape for loop in loops for shape in loop.attr["output_shapes"].list.shape]
+    widest = max((tf.TensorShape(shape).num_elements() or 0 for shape in carried), default=0)
     # With `jit_compile`, the researcher has chosen.
     is_open = not any("_XlaMustCompile" in each.attr for each in (*functions, *nodes))
-    is_recurrent = "MatMul" in ops and not ops.isdisjoint(LOOP_OPS)
     is_plain = not any("Switch" in op for op in ops) and len(nodes) <= _MOST_NODES
-    return is_open and is_plain and (has_attention or is_recurrent)
+    return is_open and is_plain and "MatMul" in ops and 0 < widest <= _MOST_WEIGHTS
 
 
 def _has_fixed_shapes(reduction: NodeDef, step: FunctionDef) -> bool:
