@@ -136,6 +136,9 @@ UNFIT = {
     "a wide layer": lambda x, kernel: recurrent(
         tf.tile(x, [1, 1, 99]), tf.tile(kernel / 99, [99, 99])
     )[:, :4],
+    "no most turns, and no gradient": lambda x, kernel: (
+        tf.stop_gradient(recurrent(x, kernel, maximum_iterations=None)) + x[:, 0] @ kernel
+    ),
     "no most turns": functools.partial(recurrent, maximum_iterations=None),
     "a convolution": lambda x, kernel: rectified(tf.nn.conv1d(x, kernel[None], 1, "SAME"), kernel),
 }

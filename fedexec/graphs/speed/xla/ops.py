@@ -38,11 +38,12 @@ _DATA_INPUTS = {
 
 def unfit_nodes(function: FunctionDef, library: Mapping[str, FunctionDef]) -> set[str]:
     unfit, _ = _follow(function, range(len(function.signature.input_arg)), library)
-    # XLA makes room for a whole list at once. Keras 2 does not say how long one may grow.
+    # XLA makes room for a whole list at once, and nothing can stop its loops. So each needs a
+    # limit, which is its second input. Keras 2 gives none.
     constants = [node for node in function.node_def if node.op == "Const"]
     endless = {node.name for node in constants if node.attr["value"].tensor.int_val == [-1]}
-    lists = [node for node in function.node_def if node.op == "EmptyTensorList"]
-    return unfit | {node.name for node in lists if producer(node.input[1]) in endless}
+    limited = [node for node in function.node_def if node.op in ("EmptyTensorList", *LOOP_OPS)]
+    return unfit | {node.name for node in limited if endless & set(map(producer, node.input[1:2]))}
 
 
 def _follow(

@@ -109,7 +109,8 @@ def _has_fixed_shapes(reduction: NodeDef, step: FunctionDef) -> bool:
     first, count = len(reduction.attr["Tstate"].list.type), len(element_types(reduction, step))
     for index, argument in enumerate(step.signature.input_arg):
         if argument.type != tf.resource.as_datatype_enum:
-            declared = step.arg_attr[index].attr["_output_shapes"].list.shape
+            notes = step.arg_attr[index].attr
+            declared = notes["_output_shapes"].list.shape if "_output_shapes" in notes else ()
             shape = tf.TensorShape(declared[0] if declared else None)
             if not (shape[1:] if 0 <= index - first < count else shape).is_fully_defined():
                 return False
