@@ -280,7 +280,8 @@ def test_a_long_loop_over_slices_is_cancelled(site, monkeypatch):
     timer = threading.Timer(0.3, call.cancel)
 
     def execute(*arguments):
-        timer.start()
+        if site.ran:  # Not while the dataset is made.
+            timer.start()
         return run(*arguments)
 
     monkeypatch.setattr(loaded._tensorflow, "execute", execute)
