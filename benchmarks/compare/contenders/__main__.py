@@ -1,7 +1,9 @@
 """Runs `MODULE:FUNCTION` on the course in `FOLDER`."""
 
 import importlib
+import os
 import sys
+import traceback
 from pathlib import Path
 
 from benchmarks.compare.stopwatch import Stopwatch
@@ -11,4 +13,8 @@ if __name__ == "__main__":
     stopwatch = Stopwatch()
     module, function = sys.argv[1].split(":")
     run = getattr(importlib.import_module(f"{__package__}.{module}"), function)
-    run(Course(Path(sys.argv[2])), stopwatch)
+    try:
+        run(Course(Path(sys.argv[2])), stopwatch)
+    except Exception:
+        traceback.print_exc()
+        os._exit(1)  # Some would wait for ever for their other processes.

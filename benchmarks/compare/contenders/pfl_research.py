@@ -76,8 +76,13 @@ def _train(course: Course, stopwatch: Any, threads: int) -> None:
     from pfl.data.dataset import Dataset
     from pfl.data.federated_dataset import FederatedDataset
     from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
+    from pfl.internal.ops.tensorflow_ops import TFDistributedContext
     from pfl.metrics import Metrics
     from pfl.model.tensorflow import TFModel
+
+    # XLA, if it is on, cannot compile the sum between processes.
+    reduce = TFDistributedContext._all_reduce_tensor.python_function
+    TFDistributedContext._all_reduce_tensor = tf.function(reduce, jit_compile=False)
 
     workload = course.workload
     network = models.keras_model(workload, tf.keras)
