@@ -34,11 +34,15 @@ def test_no_layer_at_a_worker_turns_a_nan_into_a_number(bare_federation):
         results = [f(each) for f, each in zip(ACTIVATIONS * 2, [*dense, *convolved])]
         return tf.stack([tf.reshape(each, [-1, 8]) for each in results])
 
+    def in_a_step(x):  # Only there are layers fused.
+        batches = tf.data.Dataset.from_tensors(x)
+        return batches.reduce(tf.zeros([12, 3, 8]), lambda _, batch: layers(batch))
+
     rows = tff.TensorType(np.float32, [3, 64])
 
     @tff.federated_computation(tff.FederatedType(rows, tff.CLIENTS))
     def at_clients(x):
-        return tff.federated_sum(tff.federated_map(taking(rows)(layers), x))
+        return tff.federated_sum(tff.federated_map(taking(rows)(in_a_step), x))
 
     x = np.ones([3, 64], np.float32)
     x[1, 5] = np.nan
