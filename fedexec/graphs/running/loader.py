@@ -82,15 +82,14 @@ class GraphLoader:
     def join(self, parts: Sequence[Part], results: Sequence[Wire]) -> JoinedGraph:
         """Raises `Declined` if the graphs cannot run as one."""
         key = (tuple((part.key, part.inputs) for part in parts), tuple(results))
-        if (joined := self.cached(key)) is None:
-            with self._load_lock:
-                if (joined := self.cached(key)) is None:
-                    try:
-                        joined = JoinedGraph(parts, results, self._callbacks)
-                    except (Declined, LookupError, ValueError):  # A graph may be damaged.
-                        joined = _APART
-                    self._loaded.put(key, joined, joined.size)
-        if joined is _APART:
+
+        def make(callbacks: Callbacks) -> Any:
+            try:
+                return JoinedGraph(parts, results, callbacks)
+            except (Declined, LookupError, ValueError):  # A graph may be damaged.
+                return _APART
+
+        if (joined := self.kept(key, make)) is _APART:
             raise Declined
         return joined
 
