@@ -70,6 +70,11 @@ class Kernel:
     def workers(self):
         return [psutil.Process(pid) for pid in self.value("[w.pid for w in cluster.workers]")]
 
+    def busy_threads(self):
+        names = self.value("[t.name for t in __import__('threading').enumerate()]")
+        ours = [name.removeprefix("fedexec-") for name in names if name.startswith("fedexec-")]
+        return sorted(name for name in ours if name != "idle")
+
 
 def printed(outputs, *streams):
     names = streams or ("stdout", "stderr")
@@ -216,9 +221,7 @@ def study(**options):
 
 
 def test_running_the_set_up_cell_again_leaves_one_set_of_workers_and_connections(first):
-    names = "[t.name for t in __import__('threading').enumerate()]"
-    count_threads = f"sum(n.startswith('fedexec') and n != 'fedexec-idle' for n in {names})"
-    old, threads = first.workers(), first.value(count_threads)
+    old = first.workers()
     # A cell's value and its latest error both stay in the kernel's memory.
     first.run("cluster")
     first.run("process.next(history.state, ['adda'])", raises="UnknownClientError")
@@ -230,7 +233,9 @@ def test_running_the_set_up_cell_again_leaves_one_set_of_workers_and_connections
     kernel, workers = psutil.Process(first.value("__import__('os').getpid()")), first.workers()
     expected = {*workers, *(worker.parent() for worker in workers)} - {kernel}
     wait_for(lambda: set(kernel.children(recursive=True)) == expected, "the old forker to end")
-    assert first.value(count_threads) <= threads
+    # The old connections may close after their workers have ended.
+    one_set = ["connection", "connection", "output", "reader", "reader"]
+    wait_for(lambda: first.busy_threads() == one_set, "the old federation's threads to end")
     assert first.value("float(evaluation(history.weights, clients)['accuracy'])") >= 0.9
     # Only new workers can have a new name, so its escaping is checked here.
     first.run("evaluation(history.weights, clients)")
