@@ -119,6 +119,32 @@ def test_a_check_between_the_products_still_runs(no_second_try):
         compiled(TOKENS[:8], LABELS[:8], FOUR, TABLE * 1000)
 
 
+def slicing(x, kernel):
+    return tf.while_loop(
+        lambda time, _: time < 4,
+        lambda time, h: (time + 1, tf.tanh(h @ kernel + tf.stop_gradient(x)[:, time])),
+        (0, x[:, 0]),
+        maximum_iterations=4,
+    )[1]
+
+
+PAST_THE_END = {
+    "of a list": functools.partial(recurrent, turns=4, maximum_iterations=4),
+    "of a tensor": slicing,
+    "of the batch": lambda x, kernel: (
+        (h := recurrent(x, kernel)) + tf.stop_gradient(tf.gather(h, [4]))
+    ),
+}
+
+
+@pytest.mark.parametrize("network", PAST_THE_END.values(), ids=PAST_THE_END)
+def test_a_programs_own_index_past_the_end_fails_though_every_batch_is_full(network):
+    graph = Loaded(training(network))
+    assert is_split(graph)
+    with pytest.raises(ComputationError):
+        graph(TOKENS[:8], LABELS[:8], FOUR, TABLE)
+
+
 def first_index(x):
     return tf.cast(x[0, 0, 0] > 0, tf.int32)
 

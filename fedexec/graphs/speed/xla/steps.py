@@ -3,7 +3,9 @@
 A small recurrent layer is thousands of small ops, which XLA fuses. It is no faster for wide ones,
 dense layers or attention, and slower for convolutions. TensorFlow still reads and writes the
 variables, looks up embeddings and runs every check. It also keeps the batches of other sizes, since
-XLA would compile for each size, which takes seconds. The results differ in their rounding.
+XLA would compile for each size, which takes seconds. And it keeps each client's first batch, so that
+an index of the program's own that is out of range fails, where XLA would clamp it. The results
+differ in their rounding.
 
 Condition: the step has a loop of small products, and every product is fit for XLA (see `ops`). Only
 the number of rows varies. If XLA still refuses it, the graph fails with `COMPILED` in the message,
@@ -260,23 +262,31 @@ def _choose_by_size(
         branches[key] = function_attr(finish_function(branch, results, given, effect="call"))
 
     name, first = f"{split.signature.name}_choice", len(given)
-    choice, (*arguments, full) = add_function(graph, name, [*taken, _INT64.type])
+    # The state gains the size to compile, which is 0 until TensorFlow has run one batch.
+    dtypes = [*given, _INT64.type, *taken[first:], _INT64.type]
+    choice, (*arguments, full) = add_function(graph, name, dtypes)
+    size = arguments.pop(first)
     nodes, column = choice.node_def, AttrValue(type=taken[first])
     add_node(nodes, "shape", "Shape", [arguments[first]], T=column, out_type=_INT64)
     inputs = ["shape:output:0", add_constant(nodes, "zero", 0, tf.int64)]
     add_node(nodes, "rows", "Gather", inputs, Tparams=_INT64, Tindices=_INT64)
-    add_node(nodes, "is_full", "Equal", ["rows:output:0", full], T=_INT64)
+    add_node(nodes, "is_full", "Equal", ["rows:output:0", size], T=_INT64)
     types = {"Tin": types_attr(taken), "Tout": types_attr(given)}
     types["Tcond"] = AttrValue(type=tf.bool.as_datatype_enum)
     add_node(nodes, "call", "If", ["is_full:z:0", *arguments], **types, **branches)
-    reduction.attr["f"].CopyFrom(function_attr(finish_function(choice, results, given, "call")))
+    add_node(nodes, "size", "Identity", [full], T=_INT64)
+    finish_function(choice, [*results, "size:output:0"], [*given, _INT64.type], "call")
+    reduction.attr["f"].CopyFrom(function_attr(choice))
 
     # A client's only batch has the size of that client, so it does not count as full.
     nodes, name = function.node_def, f"{reduction.name}/fedexec_full"
     add_node(nodes, f"{name}_count", "DatasetCardinality", [f"{batch.name}:handle:0"])
     inputs = [f"{name}_count:cardinality:0", add_constant(nodes, f"{name}_1", 1, tf.int64)]
     add_node(nodes, f"{name}_only", "Equal", inputs, T=_INT64)
-    inputs = [f"{name}_only:z:0", add_constant(nodes, f"{name}_0", 0, tf.int64), batch.input[1]]
-    add_node(nodes, name, "SelectV2", inputs, T=_INT64)
+    zero = add_constant(nodes, f"{name}_0", 0, tf.int64)
+    add_node(nodes, name, "SelectV2", [f"{name}_only:z:0", zero, batch.input[1]], T=_INT64)
     append_input(reduction, f"{name}:output:0")
-    reduction.attr["Targuments"].list.type.append(_INT64.type)
+    reduction.input.insert(1 + first, zero)
+    for key in ("Targuments", "Tstate", "output_types"):
+        reduction.attr[key].list.type.append(_INT64.type)
+    reduction.attr["output_shapes"].list.shape.add()
