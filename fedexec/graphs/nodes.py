@@ -6,7 +6,7 @@ import graphlib
 from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Sequence
 from typing import Any
 
-from fedexec._tensorflow import AttrValue, FunctionDef, GraphDef, NodeDef
+from fedexec._tensorflow import AttrValue, FunctionDef, GraphDef, NodeDef, op_definition
 from fedexec._tff import tf
 
 CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
@@ -107,6 +107,17 @@ def add_node(nodes: Any, name: str, op: str, inputs: Iterable[str], **attrs: Att
     for key, value in attrs.items():
         node.attr[key].CopyFrom(value)
     return node
+
+
+def add_op(function: FunctionDef, op: str, *inputs: str, **attrs: AttrValue | int) -> str:
+    """Returns the name of the new node's first result. A number among the attributes is a dtype."""
+    definition = op_definition(op)
+    # Without them, TensorFlow's optimiser would silently leave the function alone.
+    defaults = {a.name: a.default_value for a in definition.attr if a.HasField("default_value")}
+    given = {key: AttrValue(type=v) if isinstance(v, int) else v for key, v in attrs.items()}
+    name = f"node{len(function.node_def)}"
+    add_node(function.node_def, name, op, inputs, **defaults | given)
+    return f"{name}:{definition.output_arg[0].name}:0"
 
 
 def add_constant(nodes: Any, name: str, value: Any, dtype: tf.DType) -> str:

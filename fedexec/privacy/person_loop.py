@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from fedexec._tensorflow import op_definition, to_tensor, use_default_kernel
+from fedexec._tensorflow import to_tensor, use_default_kernel
 from fedexec._tff import tf
 from fedexec.concurrency import cancellation
 from fedexec.data.convert.examples import Values
@@ -33,6 +33,7 @@ from fedexec.graphs.nodes import (
     add_constant,
     add_function,
     add_node,
+    add_op,
     all_nodes,
     finish_function,
     function_attr,
@@ -156,7 +157,7 @@ def _body(
     dtypes = [tf.as_dtype(field.dtype).as_datatype_enum for field in fields]
     carried = [*_OWN, *dtypes, *shared_dtypes]
     function, arguments = add_function(graph, f"{person.signature.name}_person", carried)
-    add = functools.partial(_add, function)
+    add = functools.partial(add_op, function)
 
     def constant(value: Any) -> str:
         return add_constant(function.node_def, f"node{len(function.node_def)}", value, tf.int32)
@@ -199,8 +200,8 @@ def _loop(graph: GraphDef, body: FunctionDef) -> FunctionDef:
     # Here and not in the body, which may yet fail after it has its result.
     variant = AttrValue(type=_VARIANT)
     add_node(condition.node_def, "keep", "AssignVariableOp", [kept, results], dtype=variant)
-    done = _add(condition, "TensorListLength", results, "^keep")
-    more = _add(condition, "Less", done, count, T=_INT32)
+    done = add_op(condition, "TensorListLength", results, "^keep")
+    more = add_op(condition, "Less", done, count, T=_INT32)
     finish_function(condition, [more], [tf.bool.as_datatype_enum], effect="keep")
 
     main, arguments = add_function(graph, f"{name}_loop", carried)
@@ -215,10 +216,3 @@ def _loop(graph: GraphDef, body: FunctionDef) -> FunctionDef:
         parallel_iterations=AttrValue(i=1),
     )
     return finish_function(main, ["loop:output:2"], [_INT32], effect="loop")
-
-
-def _add(function: FunctionDef, op: str, *inputs: str, **attrs: AttrValue | int) -> str:
-    """A number among the attributes is a dtype."""
-    given = {key: AttrValue(type=v) if isinstance(v, int) else v for key, v in attrs.items()}
-    node = add_node(function.node_def, f"node{len(function.node_def)}", op, inputs, **given)
-    return f"{node.name}:{op_definition(op).output_arg[0].name}:0"

@@ -16,7 +16,6 @@ import functools
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fedexec._tensorflow import op_definition
 from fedexec._tff import tf
 from fedexec.graphs.nodes import (
     CALL_OPS,
@@ -27,6 +26,7 @@ from fedexec.graphs.nodes import (
     add_constant,
     add_function,
     add_node,
+    add_op,
     ancestors,
     callees,
     finish_function,
@@ -165,7 +165,7 @@ class _Loop:
         dtypes = [tf.variant.as_datatype_enum, *self._given, *settings]
         function, (dataset, *rest) = add_function(self._graph, self._name, dtypes)
         given, (size, *others) = rest[: len(self._given)], rest[len(self._given) :]
-        add, number = functools.partial(_add, function), functools.partial(_number, function)
+        add, number = functools.partial(add_op, function), functools.partial(_number, function)
         steps = in_a_pass = add("DatasetCardinality", dataset)
         passes = number(1)
         if self._repeats:
@@ -197,12 +197,14 @@ class _Loop:
         function, arguments = add_function(self._graph, f"{self._name}_condition", self._carried)
         index, steps, *_ = arguments[len(self._given) :]
         # Not the vector itself, which is true if it is not empty.
-        more = _add(function, "Squeeze", _add(function, "Less", index, steps, T=_NUMBER), T=_BOOL)
+        more = add_op(
+            function, "Squeeze", add_op(function, "Less", index, steps, T=_NUMBER), T=_BOOL
+        )
         return finish_function(function, [more], [_BOOL.type])
 
     def _body(self) -> FunctionDef:
         function, arguments = add_function(self._graph, self._name + BODY, self._carried)
-        add = functools.partial(_add, function, T=_NUMBER)
+        add = functools.partial(add_op, function, T=_NUMBER)
         state, captured = len(self._state), len(self._state) + len(self._captured)
         columns = list(zip(arguments[captured:], self.element))
         index, *fixed = arguments[len(self._given) :]
@@ -235,7 +237,7 @@ def _order(
     function: FunctionDef, shuffle: NodeDef, rows: str, passes: str, settings: Sequence[str]
 ) -> str:
     """The numbers of the rows, for one pass after another."""
-    add, number = functools.partial(_add, function), functools.partial(_number, function)
+    add, number = functools.partial(add_op, function), functools.partial(_number, function)
     made = {"output_types": types_attr([_INT64]), "output_shapes": unknown_shapes_attr(1)}
     most = add("FloorDiv", number(_LONGEST_ORDER), rows, T=_NUMBER)
     passes = _checked(function, passes, add("LessEqual", passes, most, T=_NUMBER))
@@ -254,31 +256,21 @@ def _checked(function: FunctionDef, number: str, holds: str) -> str:
     check = add_node(
         function.node_def, f"check{len(function.node_def)}", "Assert", [holds, sign], T=strings
     )
-    return _add(function, "Identity", number, f"^{check.name}", T=_NUMBER)
+    return add_op(function, "Identity", number, f"^{check.name}", T=_NUMBER)
 
 
 def _slice(function: FunctionDef, tensor: str, dtype: int, start: str, stop: str) -> str:
     """It ends with the tensor, if `stop` lies beyond."""
     inputs = [tensor, start, stop, _number(function, [1])]
-    return _add(function, "StridedSlice", *inputs, T=AttrValue(type=dtype), Index=_NUMBER)
+    return add_op(function, "StridedSlice", *inputs, T=dtype, Index=_NUMBER)
 
 
 def _rows_of(function: FunctionDef, tensor: str, dtype: int, rows: str) -> str:
-    return _add(function, "Gather", tensor, rows, Tparams=AttrValue(type=dtype), Tindices=_NUMBER)
+    return add_op(function, "Gather", tensor, rows, Tparams=dtype, Tindices=_NUMBER)
 
 
 def _number(function: FunctionDef, value: Any) -> str:
     return add_constant(function.node_def, f"node{len(function.node_def)}", value, tf.int64)
-
-
-def _add(function: FunctionDef, op: str, *inputs: str, **attrs: AttrValue) -> str:
-    definition = op_definition(op)
-    # Without them, TensorFlow's optimiser would silently leave the body alone.
-    defaults = {a.name: a.default_value for a in definition.attr if a.HasField("default_value")}
-    node = add_node(
-        function.node_def, f"node{len(function.node_def)}", op, inputs, **defaults | attrs
-    )
-    return f"{node.name}:{definition.output_arg[0].name}:0"
 
 
 class Step(NamedTuple):

@@ -3,9 +3,9 @@
 A small recurrent layer is thousands of small ops, which XLA fuses. It is no faster for wide ones,
 dense layers or attention, and slower for convolutions. TensorFlow still reads and writes the
 variables, looks up embeddings and runs every check. It also keeps the batches of other sizes, since
-XLA would compile for each size, which takes seconds. And it keeps each client's first batch, so that
-an index of the program's own that is out of range fails, where XLA would clamp it. The results
-differ in their rounding.
+XLA would compile for each size, which takes seconds. And it keeps each client's first batch, so
+that a bad index of the program's own fails, where XLA would clamp it. The results differ in their
+rounding.
 
 Condition: the step has a loop of small products, and every product is fit for XLA (see `ops`). Only
 the number of rows varies. If XLA still refuses it, the graph fails with `COMPILED` in the message,
