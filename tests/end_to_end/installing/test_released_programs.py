@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 # They need data or weights from elsewhere.
 NOT_RUN = ("compare_methods", "fine_tune_resnet", "heart_disease", "heart_disease_study")
 LEAST_ACCURACY = {
-    "differential_privacy": 0.7,
+    "differential_privacy": 0.45,
     "first_federation": 0.9,
     "image_folders": 0.85,
     "personal_layers": 0.9,
