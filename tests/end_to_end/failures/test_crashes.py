@@ -1,6 +1,9 @@
 """Calls that end a worker, and threads that fail."""
 
+import contextlib
+import os
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,6 +22,18 @@ def replicas(start_worker, site_flags):
     return start
 
 
+def crash_outside_python(worker, number):
+    """Sent to the process, a signal goes to its main thread, which now and then holds the GIL."""
+
+    def waiting_thread():
+        for thread in Path(f"/proc/{worker.process.pid}/task").iterdir():
+            with contextlib.suppress(OSError):  # It has ended.
+                if "(tf_Compute) S" in (thread / "stat").read_text():
+                    return int(thread.name)
+
+    os.kill(wait_for(waiting_thread, "a thread of TensorFlow's pool"), number)
+
+
 def test_a_call_that_crashed_a_worker_is_not_given_to_its_replica(
     replicas, sites, connect, gate, in_background
 ):
@@ -27,7 +42,7 @@ def test_a_call_that_crashed_a_worker_is_not_given_to_its_replica(
     gate.hold("ann")
     call = in_background(federation, summarise, gate.path, ["ann"])
     gate.wait_for_arrival(first, "ann")
-    first.process.signal(signal.SIGSEGV)
+    crash_outside_python(first, signal.SIGSEGV)
     with pytest.raises(fedexec.WorkerUnavailableError, match="Worker a .* crashed.*no other"):
         call()
     assert first.process.wait() == -signal.SIGABRT
@@ -38,7 +53,7 @@ def test_a_call_that_crashed_a_worker_is_not_given_to_its_replica(
     with pytest.warns(RuntimeWarning, match="1 of 2 clients.*crashed"):
         call = in_background(tolerant, summarise, gate.path, ["ann", "cy"])
         gate.wait_for_arrival(second, "ann")
-        second.process.signal(signal.SIGABRT)
+        crash_outside_python(second, signal.SIGABRT)
         assert call() == expected(["cy"])
 
 
