@@ -263,8 +263,8 @@ def _of_any_fold(nodes: Sequence[NodeDef], entry_points: Sequence[str]) -> dict[
 def _without_fold(request: bytes) -> str | bytes:
     try:
         fields = json.loads(request)
-        return json.dumps({**fields, "holdout": fields["holdout"] is not None, "seed": None})
-    except (ValueError, TypeError, KeyError, RecursionError):
+        return json.dumps(fields | {"holdout": "holdout" in fields, "seed": None}, sort_keys=True)
+    except (ValueError, TypeError, RecursionError):
         return request
 
 

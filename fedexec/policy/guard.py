@@ -239,7 +239,7 @@ class CallGuard:
         if not (by_client or least_people or self._statistic):
             return await run(stage)
         if by_client:
-            each = self._statistic is not None and self._statistic.each_client
+            each = self._statistic is not None and self._statistic.tells_clients
             self._require_clients(min(self._counter.listed, 1) if each else self._counter.listed)
         with self._counter.counting(stage, clients=by_client, people=bool(least_people)) as count:
             # A statistic's clients only select their rows, and have nothing to add up.

@@ -73,8 +73,7 @@ def as_part(plan: Analysis, name: str = "", under: Policy | None = None) -> Part
 
 def _question_of(request: Request) -> str:
     """Without the defaults, so that a stored decision outlasts a new field."""
-    fields = set(json.loads(request.question))
-    asked = request.model_dump(include=fields, exclude_defaults=True)
+    asked = json.loads(request.question)
     if needs := columns_in(request.needed):  # Stored decisions have it.
         asked["needs"] = needs
     return QUESTION + checksum(asked)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,21 +15,43 @@ TARGETS = 6
 _SIGN = np.uint64(2**63)
 
 
-def _present_values(rows: Rows, request: Request) -> Iterator[np.ndarray]:
-    """For each group and value, those that are not missing."""
+def _present_values(rows: Rows, request: Request) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """For each group and value, those that are not missing, and their weights."""
     products, groups = request.values, positions_of(rows.group)
     for number in range(request.groups):
         own = rows if request.groups == 1 else rows[groups.get(number, slice(0))]
-        for values in map(own.product, products):
-            yield values[~np.isnan(values)]
+        for product in products:
+            values = own.product(product)
+            weights = own.factor_weights[product[0][0]] if own.factor_weights else own.weight
+            known = ~np.isnan(values) if np.isnan(values).any() else slice(None)
+            yield values[known], weights[known]
+
+
+class Sums(NamedTuple):
+    """Of a value's deviations from its centre, in the rows that have it."""
+
+    rows: Any
+    weight: Any
+    weight_squares: Any
+    unweighted: Any
+    total: Any
+    squares: Any
+
+    def moments(self, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The mean to its last digits, and the squares about it. NaN without rows."""
+        with np.errstate(invalid="ignore"):
+            shift = self.total / self.weight
+            return centres + shift, np.maximum(self.squares - self.total * shift, 0)
 
 
 def sums(rows: Rows, request: Request, centres: np.ndarray) -> np.ndarray:
-    """For each group and value: the count, and the sum and the sum of squares about its centre."""
+    """`Sums` for each group and value."""
     found = []
-    for values, centre in zip(_present_values(rows, request), centres):
-        deviations = values - centre
-        found.append([len(values), deviations.sum(), deviations @ deviations])
+    for (values, weights), centre in zip(_present_values(rows, request), centres):
+        deviations, weights = values - centre, np.ascontiguousarray(weights)
+        weighted = weights * deviations
+        of_rows = len(values), weights.sum(), weights @ weights
+        found.append(Sums(*of_rows, deviations.sum(), weighted.sum(), weighted @ deviations))
     return np.array(found)
 
 
@@ -50,10 +73,14 @@ def cuts(ranges: np.ndarray, parts: int) -> np.ndarray:
 
 
 def ranks(rows: Rows, request: Request, ranges: np.ndarray) -> np.ndarray:
-    """How many values are at or below each cut."""
-    at = cuts(keys_of(ranges).reshape(-1, TARGETS, 2), request.length)
-    pairs = zip(map(keys_of, _present_values(rows, request)), at)
-    return np.array([np.searchsorted(np.sort(keys), own, "right") for keys, own in pairs])
+    """The weight of the values that are at or below each cut."""
+    at, found = cuts(keys_of(ranges).reshape(-1, TARGETS, 2), request.length), []
+    for (values, weights), own in zip(_present_values(rows, request), at):
+        below = np.searchsorted(np.sort(keys := keys_of(values)), own, "right")
+        if request.weights is not None:
+            below = np.append(0, np.cumsum(weights[np.argsort(keys)]))[below]
+        found.append(below)
+    return np.array(found)
 
 
 def bin_numbers(values: np.ndarray, edges: np.ndarray) -> np.ndarray:

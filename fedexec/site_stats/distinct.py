@@ -26,12 +26,6 @@ def levels(rows: Rows, request: Request, _: np.ndarray) -> np.ndarray:
     return table_of(lists, request.length)
 
 
-def event_times(rows: Rows, request: Request, _: np.ndarray) -> np.ndarray:
-    """A list for each curve."""
-    times, curves = rows.outcome[rows.event == 1], rows.curves(request)[rows.event == 1]
-    return table_of({c: times[own] for c, own in positions_of(curves).items()}, request.length)
-
-
 def table_of(lists: Mapping[int, np.ndarray], slots: int) -> np.ndarray:
     pairs = [np.empty((0, 2))]
     for number, values in lists.items():

@@ -2,16 +2,25 @@
 
 Every value is a float. A truth is 0 or 1, a category is its level's position, a date is days since
 1970, and NaN is missing. Infinity marks what has no result, such as log(0).
+
+Some nodes come only from models:
+
+- `["linear", a, b, x, c, y, ...]` is a + b x + c y + ...
+- `["given", condition, x]` is x where that holds, and otherwise missing.
+- `["cr", x, i, *knots]` is the natural spline that is 1 at the knot i, and 0 at the others.
+- `["bin", x, *cuts]` is how many of the cuts lie below x.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from scipy.interpolate import CubicSpline
 
 from fedexec.concurrency import cancellation
 from fedexec.errors import ArgumentError, DataError
@@ -19,6 +28,10 @@ from fedexec.errors import ArgumentError, DataError
 Expression = Any
 MAX_DEPTH = 50
 MAX_NODES = 20_000
+MAX_KNOTS = 20
+# The column that a site adds. It has the client's place in a question, so no site learns of
+# another's IDs.
+CLIENT = "<client>"
 
 FUNCTIONS = {
     name: getattr(np, name)
@@ -32,6 +45,13 @@ def _days(later: Any, earlier: Any) -> Any:
     return np.rint((later - earlier) * _MILLISECONDS) / _MILLISECONDS
 
 
+def _spline(x: Any, column: float, *knots: float) -> Any:
+    """It goes on straight beyond the outer knots."""
+    spline = CubicSpline(knots, np.eye(len(knots))[int(column)], bc_type="natural")
+    inside = np.clip(x, knots[0], knots[-1])
+    return spline(inside) + spline(inside, 1) * (x - inside)
+
+
 # These give a missing value wherever they are given one.
 _STRICT: dict[str, Any] = {
     **FUNCTIONS,
@@ -42,6 +62,8 @@ _STRICT: dict[str, Any] = {
     "//": np.floor_divide,
     "**": np.power,
     "days": _days,
+    "cr": _spline,
+    "bin": lambda x, *cuts: np.searchsorted(cuts, x),
     "<": np.less,
     "<=": np.less_equal,
     ">": np.greater,
@@ -64,6 +86,7 @@ _LENIENT: dict[str, Callable[..., Any]] = {
     "or": functools.partial(_either, 1.0),
     "missing": lambda part: np.where(np.isinf(part), np.inf, np.isnan(part)),
     "if": lambda test, yes, no: np.where(np.isfinite(test), np.where(test, yes, no), test),
+    "given": lambda test, value: np.where(test == 1, value, np.nan),
 }
 # These give a truth.
 CONDITIONS = ("<", "<=", ">", ">=", "==", "!=", "not", "and", "or", "missing")
@@ -80,6 +103,10 @@ def columns_in(expressions: Iterable[Expression]) -> list[str]:
     return list(names)
 
 
+def operators_in(expression: Expression) -> set[str]:
+    return {node[0] for node in _walk(expression, 1) if isinstance(node, list)}
+
+
 def _walk(node: Expression, depth: int) -> Iterator[Expression]:
     if depth > MAX_DEPTH:
         raise ArgumentError(f"An expression may be nested {MAX_DEPTH} deep at most.")
@@ -92,15 +119,43 @@ def _walk(node: Expression, depth: int) -> Iterator[Expression]:
 
 
 def _is_well_formed(node: Expression) -> bool:
-    if type(node) in (int, float):
-        return abs(node) < 1e308
-    if not isinstance(node, list) or len(node) < 2 or not isinstance(node[0], str):
+    if not isinstance(node, list):
+        return _are_numbers([node])
+    if len(node) < 2 or not isinstance(node[0], str):
         return False
+    if node[0] == "cr":
+        knots = node[3:]
+        sound = _are_numbers(node[2:]) and 3 <= len(knots) <= MAX_KNOTS
+        return sound and node[2] in range(len(knots)) and knots == sorted(set(knots))
+    if node[0] == "bin":
+        return _are_numbers(node[2:])
+    if node[0] == "linear":
+        return len(node) % 2 == 0 and _are_numbers([node[1], *node[2::2]])
     if node[0] in _STRICT:
         return len(node) == (2 if node[0] in (*FUNCTIONS, "not") else 3)
     if node[0] == "column":
         return len(node) == 2 and isinstance(node[1], str)
-    return node[0] in ("and", "or") or (node[0], len(node)) in (("missing", 2), ("if", 4))
+    return node[0] in ("and", "or") or len(node) == {"missing": 2, "given": 3, "if": 4}.get(node[0])
+
+
+def _are_numbers(nodes: Iterable[Expression]) -> bool:
+    return all(type(node) in (int, float) and abs(node) < 1e308 for node in nodes)
+
+
+def is_condition(tree: Expression, kinds: Mapping[str, Any]) -> bool:
+    """Whether it is 0, 1 or missing in every row."""
+    if not isinstance(tree, list):
+        return tree in (0, 1)
+    if tree[0] == "column":
+        return kinds.get(tree[1]) == "boolean"
+    if tree[0] == "if":
+        return all(is_condition(branch, kinds) for branch in tree[2:])
+    return tree[0] in CONDITIONS
+
+
+def is_filled(tree: Expression) -> bool:
+    """Whether it is how `fillna(tree[3], tree[2])` travels."""
+    return isinstance(tree, list) and tree[0] == "if" and tree[1] == ["missing", tree[3]]
 
 
 def conditions_in(where: Expression) -> list[Expression]:
@@ -136,11 +191,22 @@ def evaluate(node: Expression, columns: Mapping[str, np.ndarray]) -> Any:
         return np.float64(node)
     if node[0] == "column":
         return columns[node[1]]
+    if node[0] == "linear":  # Term by term, so that no matrix is held.
+        pairs = zip(node[2::2], node[3::2])
+        terms = (_strictly(np.multiply, by, evaluate(part, columns)) for by, part in pairs)
+        add = functools.partial(_strictly, np.add)
+        return functools.reduce(add, itertools.chain([np.float64(node[1])], terms))
     parts = [evaluate(part, columns) for part in node[1:]]
     if node[0] in _LENIENT:
         return _LENIENT[node[0]](*parts)
+    return _strictly(_STRICT[node[0]], *parts)
+
+
+def _strictly(function: Callable[..., Any], *parts: Any) -> Any:
     with np.errstate(all="ignore"):
-        result = _STRICT[node[0]](*parts)
+        result = np.asarray(function(*parts), float)
+    if all(np.isfinite(each).all() for each in (result, *parts)):
+        return result
     result = np.where(_any(np.isinf, parts) | ~np.isfinite(result), np.inf, result)
     return np.where(_any(np.isnan, parts), np.nan, result)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 from scipy import special
 
@@ -10,35 +12,67 @@ from fedexec.site_stats.request import Request
 from fedexec.site_stats.rows import Rows
 
 
-def newton_sums(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
-    """The log-likelihood, its gradient and the information, for the centred terms.
+class Totals(NamedTuple):
+    """How the answer of a Newton step begins. All but the likelihood come only at the start.
 
-    `parameters` is whether this is the start, the centres, and the coefficients. The start needs no
-    coefficients: it regresses a guess from the response itself. A Gaussian model's "likelihood" is
-    minus half the residuals' sum of squares.
+    Attributes:
+        likelihood: For a Gaussian model, minus half the residuals' sum of squares.
+        response: Its weighted sum.
+        shares: Whether a binomial response is ever between 0 and 1.
+        log_weights: Their sum, for a Gaussian model.
     """
-    terms = len(request.design)
-    (is_start,), centres, coefficients = np.split(parameters, [1, 1 + terms])
+
+    likelihood: float = 0.0
+    response: float = 0.0
+    shares: float = 0.0
+    log_weights: float = 0.0
+
+
+def newton_sums(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
+    """The `Totals`, the gradient and the information, for the centred terms.
+
+    `parameters` is the centres, the coefficients, and whether this is the start. The start needs no
+    coefficients: it regresses a guess from the response itself.
+    """
+    terms, family = len(request.design), request.family
+    centres, coefficients, (is_start,) = np.split(parameters, [terms, 2 * terms])
     likelihood, gradient, information = 0.0, np.zeros(terms), np.zeros((terms, terms))
     for chunk in rows.chunks(terms):
         x = chunk.matrix(request.design)
         x -= centres[:, None]
-        y, offset = chunk.outcome, chunk.offset
-        linear = _guess(request.family, y) if is_start else coefficients @ x + offset
-        mean, weights, likelihoods = _moments(request.family, y, linear)
-        likelihood += likelihoods.sum()
-        gradient += x @ (y - mean + weights * (linear - offset) if is_start else y - mean)
-        x *= np.sqrt(weights)
+        y, offset, weight = chunk.outcome, chunk.offset, chunk.weight
+        linear = _guess(family, y) if is_start else coefficients @ x + offset
+        mean, variance, likelihoods = moments(family, y, linear)
+        if family == "binomial" and np.any(y % 1):  # A fraction of one trial, as in statsmodels.
+            likelihoods -= special.gammaln(y + 1) + special.gammaln(2 - y)
+        likelihood += (weight * likelihoods).sum()
+        gradient += x @ (weight * (y - mean + (variance * (linear - offset) if is_start else 0)))
+        x *= np.sqrt(weight * variance)
         information += x @ x.T
-    return np.concatenate([[likelihood], gradient, information.ravel()])
+    totals = Totals(likelihood)
+    if is_start:
+        shares = family == "binomial" and bool(np.any(rows.outcome % 1))
+        log_weights = np.log(rows.weight).sum() if family == "gaussian" else 0
+        totals = Totals(likelihood, (rows.weight * rows.outcome).sum(), shares, log_weights)
+    return np.concatenate([totals, gradient, information.ravel()])
 
 
 def scores(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
     """Each row's part of the gradient. `parameters` is the centres, and the coefficients."""
     centres, coefficients = np.split(parameters, 2)
+    x = rows.matrix(request.design)
+    x -= centres[:, None]
+    mean, _, _ = moments(request.family, rows.outcome, coefficients @ x + rows.offset)
+    x *= rows.weight * (rows.outcome - mean)
+    return x
+
+
+def responses(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
+    """The sums of each term by weight: alone, times the response, and times its prediction."""
+    centres, coefficients = np.split(parameters, 2)
     x = rows.matrix(request.design) - centres[:, None]
-    mean, _, _ = _moments(request.family, rows.outcome, coefficients @ x + rows.offset)
-    return x * (rows.outcome - mean)
+    mean, _, _ = moments(request.family, rows.outcome, coefficients @ x + rows.offset)
+    return np.array([x @ (rows.weight * each) for each in (1, rows.outcome, mean)])
 
 
 def _guess(family: str, y: np.ndarray) -> np.ndarray:
@@ -56,14 +90,11 @@ def _guess(family: str, y: np.ndarray) -> np.ndarray:
     return y
 
 
-def _moments(family: str, y: np.ndarray, linear: np.ndarray) -> tuple[np.ndarray, ...]:
+def moments(family: str, y: np.ndarray, linear: np.ndarray) -> tuple[np.ndarray, ...]:
     """Each row's mean, variance and log-likelihood."""
     if family == "binomial":
         mean = special.expit(linear)
-        likelihoods = y * linear - np.logaddexp(0, linear)
-        if np.any((y > 0) & (y < 1)):  # A share is a fraction of one trial, as in statsmodels.
-            likelihoods -= special.gammaln(y + 1) + special.gammaln(2 - y)
-        return mean, mean * special.expit(-linear), likelihoods
+        return mean, mean * special.expit(-linear), y * linear - np.logaddexp(0, linear)
     if family == "poisson":
         mean = np.exp(linear)
         return mean, mean, y * linear - mean - special.gammaln(y + 1)

@@ -4,36 +4,34 @@ from __future__ import annotations
 
 import dataclasses
 import hmac
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pandas as pd
 
 from fedexec.data.holdout import mixed
 from fedexec.site_stats.request import Request
-from fedexec.site_stats.rows import Rows, Selection
+from fedexec.site_stats.rows import Rows, Selection, floats
 from fedexec.site_stats.service import Answer
 from fedexec.site_stats.steps import Header, step_of
 
 _ODD = np.uint64(0xD6E8FEB86659FD93)
 # Fewer people than this may all lack a value by chance.
 _NO_CHANCE = 10
+_CHUNK = 2**15
 
 
-def total(answers: Sequence[Answer], key: bytes) -> np.ndarray:
-    """The answer of a site that withholds nothing."""
-    request, rows = answers[0].request, rows_of(answers)
-    in_cohort = sum(answer.selection.in_cohort.sum() for answer in answers)
-    header = completed(Header(in_cohort, len(rows)), rows, answers, 1, key)
-    step = step_of(request)
-    return step.pack(header, step.run(rows, request, parameters_of(answers)))
+def header_of(rows: Rows, answers: Sequence[Answer]) -> Header:
+    """How the answer of a site begins that withholds nothing."""
+    return Header(sum(answer.selection.in_cohort.sum() for answer in answers), len(rows))
 
 
 def rows_of(answers: Sequence[Answer]) -> Rows:
     parts = [answer.selection.rows for answer in answers]
     clients = np.repeat(np.arange(len(parts)), list(map(len, parts)))
     rows = Rows.join(parts)
-    return dataclasses.replace(rows, client=clients) if answers[0].request.by_client else rows
+    apart = answers[0].request.by_client or answers[0].request.random
+    return dataclasses.replace(rows, client=clients) if apart else rows
 
 
 def parameters_of(answers: Sequence[Answer]) -> np.ndarray:
@@ -51,10 +49,12 @@ def completed(
     header: Header, rows: Rows, answers: Sequence[Answer], least: int, key: bytes
 ) -> Header:
     """Adds what a header says of the `rows` that are used. Fewer than `least` people are none."""
-    request, people = answers[0].request, rows.people
-    if request.statistic == "kaplan_meier":
-        people = mixed(people) + rows.group.astype(np.uint64)
-    header = header._replace(repeats=len(pd.unique(people)) < len(people))
+    request = answers[0].request
+    header = header._replace(
+        repeats=_has_repeats(rows, request),
+        weight=rows.weight.sum(),
+        weight_squares=rows.square.sum(),
+    )
     if request.event is not None:
         header = header._replace(**_sides([answer.selection for answer in answers], least))
     if request.statistic != "histogram":  # Which has only one step.
@@ -62,6 +62,25 @@ def completed(
             version=version(rows, request, [a.client_id for a in answers], key)
         )
     return header
+
+
+def _has_repeats(rows: Rows, request: Request) -> bool:
+    people = rows.people
+    if request.statistic == "kaplan_meier":  # Whose curves are each on their own.
+        people = mixed(people) + rows.group.astype(np.uint64)
+    count = len(pd.unique(people))
+    if count == len(rows):
+        return False
+    if request.random:  # If each client is one person, the intercepts allow for their rows.
+        pairs = pd.unique(mixed(people) + rows.client.astype(np.uint64))
+        return not count == len(pairs) == len(pd.unique(rows.client))
+    if request.entry is None or request.statistic == "cox":
+        return True
+    # One time at risk that is cut into pieces is as good as one row.
+    order = np.lexsort([rows.entry, people])
+    before, after = order[:-1], order[1:]
+    overlaps = (rows.entry[after] < rows.outcome[before]) | (rows.event[before] == 1)
+    return bool(np.any(overlaps & (people[before] == people[after])))
 
 
 def _sides(selections: Sequence[Selection], least: int) -> dict[str, bool]:
@@ -92,14 +111,39 @@ def version(rows: Rows, request: Request, clients: Sequence[str], key: bytes) ->
     Without the secret `key`, no guess at the rows can be tested. It differs between questions, or
     it would show whether two have the same rows. Floats add a million sites' exactly.
     """
+    own = [rows.outcome, rows.event, rows.offset, rows.group, rows.layer, rows.client]
+    own += [rows.entry] * (request.entry is not None) + [rows.weight] * (
+        request.weights is not None
+    )
+    message = repr([request.question, clients, _summed([*rows.factors, *own], len(rows))]).encode()
+    return int.from_bytes(hmac.digest(key, message, "sha256")[:4])
+
+
+def client_versions(
+    answers: Sequence[Answer], least: int, keyed: Callable[[object], int]
+) -> np.ndarray:
+    """By place, a digest of each client here that has `least` people, and otherwise 0.
+
+    It is of all the rows of the question's columns, so that no `where` can aim it at one person.
+    """
+    found = np.zeros(answers[0].request.clients)
+    for answer in answers:
+        table = answer.selection.table
+        if len(pd.unique(answer.selection.everyone)) >= least:
+            columns = [floats(table[name]) for name in sorted(table)]
+            summed = _summed([np.nan_to_num(each, nan=np.inf) for each in columns], len(table))
+            found[answer.place] = 1 + keyed([answer.client_id, sorted(table), summed]) % (2**48 - 1)
+    return found
+
+
+def _summed(columns: Sequence[np.ndarray], size: int) -> int:
+    """A hash of the rows, whatever their order. Chunks of them stay in the cache."""
     summed = 0
-    for chunk in rows.chunks(8):
-        hashes = np.zeros(len(chunk), np.uint64)
-        own = (chunk.outcome, chunk.event, chunk.offset, chunk.group, chunk.layer, chunk.client)
-        for values in (*chunk.factors, *own):
-            hashes ^= np.asarray(values, float).view(np.uint64)
+    for start in range(0, size, _CHUNK):
+        hashes = np.ones(min(_CHUNK, size - start), np.uint64)
+        for values in columns:
+            hashes ^= np.asarray(values[start : start + _CHUNK], float).view(np.uint64)
             hashes *= _ODD
             hashes ^= hashes >> 32
         summed += int(mixed(hashes).sum())
-    message = repr([request.question, clients, summed % 2**64]).encode()
-    return int.from_bytes(hmac.digest(key, message, "sha256")[:4])
+    return summed % 2**64

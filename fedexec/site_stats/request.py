@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
+import math
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, Strict, model_validator
 
 from fedexec.data.request import Share
 from fedexec.errors import ArgumentError
-from fedexec.site_stats.expressions import Expression, columns_in
+from fedexec.site_stats.expressions import CLIENT, Expression, columns_in, is_condition, is_filled
 from fedexec.validation import Count, Model, Whole, must_be
 
 STATISTIC_SERVICE = "data/statistic/1"
@@ -19,23 +20,29 @@ FAMILIES = ("gaussian", "binomial", "poisson")
 MAX_REQUEST_BYTES = 2**20
 MAX_TERMS = 500
 MAX_LEVELS = 1000
+MAX_CURVES = 10**6
 
+_OF_MODELS = (
+    *("distinct", "sums", "scores", "versions"),
+    *("own_pairs", "event_times", "event_scores", "shared_pairs"),
+)
 # The steps that each of `Cohort`'s methods may ask for.
 STEPS = {
     "describe": ("sums", "ranks"),
     "histogram": ("bins",),
-    "glm": ("distinct", "sums", "glm", "scores"),
-    "cox": ("distinct", "sums", "event_times", "risk_sets", "own_cox", "scores", "shared_scores"),
+    "glm": (*_OF_MODELS, "glm", "laplace", "responses"),
+    "cox": (*_OF_MODELS, "own_cox", "risk_sets", "shared_scores", "at_times"),
     "kaplan_meier": ("event_times", "at_times"),
     "log_rank": ("event_times", "at_times", "own_log_rank"),
     "features": ("sums",),
 }
 MODELS, OVER_TIME = ("glm", "cox"), ("cox", "kaplan_meier", "log_rank")
 # The steps in which the sites have their times of events in common.
-BY_TIME = ("event_times", "at_times", "risk_sets", "shared_scores")
+BY_TIME = ("event_times", "at_times", "risk_sets", "shared_scores", "event_scores", "shared_pairs")
 _IN_GROUPS = ("describe", "kaplan_meier", "log_rank")
+_WEIGHTED = ("describe", "kaplan_meier", *MODELS)
 # The fields that may change from one step of a question to the next.
-_OF_THE_STEP = ("step", "design", "length", "clients", "clustered")
+_OF_THE_STEP = ("step", "design", "length", "times", "clients", "robust", "clustered", "trend")
 _Levels = Annotated[list[str], Field(min_length=1, max_length=MAX_LEVELS)]
 _Kind = Annotated[Literal["number", "date", "boolean"] | _Levels, must_be("a type or its levels")]
 # Factors, by their positions. With a level, a factor stands for whether it has that level.
@@ -58,18 +65,25 @@ class Request(Model):
         columns: For each column that is read: "number", "date", "boolean", or its levels.
         factors: What is summed up, or what a model's terms are made of.
         terms: A model's, each as the positions of the factors that it multiplies.
-        group: A category or a boolean, by whose levels the rows are divided.
+        group: A category or a condition, by whose levels the rows are divided.
         each_client: Whether they are divided by client instead.
-        strata: Another, within whose levels times are compared.
+        strata: Others, within whose levels times are compared.
         by_client: Whether times are compared only within each client.
         outcome: A model's response, a duration, or the label of features.
         event: Whether a duration ended in the event.
+        entry: The time after which a row is at risk.
+        weights: What each row counts for. One of weight 0 is left out.
+        random: Whether each client has a random intercept.
         held_out: Which side of `holdout` is read, if there is one.
         design: What each of a model's coefficients multiplies.
         length: How many bins, times, slots or parts of a range there are.
-        clients: With `each_client`, how many. If several, each has only its part of the step's
-            parameters, after its place among the clients and the place of that part.
-        clustered: Whether a model's errors are clustered by person, for which more leaves a site.
+        times: How many times there are, in a step whose `length` is of its slots.
+        clients: How many there are, if each must know its place among them. Each then has only its
+            part of the step's parameters, after that place and the place of that part.
+        robust: Whether a model's errors come from its residuals, for which more leaves a site.
+        clustered: Whether those are added up by person first.
+        trend: Whether Cox's terms are also multiplied by the share who have had the event by then:
+            at the site itself, or as a table at the end of the parameters gives it.
     """
 
     statistic: str
@@ -78,21 +92,27 @@ class Request(Model):
     where: Expression = None
     factors: list[Factor] = []
     terms: list[list[int]] = []
-    group: str | None = None
+    group: Expression = None
     each_client: bool = False
-    strata: str | None = None
+    strata: list[Expression] = []
     by_client: bool = False
     outcome: Expression = None
     event: Expression = None
+    entry: Expression = None
+    weights: Expression = None
     offset: Expression = 0
     family: str = "gaussian"
+    random: bool = False
     holdout: Share | None = None
     seed: Whole = 0
     held_out: bool = False
     design: list[Product] = []
     length: Count = 1
+    times: Count = 1
     clients: Count = 1
+    robust: bool = False
     clustered: bool = False
+    trend: Literal["own", "shared"] | None = None
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -100,20 +120,25 @@ class Request(Model):
         if max(len(self.design), len(self.terms)) > MAX_TERMS:
             most = max(len(self.design), len(self.terms))
             raise ArgumentError(f"A model may have {MAX_TERMS} terms, not {most}.")
-        trees = [*self.needed, *(factor.value for factor in self.factors if not self._needs_all)]
-        used = set(columns_in([*trees, 1 if self.where is None else self.where]))
-        dividers = [name for name in (self.group, self.strata) if name is not None]
+        used = set(columns_in(self.trees))
         sound = (
             self.step in STEPS.get(statistic, ())
-            and used <= self.columns.keys()
-            and all(self.levels(["column", name]) for name in dividers)
+            and used <= {CLIENT, *self.columns}
+            and CLIENT not in self.columns
+            and all(map(self.levels, self._dividers))
             and (self.group is not None) + self.each_client <= (statistic in _IN_GROUPS)
-            and (self.clients == 1 or self.each_client)
+            and (self.clients == 1 or self.tells_clients or self.step == "versions")
+            and (self.weights is None or statistic in _WEIGHTED)
+            and (self.entry is None or statistic in OVER_TIME)
+            and (self.trend is None or statistic == "cox")
+            and (self.random or self.step != "laplace")
+            and (not self.random or statistic == "glm")
+            and (self.step not in ("own_pairs", "event_scores", "shared_pairs") or self.factors)
             and (not (self.strata or self.by_client) or statistic in ("cox", "log_rank"))
             and (self.event is not None) == (statistic in OVER_TIME)
             and (self.outcome is not None or statistic not in (*MODELS, *OVER_TIME))
             and (not self.by_client or self.step not in BY_TIME)
-            and (self.clustered or self.step not in ("scores", "shared_scores"))
+            and (self.robust or self.step not in ("scores", "shared_scores"))
             and (statistic != "histogram" or len(self.factors) == 1)
             and (self._is_sound_model() if is_model else not self.terms and not self.design)
             and (is_model or all(self.levels(f.value) for f in self.factors if f.category))
@@ -122,6 +147,8 @@ class Request(Model):
         )
         if not sound:
             raise ValueError("its parts do not fit together")
+        if self.groups * self.layers > MAX_CURVES:
+            raise ArgumentError(f"Groups times strata may be {MAX_CURVES:,} at most. Use fewer.")
         return self
 
     def _is_sound_model(self) -> bool:
@@ -142,18 +169,37 @@ class Request(Model):
         )
 
     def levels(self, value: Expression) -> int:
-        """How many levels it has, if it is a category's or a boolean's column. Otherwise 0."""
+        """How many levels it has, if it is a category or a condition. Otherwise 0."""
+        if is_filled(value) and (known := self.levels(value[3])):
+            return max(known, int(value[2]) + 1) if value[2] in range(known + 1) else 0
         is_column = isinstance(value, list) and value[0] == "column"
-        kind = self.columns[value[1]] if is_column else None
-        return len(kind) if isinstance(kind, list) else 2 * (kind == "boolean")
+        kind = self.columns.get(value[1]) if is_column else None
+        return len(kind) if isinstance(kind, list) else 2 * is_condition(value, self.columns)
 
     @property
     def needed(self) -> list[Expression]:
         """A row is left out if the value of one of these is missing."""
         factors = [factor.value for factor in self.factors if self._needs_all]
-        dividers = [["column", name] for name in (self.group, self.strata) if name is not None]
-        trees = [self.outcome, self.event, self.offset, *factors, *dividers]
-        return [tree for tree in trees if tree is not None]
+        trees = [self.outcome, self.event, self.offset, *factors, *self._dividers]
+        return [tree for tree in (*trees, self.entry, self.weights) if tree is not None]
+
+    @property
+    def _dividers(self) -> list[Expression]:
+        return self.strata if self.group is None else [self.group, *self.strata]
+
+    @property
+    def trees(self) -> list[Expression]:
+        factors = [factor.value for factor in self.factors if not self._needs_all]
+        return [*self.needed, *factors, 1 if self.where is None else self.where]
+
+    @property
+    def tells_clients(self) -> bool:
+        """Whether a figure may be about one client."""
+        return self.each_client or CLIENT in columns_in(self.trees)
+
+    @property
+    def is_by_time(self) -> bool:
+        return self.step in BY_TIME or self.trend == "shared"
 
     @property
     def _needs_all(self) -> bool:
@@ -161,12 +207,14 @@ class Request(Model):
 
     @property
     def groups(self) -> int:
-        return self.clients if self.group is None else self.levels(["column", self.group])
+        if self.each_client:
+            return self.clients
+        return 1 if self.group is None else self.levels(self.group)
 
     @property
     def layers(self) -> int:
         """How many strata there are."""
-        return 1 if self.strata is None else self.levels(["column", self.strata])
+        return math.prod(map(self.levels, self.strata))
 
     @property
     def values(self) -> list[Product]:
@@ -185,10 +233,11 @@ class Request(Model):
     @property
     def question(self) -> str:
         """As JSON, all that is the same in each of its steps."""
-        return json.dumps(self.model_dump(exclude={*_OF_THE_STEP}))
+        return json.dumps(self.model_dump(exclude={*_OF_THE_STEP}, exclude_defaults=True))
 
     def to_json(self) -> str:
-        text = json.dumps(self.model_dump())
+        """Without the defaults, so that a new field changes no program's fingerprint."""
+        text = json.dumps(self.model_dump(exclude_defaults=True))
         _check_size(text)
         return text
 

@@ -12,10 +12,18 @@ import pandas as pd
 from fedexec.concurrency import cancellation
 from fedexec.data.holdout import rows_held_out
 from fedexec.errors import ArgumentError, DataError
-from fedexec.site_stats.expressions import Expression, evaluate, meeting, value_of
+from fedexec.site_stats.expressions import (
+    CLIENT,
+    Expression,
+    columns_in,
+    evaluate,
+    meeting,
+    value_of,
+)
 from fedexec.site_stats.request import Product, Request
 
 _CHUNK_VALUES = 2**18
+_MOST_WEIGHT = 1e50
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +31,8 @@ class Rows:
     """For each row: its person, its columns as floats, and the request's expressions of them.
 
     Attributes:
+        factor_weights: Empty, unless a site has stand-ins for the weights of each factor's values.
+        square: That of the weight, or a stand-in for it.
         group: Its position among the request's `groups`.
         layer: Likewise, among its strata.
         client: A number that differs between clients, where several are joined.
@@ -30,10 +40,14 @@ class Rows:
 
     columns: dict[str, np.ndarray]
     factors: list[np.ndarray]
+    factor_weights: list[np.ndarray]
     people: np.ndarray
     outcome: np.ndarray
     event: np.ndarray
+    entry: np.ndarray
     offset: np.ndarray
+    weight: np.ndarray
+    square: np.ndarray
     group: np.ndarray
     layer: np.ndarray
     client: np.ndarray
@@ -42,14 +56,28 @@ class Rows:
     def of(
         cls, columns: dict[str, np.ndarray], people: np.ndarray, request: Request, place: int
     ) -> Rows:
-        def value(expression: Expression) -> np.ndarray:
-            return value_of(0 if expression is None else expression, columns, len(people))
+        def value(expression: Expression, default: int = 0) -> np.ndarray:
+            return value_of(default if expression is None else expression, columns, len(people))
 
-        group = value(place if request.group is None else ["column", request.group]).astype(int)
-        layer = value(request.strata and ["column", request.strata]).astype(int)
-        factors = [value(factor.value) for factor in request.factors]
-        outcome, event, offset = map(value, (request.outcome, request.event, request.offset))
-        return cls(columns, factors, people, outcome, event, offset, group, layer, value(0))
+        layer = value(0)
+        for stratum in request.strata:
+            layer = layer * request.levels(stratum) + value(stratum)
+        weight = value(request.weights, 1)
+        return cls(
+            columns=columns,
+            factors=[value(factor.value) for factor in request.factors],
+            factor_weights=[],
+            people=people,
+            outcome=value(request.outcome),
+            event=value(request.event),
+            entry=value(request.entry),
+            offset=value(request.offset),
+            weight=weight,
+            square=weight if request.weights is None else np.minimum(weight, _MOST_WEIGHT) ** 2,
+            group=value(request.group, place * request.each_client).astype(int),
+            layer=layer.astype(int),
+            client=value(0),
+        )
 
     @classmethod
     def join(cls, parts: Sequence[Rows]) -> Rows:
@@ -87,10 +115,11 @@ class Rows:
 
 
 def _combined(combine: Callable[[Sequence[np.ndarray]], np.ndarray], parts: Sequence[Rows]) -> Rows:
-    columns, factors, *others = zip(*(vars(part).values() for part in parts))
+    columns, factors, weights, *others = zip(*(vars(part).values() for part in parts))
     return Rows(
         {name: combine([each[name] for each in columns]) for name in columns[0]},
         list(map(combine, zip(*factors))),
+        list(map(combine, zip(*weights))),
         *map(combine, others),
     )
 
@@ -112,7 +141,8 @@ class Selection:
 
     Attributes:
         rows: Those of the cohort that have every value that is needed.
-        everyone: The person of each row of the table.
+        table: All the rows of the request's columns.
+        everyone: The person of each of those.
         in_cohort: Which of those `where` and the holdout let in.
         used: Which of them are in `rows`.
         gaps: With an event, three masks of the cohort's rows that lack it or a duration: those
@@ -120,6 +150,7 @@ class Selection:
     """
 
     rows: Rows
+    table: pd.DataFrame
     everyone: np.ndarray
     in_cohort: np.ndarray
     used: np.ndarray
@@ -128,7 +159,9 @@ class Selection:
 
 def select(table: pd.DataFrame, request: Request, client_id: str = "", place: int = 0) -> Selection:
     """`place` is the client's among the request's `clients`."""
-    columns = {name: _floats(table[name], kind) for name, kind in request.columns.items()}
+    columns = {name: floats(table[name]) for name in request.columns}
+    if CLIENT in columns_in(request.trees):
+        columns[CLIENT] = np.full(len(table), float(place))
     everyone = table.index.to_numpy(np.uint64)
     in_cohort = meeting(request.where, columns, len(table))
     if request.holdout is not None:
@@ -136,27 +169,49 @@ def select(table: pd.DataFrame, request: Request, client_id: str = "", place: in
         in_cohort &= held_out == request.held_out
     used, gaps = in_cohort.copy(), []
     for expression in request.needed:
-        used &= ~np.isnan(evaluate(expression, columns))
+        value = evaluate(expression, columns)
+        used &= ~np.isnan(value) & (value != 0 if expression is request.weights else True)
     chosen = slice(None) if used.all() else used
     rows = Rows.of(
         {name: v[chosen] for name, v in columns.items()}, everyone[chosen], request, place
     )
+    _check(rows, request)
     if request.event is not None:
-        if not np.all((rows.event == 0) | (rows.event == 1)):
-            raise DataError(
-                'event must be 0 or 1 in every row. Write a condition, as "status == 2".'
-            )
-        if np.any(rows.outcome < 0):
-            raise DataError("A duration is negative. Leave such rows out with where=.")
         event, duration = evaluate(request.event, columns), evaluate(request.outcome, columns)
         lost = in_cohort & (np.isnan(event) | np.isnan(duration))
         gaps = [lost & (event != 1), lost & (event == 1), lost & ~np.isnan(duration)]
-    return Selection(rows, everyone, in_cohort, used, gaps)
+    return Selection(rows, table, everyone, in_cohort, used, gaps)
 
 
-def _floats(column: pd.Series, kind: Any) -> np.ndarray:
+def _check(rows: Rows, request: Request) -> None:
+    if request.weights is not None and np.any(rows.weight < 0):
+        raise DataError("A weight is negative. Leave such rows out with where=.")
+    if request.weights is not None and np.any(rows.weight > _MOST_WEIGHT):
+        raise DataError(
+            f"A weight is over {_MOST_WEIGHT:g}. Rescale the weights, or for propensities use "
+            'estimand="overlap".'
+        )
+    if request.random and request.family != "gaussian" and np.any(rows.weight % 1):
+        raise DataError(
+            "With random=, a weight is a number of trials or of like rows, and so must be whole. "
+            'For other weights, add "+ client" to the formula instead.'
+        )
+    if request.event is None:
+        return
+    if not np.all((rows.event == 0) | (rows.event == 1)):
+        raise DataError('event must be 0 or 1 in every row. Write a condition, as "status == 2".')
+    if np.any(rows.outcome < 0):
+        raise DataError("A duration is negative. Leave such rows out with where=.")
+    if request.entry is not None and np.any((rows.entry < 0) | (rows.entry >= rows.outcome)):
+        raise DataError(
+            "An entry is negative, or not before the end of its row. entry and duration must both "
+            "count from the same start. Leave other rows out with where=."
+        )
+
+
+def floats(column: pd.Series) -> np.ndarray:
     """A category gives the position of its level."""
-    if not isinstance(kind, list):
+    if not isinstance(column.dtype, pd.CategoricalDtype):
         return column.to_numpy(np.float64)
     codes = column.cat.codes.to_numpy()
     return np.where(codes < 0, np.nan, codes)

@@ -24,6 +24,7 @@ class Answer(list):
     """A site call's tensors, and what they were made from.
 
     Attributes:
+        place: The client's among the request's `clients`.
         start: Where its `parameters` stand among the step's.
     """
 
@@ -34,10 +35,11 @@ class Answer(list):
         request: Request,
         selection: Selection,
         parameters: np.ndarray,
+        place: int = 0,
         start: int = 0,
     ) -> None:
         super().__init__(tensors)
-        self.client_id, self.request = client_id, request
+        self.client_id, self.request, self.place = client_id, request, place
         self.selection, self.parameters, self.start = selection, parameters, start
 
 
@@ -61,7 +63,7 @@ def services(site: Site) -> SiteServices:
         except FedexecError as error:
             error.client_id = client_id
             raise
-        return Answer(tensors, client_id, request, selection, parameters, start)
+        return Answer(tensors, client_id, request, selection, parameters, place, start)
 
     return {
         STATISTIC_SERVICE: lambda *arguments: serve(STATISTIC_SERVICE, *arguments),

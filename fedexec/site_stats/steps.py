@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from fedexec.errors import ArgumentError
-from fedexec.site_stats import clustering, columns, distinct, glm, survival
+from fedexec.site_stats import columns, concordance, cox, distinct, glm, mixed, residuals, survival
 from fedexec.site_stats.request import Request
 from fedexec.site_stats.rows import Rows
 
 MAX_RESULT = 2**25
-REASONS = ("small_group", "few_outcomes", "stands_out", "near_answer", "many_terms")
+REASONS = ("small_group", "few_outcomes", "stands_out", "outweighs", "near_answer", "many_terms")
 
 
 class Header(NamedTuple):
@@ -24,7 +24,7 @@ class Header(NamedTuple):
         rows: How many the cohort has.
         used: How many of those the answer rests on.
         version: A keyed digest of those.
-        repeats: Whether anybody has several of them; for curves, in one curve.
+        repeats: Whether anybody has several of them, in a way that the statistic must allow for.
         censored: Whether any had no event.
         ended: Whether any had it.
         lost_censored: Whether any without a known event lack that, or a duration.
@@ -36,6 +36,8 @@ class Header(NamedTuple):
         uncounted: Whether `rows` is withheld, and only repeats `used`.
         grouped: Whether times or quartiles come from groups of people.
         concentrated: Whether this Newton step is withheld, since a few people carry its weight.
+        weight: That of the rows that are used.
+        weight_squares: The sum of their weights' squares.
     """
 
     rows: int = 0
@@ -53,11 +55,14 @@ class Header(NamedTuple):
     small_group: int = 0
     few_outcomes: int = 0
     stands_out: int = 0
+    outweighs: int = 0
     near_answer: int = 0
     many_terms: int = 0
     uncounted: int = 0
     grouped: int = 0
     concentrated: int = 0
+    weight: float = 0.0
+    weight_squares: float = 0.0
 
 
 class Marks(NamedTuple):
@@ -105,28 +110,46 @@ class Step(NamedTuple):
         ends = np.cumsum([len(Header._fields), math.prod(self.shape)])
         header, result, marks = np.split(total, ends)
         marks = marks.reshape(len(Marks._fields), *self.marks)
-        return Header(*map(int, header)), result.reshape(self.shape), Marks(*marks)
+        return (
+            Header._make([*map(int, header[:-2]), *header[-2:]]),
+            result.reshape(self.shape),
+            Marks(*marks),
+        )
 
 
 def step_of(request: Request) -> Step:
     """Raises `ArgumentError` if its result would be too large."""
     groups, length = request.groups, request.length
     terms = len(request.values)
-    moments, by_time = 2 + terms + terms * (terms + 1) // 2, 2 + 2 * (1 + 2 * terms)
     targets, table = (groups, terms, columns.TARGETS), (distinct.HASHES, length, distinct.FIELDS)
+    sums, amounts = (groups, terms, len(columns.Sums._fields)), 1 if request.weights is None else 3
+    # A model's steps take its centres and coefficients, and some a grid or a table after them.
+    model, grid, moments = 2 * terms, 2 * length, 3 + 2 * terms + terms * (terms + 1) // 2
+    own = model + grid * (request.trend == "shared")
+    powers, scores = (3, 2 * terms) if request.trend else (1, terms)
+    by_time = 2 * (2 + 2 * terms) * (2 if request.trend else 1)
     step = {
-        "sums": Step(columns.sums, groups * terms, (groups, terms, 3), (groups, terms)),
+        "sums": Step(columns.sums, groups * terms, sums, (groups, terms)),
         "ranks": Step(columns.ranks, 2 * math.prod(targets), (*targets, length + 1)),
         "bins": Step(columns.bins, length + 1, (length,), (1, length)),
         "distinct": Step(distinct.levels, 0, table),
-        "event_times": Step(distinct.event_times, 0, table),
-        "glm": Step(glm.newton_sums, 1 + 2 * terms, (1 + terms + terms**2,)),
-        "at_times": Step(survival.counts, 2 * length, (length, 2), (groups, 1)),
-        "risk_sets": Step(survival.risk_sets, 2 * terms + 2 * length, (length, 2, moments)),
-        "own_cox": Step(survival.own_cox, 2 * terms, (1 + terms + 2 * terms**2,)),
+        "event_times": Step(concordance.event_times, 0, table),
+        "at_times": Step(survival.counts, grid, (length, 2, amounts), (groups, 1)),
         "own_log_rank": Step(survival.own_log_rank, 0, (1 + groups, groups)),
-        "scores": Step(clustering.products, 2 * terms, (1 + terms**2,)),
-        "shared_scores": Step(clustering.products, 2 * terms + length * by_time, (1 + terms**2,)),
+        "glm": Step(glm.newton_sums, model + 1, (len(glm.Totals._fields) + terms + terms**2,)),
+        "responses": Step(glm.responses, model, (3, terms)),
+        "laplace": Step(mixed.laplace, model + 1, (3 + terms + (1 + terms) ** 2,)),
+        "risk_sets": Step(cox.risk_sets, model + grid, (length, 2, moments)),
+        "own_cox": Step(cox.own_sums, own, (powers, 1 + terms + 2 * terms**2)),
+        "scores": Step(residuals.products, own, (1 + scores**2,)),
+        "shared_scores": Step(
+            residuals.products, model + grid + length * by_time, (1 + scores**2,)
+        ),
+        "own_pairs": Step(concordance.own_pairs, 0, (2,)),
+        "event_scores": Step(concordance.event_scores, 2 * request.times, table),
+        "shared_pairs": Step(concordance.shared_pairs, 3 * length, (length, 3)),
+        # It is about whole clients and not the rows, so the site fills it in.
+        "versions": Step(lambda *_: np.zeros(request.clients), 0, (request.clients,)),
     }[request.step]
     if (size := max(math.prod(step.shape), step.parameters)) > MAX_RESULT:
         advice = ', or strata="client"' * (request.statistic == "cox")

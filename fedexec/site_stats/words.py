@@ -12,7 +12,7 @@ import keyword
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from fedexec.site_stats.expressions import CONDITIONS, Expression, columns_in
+from fedexec.site_stats.expressions import CLIENT, Expression, columns_in, is_condition, is_filled
 from fedexec.site_stats.request import MODELS, OVER_TIME, Factor, Request
 
 Kinds = Mapping[str, Any]
@@ -54,17 +54,6 @@ def column(name: str) -> str:
     return ast.unparse(_column(name))
 
 
-def is_condition(tree: Expression, kinds: Kinds) -> bool:
-    """Whether it is 0, 1 or missing in every row."""
-    if not isinstance(tree, list):
-        return tree in (0, 1)
-    if tree[0] == "column":
-        return kinds[tree[1]] == "boolean"
-    if tree[0] == "if":
-        return all(is_condition(branch, kinds) for branch in tree[2:])
-    return tree[0] in CONDITIONS
-
-
 def _clauses(request: Request, edges: Sequence[float] | None) -> Iterator[str]:
     kinds, statistic = request.columns, request.statistic
     if statistic in MODELS:
@@ -80,12 +69,18 @@ def _clauses(request: Request, edges: Sequence[float] | None) -> Iterator[str]:
         yield f"with the {role} {expression(request.outcome, kinds)}"
     if request.event is not None:
         yield f"the event {expression(request.event, kinds)}"
+    if request.entry is not None:
+        yield f"the entry {expression(request.entry, kinds)}"
+    if request.weights is not None:
+        yield f"weighted by {expression(request.weights, kinds)}"
+    if request.random:
+        yield "with a random intercept for each client"
     if request.group is not None:
-        yield f"by {column(request.group)}"
+        yield f"by {expression(request.group, kinds)}"
     if request.each_client:
         yield "by client"
-    if request.strata is not None:
-        yield f"within each level of {column(request.strata)}"
+    for stratum in request.strata:
+        yield f"within each level of {expression(stratum, kinds)}"
     if request.by_client:
         yield "within each client"
     if request.where is not None:
@@ -109,10 +104,12 @@ def _formula(request: Request) -> str:
 
 def _factor(factor: Factor, kinds: Kinds) -> str:
     node = _syntax(factor.value, kinds)
-    has_levels = isinstance(_kind(factor.value, kinds), list)
+    has_levels = isinstance(_kind(factor.value, kinds), list) or factor.value == ["column", CLIENT]
     if factor.category and not has_levels and not is_condition(factor.value, kinds):
         return ast.unparse(_call("C", node))
-    return ast.unparse(node if isinstance(node, (ast.Name, ast.Call)) else _call("I", node))
+    return ast.unparse(
+        node if isinstance(node, (ast.Name, ast.Call, ast.Subscript)) else _call("I", node)
+    )
 
 
 def _syntax(tree: Expression, kinds: Kinds) -> ast.expr:
@@ -133,8 +130,18 @@ def _syntax(tree: Expression, kinds: Kinds) -> ast.expr:
     if operator == "days" and "date" in map(kinds.get, columns_in(operands)):
         later, earlier = (_moment(each) or part for each, part in zip(operands, parts))
         return ast.BinOp(later, ast.Sub(), earlier)
+    if is_filled(tree):
+        return _call("fillna", parts[2], _filling(operands[2], operands[1], kinds) or parts[1])
     if operator == "if":
         return ast.IfExp(*parts)
+    if operator == "cr":
+        spline = ast.Call(ast.Name("cr"), parts[:1], [ast.keyword("knots", ast.List(parts[2:]))])
+        return ast.Subscript(spline, parts[2 + int(operands[1])])
+    if operator == "linear":  # As a list, since a long chain of + is too deep to write.
+        terms = [ast.BinOp(by, ast.Mult(), part) for by, part in zip(parts[1::2], parts[2::2])]
+        return _call("sum", ast.List([parts[0], *terms]))
+    if operator == "given":
+        return ast.IfExp(parts[0], parts[1], ast.Constant(None))
     if operator in ("+", "-") and operands[0] == 0:
         return parts[1] if operator == "+" else ast.UnaryOp(ast.USub(), parts[1])
     if operator in _ARITHMETIC:
@@ -158,12 +165,19 @@ def _joined(operator: str, operands: list[Expression], kinds: Kinds) -> ast.expr
     return parts[0] if is_condition(operands[0], kinds) else _call("bool", parts[0])
 
 
+def _filling(tree: Expression, value: Expression, kinds: Kinds) -> ast.expr | None:
+    """The level or the date that fills a column's gaps, if it is one."""
+    return next(iter(_compared([tree, value], kinds)[1:]), None)
+
+
 def _compared(operands: list[Expression], kinds: Kinds) -> list[ast.expr]:
     """Both sides, if the second is a level or a date. Those travel as a position, and as days."""
     tree, number = operands
     if isinstance(number, list):
         return []
     kind = _kind(tree, kinds)
+    if tree == ["column", CLIENT]:
+        return [_syntax(tree, kinds), ast.Name(f"<number {_whole(number)} in the question>")]
     if isinstance(kind, list) and number in range(len(kind)):
         return [_syntax(tree, kinds), ast.Constant(kind[int(number)])]
     by_day = isinstance(tree, list) and tree[0] == "floor" and number % 1 == 0
@@ -181,12 +195,16 @@ def _moment(days: Expression, day: bool = False) -> ast.expr | None:
 
 
 def _kind(tree: Expression, kinds: Kinds) -> Any:
-    return kinds[tree[1]] if isinstance(tree, list) and tree[0] == "column" else None
+    if is_filled(tree) and isinstance(levels := _kind(tree[3], kinds), list):
+        return levels if tree[2] != len(levels) else [*levels, None]
+    return kinds.get(tree[1]) if isinstance(tree, list) and tree[0] == "column" else None
 
 
 def _column(name: str) -> ast.expr:
+    if name == CLIENT:
+        return ast.Name("client")
     is_plain = name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
-    return ast.Name(name) if is_plain else _call("Q", ast.Constant(name))
+    return ast.Name(name) if is_plain and name != "client" else _call("Q", ast.Constant(name))
 
 
 def _call(function: str, *arguments: ast.expr) -> ast.expr:

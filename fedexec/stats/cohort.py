@@ -12,13 +12,16 @@ import pandas as pd
 from fedexec.errors import ArgumentError
 from fedexec.privacy.settings import Privacy
 from fedexec.site_stats.expressions import Expression
-from fedexec.stats import description, parsing, survival
+from fedexec.stats import counts, description, models, parsing, survival, table1
 from fedexec.stats.columns import settle
 from fedexec.stats.features import Features
 from fedexec.stats.fit import Fit
-from fedexec.stats.models import fit_cox, fit_glm
 from fedexec.stats.notes import label
 from fedexec.stats.query import Query
+from fedexec.stats.weights import PropensityWeights, weighted
+
+Weights = str | PropensityWeights | None
+Strata = str | Sequence[str] | None
 
 
 class Cohort:
@@ -27,6 +30,14 @@ class Cohort:
     Its methods block, and run on the current federation. Wherever one takes a number's column, an
     expression will do, and a row is left out if its value is missing. A result shows below itself
     what a site with `min_people` withheld or grouped.
+
+    These arguments mean the same in every method:
+
+    - `by` and `strata` take a category, a condition or "client". `strata` may be a list.
+    - `weights` is an expression, or a fit's `propensity_weights()`. A row of weight 0 is left out.
+    - `entry` is the time after which a row is at risk, on the clock of `duration`.
+    - `cov_type` is "nonrobust", "HC0", "HC1" or "cluster", which is by person. By default it is
+      "cluster" if anybody has several rows, "HC0" with weights, and otherwise "nonrobust".
 
     Args:
         clients: Their IDs.
@@ -59,27 +70,47 @@ class Cohort:
         self._kinds = settle(self._clients, columns)
         self._where_text, self._where = where, None
         if where is not None:
-            self._where = parsing.as_condition(parsing.parse(where, self._kinds, "where"), "where")
+            self._where = self._condition(where)
 
     def subset(self, where: str) -> Cohort:
         """The rows that also meet a condition. An approval of this cohort covers them."""
-        more = parsing.as_condition(parsing.parse(where, self._kinds, "where"), "where")
-        narrower = copy.copy(self)
+        more, narrower = self._condition(where), copy.copy(self)
         narrower._where_text, narrower._where = where, more
         if self._where is not None:
             narrower._where_text = f"({self._where_text}) and ({where})"
             narrower._where = ["and", self._where, more]
         return narrower
 
-    def describe(self, by: str | None = None) -> pd.DataFrame:
-        """A row for each column, and one such as `sex=female` for each level, with its share.
+    def __len__(self) -> int:
+        """Its rows. Raises `PolicyError` if a site withholds some."""
+        return self._query("describe").answer(counts.length)
 
-        Quartiles are pandas', unless a site groups values.
+    def __bool__(self) -> bool:
+        """Or `if cohort:` would ask the sites."""
+        return True
+
+    def flow(self, conditions: Sequence[str] | Mapping[str, str]) -> pd.DataFrame:
+        """How many rows each condition has `removed`, in order, and how many are `remaining`.
 
         Args:
-            by: A category or "client", which adds an outer level to the columns.
+            conditions: What a row must meet to stay, as in `where`. A mapping gives them labels.
         """
-        return self._query("describe").answer(description.describe, by)
+        return self._query("histogram").answer(counts.flow, conditions)
+
+    def describe(self, by: str | None = None, *, weights: Weights = None) -> pd.DataFrame:
+        """A row for each column, and one such as `sex=female` for each level, with its share.
+
+        Quartiles are pandas', unless a site groups values. With weights they are statsmodels', and
+        a column `weight` has the sum of those that `count` counts.
+
+        Args:
+            by: It adds an outer level to the columns.
+        """
+        return weighted(self._query("describe"), weights).answer(description.describe, by)
+
+    def table1(self, by: str | None = None, weights: Weights = None) -> pd.DataFrame:
+        """A paper's first table, as text: overall and by group, with standardised differences."""
+        return weighted(self._query("describe"), weights).answer(table1.table1, by)
 
     def histogram(
         self, column: str, bins: Iterable[Any], *, privacy: Privacy | None = None
@@ -92,26 +123,49 @@ class Cohort:
             privacy: Has each site clip every person's counts and add noise. The counts are then
                 estimates: floats, divided by the sampling rate, which may be negative.
         """
-        value = parsing.parse(column, self._kinds, "column")
-        return description.histogram(self._query("histogram"), column, value, bins, privacy)
+        query = self._query("histogram")
+        value = parsing.parse(column, query.names, "column")
+        return counts.histogram(query, column, value, bins, privacy)
 
-    def glm(self, formula: str, family: str = "gaussian") -> Fit:
+    def glm(
+        self,
+        formula: str,
+        family: str = "gaussian",
+        *,
+        weights: Weights = None,
+        cov_type: str | None = None,
+        random: str | None = None,
+    ) -> Fit:
         """Fits a "gaussian", "binomial" or "poisson" model, such as "ill ~ age * sex".
 
-        As in `cox`, errors are clustered by person if anybody has several rows.
+        Args:
+            random: "client" gives each a random intercept, as lme4 does. Weights are then numbers
+                of trials, or precisions, and errors are "nonrobust".
         """
-        return self._query("glm").answer(fit_glm, formula, family)
+        query = weighted(self._query("glm"), weights)
+        return Fit(query.answer(models.fit_glm, formula, family, cov_type, random), weights)
 
-    def cox(self, formula: str, *, duration: str, event: str, strata: str | None = None) -> Fit:
+    def cox(
+        self,
+        formula: str,
+        *,
+        duration: str,
+        event: str,
+        strata: Strata = None,
+        entry: str | None = None,
+        weights: Weights = None,
+        cov_type: str | None = None,
+    ) -> Fit:
         """Fits proportional hazards, with Efron's ties.
 
         Args:
             formula: A right-hand side, such as "age + sex".
-            strata: A category or "client", each of whose levels has a baseline hazard of its own.
-                Except with "client", the sites share sums for each time of an event. A site with
-                `min_people` shares none, and has a baseline of its own.
+            strata: Each of their levels has a baseline hazard of its own. Except with "client", the
+                sites share sums for each time of an event. A site with `min_people` shares none,
+                and has a baseline of its own.
         """
-        return self._followed("cox", duration, event).answer(fit_cox, formula, strata)
+        query = weighted(self._followed("cox", duration, event, entry), weights)
+        return Fit(query.answer(models.fit_cox, formula, strata, cov_type), weights)
 
     def kaplan_meier(
         self,
@@ -120,26 +174,31 @@ class Cohort:
         *,
         by: str | None = None,
         times: Iterable[Any] | None = None,
-    ) -> pd.DataFrame:
-        """By time: `at_risk`, `events`, `survival`, and its 95% interval. `.plot()` draws it.
+        entry: str | None = None,
+        weights: Weights = None,
+    ) -> survival.SurvivalCurves:
+        """By time: `at_risk`, `events`, `survival`, and its 95% interval. The counts are of rows.
+
+        It also has `.plot()` and `.median_survival()`.
 
         Args:
-            by: A category or "client", which adds an outer level to the index.
+            by: It adds an outer level to the index.
             times: Where to read the curve. `events` are then those since the time before.
         """
-        query = self._followed("kaplan_meier", duration, event)
+        query = weighted(self._followed("kaplan_meier", duration, event, entry), weights)
         return query.answer(survival.kaplan_meier, by, times)
 
     def log_rank(
-        self, duration: str, event: str, *, by: str, strata: str | None = None
+        self, duration: str, event: str, *, by: str, strata: Strata = None, entry: str | None = None
     ) -> survival.LogRank:
         """Tests whether the levels of a category, or the clients, differ in survival.
 
         Args:
-            strata: A category or "client", within whose levels people are compared. With "client"
-                no time leaves a site, and the test is exact under `min_people` too.
+            strata: People are compared within their levels. With "client" no time leaves a site,
+                and the test is exact under `min_people` too.
         """
-        return self._followed("log_rank", duration, event).answer(survival.log_rank, by, strata)
+        query = self._followed("log_rank", duration, event, entry)
+        return query.answer(survival.log_rank, by, strata)
 
     def features(
         self, x: Sequence[str], y: str, *, holdout: float = 0.2, seed: int = 0
@@ -163,13 +222,23 @@ class Cohort:
     def _query(self, statistic: str) -> Query:
         return Query(statistic, self._clients, self._kinds, self._where)
 
-    def _followed(self, statistic: str, duration: str, event: str) -> Query:
-        length = parsing.parse(duration, self._kinds, "duration")
-        if length.kind in ("date", "boolean"):
-            raise ArgumentError(
-                f"duration must be a length of time, but {label(duration)} is a {length.kind}. For "
-                'the days between two dates, write "last_seen - enrolled".'
-            )
-        ended = parsing.as_number(parsing.parse(event, self._kinds, "event"), "event")
-        outcome = parsing.as_number(length, "duration")
-        return self._query(statistic).about(outcome=outcome, event=ended)
+    def _condition(self, where: str) -> Expression:
+        value = parsing.parse(where, self._query("describe").names, "where")
+        return parsing.as_condition(value, "where")
+
+    def _followed(self, statistic: str, duration: str, event: str, entry: str | None) -> Query:
+        query = self._query(statistic)
+
+        def length(text: str, what: str) -> Expression:
+            value = parsing.parse(text, query.names, what)
+            if value.kind in ("date", "boolean"):
+                raise ArgumentError(
+                    f"{what} must be a length of time, but {label(text)} is a {value.kind}. For "
+                    'the days between two dates, write "last_seen - enrolled".'
+                )
+            return parsing.as_number(value, what)
+
+        outcome = length(duration, "duration")
+        ended = parsing.as_number(parsing.parse(event, query.names, "event"), "event")
+        late = None if entry is None else length(entry, "entry")
+        return query.about(outcome=outcome, event=ended, entry=late)

@@ -15,6 +15,7 @@ from fedexec.coordinator.factories import RemoteExecutorFactory
 from fedexec.coordinator.site_questions import ask_schema
 from fedexec.data.convert.levels import first_twins
 from fedexec.errors import ArgumentError, DataError
+from fedexec.site_stats.expressions import CLIENT
 from fedexec.site_stats.request import MAX_LEVELS
 from fedexec.transport.connection import Connection
 
@@ -41,10 +42,11 @@ def settle(clients: Sequence[str], given: Any) -> dict[str, Kind]:
 
 def kind_of(name: Any, kinds: Mapping[str, Kind]) -> Kind:
     if not isinstance(name, str) or name not in kinds:
-        if nearest := difflib.get_close_matches(str(name), kinds):
+        names = [each for each in kinds if each != CLIENT]
+        if nearest := difflib.get_close_matches(str(name), names):
             hint = f"Do you mean {' or '.join(nearest)}?"
         else:
-            hint = f"It has {', '.join(list(kinds)[:20])}{' and more' * (len(kinds) > 20)}."
+            hint = f"It has {', '.join(names[:20])}{' and more' * (len(names) > 20)}."
         raise ArgumentError(f"The cohort has no column {name!r}. {hint}")
     return kinds[name]
 

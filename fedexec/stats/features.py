@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,8 +16,8 @@ from fedexec.graphs.site_calls import site_call
 from fedexec.site_stats.expressions import columns_in, value_of
 from fedexec.site_stats.request import FEATURES_SERVICE, Factor
 from fedexec.site_stats.service import standardised
-from fedexec.stats import parsing, units
-from fedexec.stats.columns import Kind
+from fedexec.stats import parsing
+from fedexec.stats.frames import columns_of
 from fedexec.stats.notes import label
 from fedexec.stats.query import Query
 from fedexec.validation import Model, Whole
@@ -62,6 +61,8 @@ class Features:
                 self._values.append(tree)
         self._kinds = {name: query.kinds[name] for name in columns_in(self._values)}
         self._query = query.about(outcome=target.tree, factors=factors, **dict(sides))
+        if self._query.request("sums").tells_clients:
+            raise ArgumentError("A cohort for features cannot name client. List fewer clients.")
         self._scaled, self._known = scaled, np.empty(0)
         try:
             scaling = self._scaling()
@@ -81,7 +82,8 @@ class Features:
 
     def _measured(self, query: Query) -> np.ndarray:
         scaled = self._scaled
-        count, mean, squares = (a[0, scaled] for a in query.moments(query.means()))
+        sums = query.sums(means := query.means())
+        count, mean, squares = (each[0, scaled] for each in (sums.rows, *sums.moments(means)))
         if not count.all():
             raise ArgumentError(f"No training row has {self.names[scaled[count.argmin()]]}.")
         deviation = np.sqrt(squares / query.header.used)  # Of the column once it is filled in.
@@ -105,28 +107,9 @@ class Features:
 
     def transform(self, frame: pd.DataFrame) -> np.ndarray:
         """The `x` of each row of a data frame, which has the study's names, units and levels."""
-        if not isinstance(frame, pd.DataFrame) or not set(self._kinds) <= set(frame.columns):
-            raise ArgumentError(
-                label(f"transform takes a data frame with {', '.join(self._kinds)}.")
-            )
-        columns = {name: _floats(frame[name], name, kind) for name, kind in self._kinds.items()}
+        columns = columns_of(frame, self._kinds, "transform")
         values = np.array([value_of(tree, columns, len(frame)) for tree in self._values])
         return standardised(values, *np.split(self._scaling(), 2))
 
     def __repr__(self) -> str:
         return f"<Features: {', '.join(self.names)}>"
-
-
-def _floats(column: pd.Series, name: str, kind: Kind) -> np.ndarray:
-    if isinstance(kind, list):
-        codes, levels = pd.factorize(column)
-        return np.array([*(parsing.position_of(v, kind, name) for v in levels), np.nan])[codes]
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        if kind == "date" and not pd.api.types.is_numeric_dtype(column):
-            return units.days_of(column)
-        values = column.astype("Float64").to_numpy(float, na_value=np.nan)
-        known = values[~np.isnan(values)]
-        fits = np.isin(known, (0, 1)) if kind == "boolean" else np.isfinite(known)
-        if fits.all() and column.dtype.kind not in "mM":
-            return values
-    raise ArgumentError(f"Every value of {label(name)} must be a {kind}, or missing.")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ast
 import itertools
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from patsy.parse_formula import parse_formula
 
 from fedexec.display import printable
 from fedexec.errors import ArgumentError, DataError
-from fedexec.site_stats.expressions import Expression
+from fedexec.site_stats.expressions import MAX_KNOTS, Expression
 from fedexec.site_stats.request import MAX_LEVELS, MAX_TERMS, Factor, Product
 from fedexec.stats import parsing
 from fedexec.stats.columns import Kind
@@ -23,6 +24,7 @@ from fedexec.stats.notes import label, people_withheld
 from fedexec.stats.query import Query
 
 INTERCEPT = "Intercept"
+_BOUNDS = ("lower_bound", "upper_bound")
 _TOO_MANY = f"A model must have from 1 to {MAX_TERMS} terms."
 
 
@@ -31,6 +33,33 @@ class _Factor(NamedTuple):
     kind: Kind
     is_categorical: bool
     reference: Any = None
+    knots: Sequence[float] = ()
+
+    @property
+    def parts(self) -> list[Factor]:
+        """A spline has one for each knot but the first, at which they are all 0."""
+        trees = [["cr", self.tree, i, *self.knots] for i in range(1, len(self.knots))]
+        return [Factor(value=tree, category=self.is_categorical) for tree in trees or [self.tree]]
+
+
+class Design(NamedTuple):
+    """A model's columns.
+
+    Attributes:
+        terms: For each, the name of the term that it belongs to.
+        seen: For each category that may have further levels, the condition that a row has none.
+    """
+
+    names: list[str]
+    products: list[Product]
+    terms: list[str]
+    seen: Mapping[str, Expression] = {}
+
+    def only(self, kept: Sequence[bool] | np.ndarray) -> Design:
+        def some(items: list) -> list:
+            return list(itertools.compress(items, kept))
+
+        return Design(some(self.names), some(self.products), some(self.terms), self.seen)
 
 
 class Formula:
@@ -64,19 +93,20 @@ class Formula:
                 self._factors.update({code: _factor(node, kinds) for code, node in nodes.items()})
         if INTERCEPT in self._factors:
             raise ArgumentError(f'Write the column {INTERCEPT} as Q("{INTERCEPT}").')
-        self.factors = [
-            Factor(value=factor.tree, category=factor.is_categorical)
-            for factor in self._factors.values()
-        ]
+        self.factors: list[Factor] = []
+        self._places: dict[str, range] = {}
+        for code, factor in self._factors.items():
+            self._places[code] = range(len(self.factors), len(self.factors) + len(factor.parts))
+            self.factors += factor.parts
         self.notes: list[str] = []
         self.references: list[str] = []
-        self._places = {code: place for place, code in enumerate(self._factors)}
-        self.terms = [[self._places[code] for code in term] for term in self._terms]
+        places = [[self._places[code] for code in term] for term in self._terms]
+        if sum(math.prod(map(len, term)) for term in places) > MAX_TERMS:
+            raise ArgumentError(_TOO_MANY)
+        self.terms = [list(each) for term in places for each in itertools.product(*term)]
 
-    def design(
-        self, query: Query, *, force_intercept: bool = False
-    ) -> tuple[list[str], list[Product]]:
-        """Its names and columns. A level that no complete row has gets none, as in statsmodels."""
+    def design(self, query: Query, *, force_intercept: bool = False) -> Design:
+        """A level that no complete row has gets no column, as in statsmodels."""
         levels = self._levels(query)
         wanted = [[], *filter(None, self._terms)] if force_intercept else self._terms
         # No contrast has more columns than these, and patsy would make them all.
@@ -105,7 +135,26 @@ class Formula:
             if not contrast.matrix.sum(1).all()
         }
         self.references = list(map(label, references))
-        return list(map(label, design.column_names)), products
+        terms = [
+            label(name)
+            for name, columns in design.term_name_slices.items()
+            for _ in design.column_names[columns]
+        ]
+        seen = {
+            label(code): ["or", *(["==", factor.tree, value] for value in own.values())]
+            for code, own in levels.items()
+            if len(own) < _most_levels(factor := self._factors[code])
+        }
+        return Design(list(map(self._named, design.column_names)), products, terms, seen)
+
+    def _named(self, column: str) -> str:
+        """A spline's column goes by its knot, at which the curve is its coefficient."""
+        for code, factor in self._factors.items():
+            if factor.knots:
+                names = {f"[{i}]": f"[{knot:.12g}]" for i, knot in enumerate(factor.knots[1:])}
+                pattern = rf"(?<={re.escape(code)})\[\d+\]"
+                column = re.sub(pattern, lambda found: names[found[0]], column)  # noqa: B023
+        return label(column)
 
     def is_in_interaction(self, column: Product) -> bool:
         """Whether a term multiplies its factors by a further one."""
@@ -117,7 +166,7 @@ class Formula:
         found = query.distinct("distinct") if factors else {}
         levels = {}
         for code, factor in factors.items():
-            values = found[self._places[code]]
+            values = found[self._places[code][0]]
             if len(values) == 1:
                 said = " ".join(["Leave it out.", *people_withheld(query.header)])
                 raise DataError(f"{label(code)} has only one level in the cohort. {said}")
@@ -133,7 +182,7 @@ class Formula:
 
     def _made_up(self, code: str, levels: dict[Any, float] | None) -> Any:
         if levels is None:
-            return np.zeros(1)
+            return np.zeros((1, len(self._places[code])))
         reference, names = self._factors[code].reference, list(levels)
         position = 0 if reference is None else parsing.position_of(reference, names, code)
         # As text, since patsy would take a number for a level before it took it for a position.
@@ -141,10 +190,9 @@ class Formula:
         return C(texts[:1], patsy.Treatment(position), levels=texts)
 
     def _columns(self, factor: Any, subterm: Any, levels: Mapping[str, dict]) -> Product:
-        place = self._places[factor.name()]
         if factor not in subterm.contrast_matrices:
-            return [(place, None)]
-        values = list(levels[factor.name()].values())
+            return [(place, None) for place in self._places[factor.name()]]
+        (place,), values = self._places[factor.name()], list(levels[factor.name()].values())
         return [(place, values[i]) for i in subterm.contrast_matrices[factor].matrix.argmax(0)]
 
 
@@ -205,7 +253,37 @@ def _offset(factors: list[ast.expr]) -> ast.expr | None:
     return None
 
 
+def _most_levels(factor: _Factor) -> float:
+    if isinstance(factor.kind, list):
+        return len(factor.kind)
+    return 2 if factor.kind == "boolean" else math.inf
+
+
+def _spline(node: ast.Call, kinds: Mapping[str, Kind]) -> _Factor:
+    """patsy takes the outer knots from the least and the greatest value, which no site gives."""
+    given = {keyword.arg: parsing.literal(keyword.value) for keyword in node.keywords}
+    inner = given.pop("knots", None)
+    lower, upper = ([given.pop(end)] if end in given else [] for end in _BOUNDS)
+    knots = [*lower, *inner, *upper] if isinstance(inner, (list, tuple)) else []
+    sound = all(type(knot) in (int, float) and abs(knot) < 1e100 for knot in knots)
+    if (
+        given
+        or len(node.args) != 1
+        or not sound
+        or not 3 <= len(knots) <= MAX_KNOTS
+        or (knots != sorted(set(knots)))
+    ):
+        raise ArgumentError(
+            f"Write cr(age, knots=[40, 55, 70]), with 3 to {MAX_KNOTS} rising numbers. The first "
+            "and the last are the outer knots. describe() gives quartiles to choose them by."
+        )
+    tree = parsing.as_number(parsing.translate(node.args[0], kinds), "cr")
+    return _Factor(tree, "number", False, knots=list(map(float, knots)))
+
+
 def _factor(node: ast.expr, kinds: Mapping[str, Kind]) -> _Factor:
+    if isinstance(node, ast.Call) and parsing.function_name(node) == "cr":
+        return _spline(node, kinds)
     if not isinstance(node, ast.Call) or parsing.function_name(node) != "C":
         tree, kind = parsing.translate(node, kinds)
         return _Factor(tree, kind, isinstance(kind, list) or kind == "boolean")

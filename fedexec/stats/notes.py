@@ -16,10 +16,13 @@ _WHY = {
     "small_group": "a group had too few people",
     "few_outcomes": "only a few in a group had the outcome or lacked it, which biases the result",
     "stands_out": "a few people stood out from the rest",
+    "outweighs": "a few people's weights outweighed the rest",
     "near_answer": "two figures would otherwise differ by only a few people",
     "many_terms": "the model has too many terms for a site's people",
 }
 _MOST_NAMES = 20
+# Weights are extreme if they leave less than this share of the rows' worth.
+_LEAST_WORTH = 0.25
 # Spaces and joiners, which ordinary names have and which steer nothing.
 _HARMLESS = "\xa0\u2009\u200c\u200d\u202f\u3000"
 T = TypeVar("T", pd.DataFrame, pd.Series)
@@ -28,6 +31,12 @@ T = TypeVar("T", pd.DataFrame, pd.Series)
 def label(name: Any) -> Any:
     """A site's text as a result has it, so that no view of that can steer a terminal."""
     return printable(name, keep=_HARMLESS) if isinstance(name, str) else name
+
+
+def listed(names: Iterable[str]) -> str:
+    names = list(names)
+    more = f" and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
+    return ", ".join(names[:_MOST_NAMES]) + more
 
 
 def rows_counted(header: Header) -> list[str]:
@@ -46,13 +55,26 @@ def people_withheld(header: Header) -> list[str]:
     return [sentence] * bool(header.left_out)
 
 
+def effective_rows(header: Header) -> float:
+    """Kish's: how many rows of equal weight would tell as much."""
+    return header.weight**2 / header.weight_squares
+
+
+def uneven_weights(header: Header) -> list[str]:
+    sentence = (
+        f"The weights are extreme: these {header.used:,} rows tell as much as "
+        f"{effective_rows(header):,.0f} of equal weight, and intervals may be too narrow. Cap the "
+        'weights, or for propensities use estimand="overlap".'
+    )
+    return [sentence] * bool(effective_rows(header) < _LEAST_WORTH * header.used)
+
+
 def cells_withheld(told: Iterable[tuple[object, float]]) -> list[str]:
     """From each cell's name, and its count at the sites that did not withhold it."""
     names = [f"{name} (at least {count:,.0f})" if count else f"{name}" for name, count in told]
-    more = f" and {len(names) - _MOST_NAMES:,} more" * (len(names) > _MOST_NAMES)
     sentence = (
         "A site withheld these counts, which are small there or would give a small one away: "
-        f"{', '.join(names[:_MOST_NAMES])}{more}."
+        f"{listed(names)}."
     )
     return [sentence] * bool(names)
 
@@ -86,7 +108,7 @@ class _Plot(pd.plotting.PlotAccessor):
         from fedexec.stats.plots import write_notes  # matplotlib is in an extra.
 
         drawn = super().__call__(*arguments, **options)
-        write_notes(np.ravel(drawn)[-1], self._parent)
+        write_notes(np.ravel(drawn)[-1], self._parent.attrs.get("notes", ()))
         return drawn
 
 

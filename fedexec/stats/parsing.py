@@ -13,7 +13,14 @@ from typing import Any, NamedTuple
 
 from fedexec.data.convert.levels import level_key
 from fedexec.errors import ArgumentError
-from fedexec.site_stats.expressions import FUNCTIONS, MAX_DEPTH, Expression, columns_in, evaluate
+from fedexec.site_stats.expressions import (
+    CLIENT,
+    FUNCTIONS,
+    MAX_DEPTH,
+    Expression,
+    columns_in,
+    evaluate,
+)
 from fedexec.stats import units
 from fedexec.stats.columns import Kind, kind_of
 from fedexec.stats.notes import label
@@ -84,12 +91,17 @@ def translate(node: ast.expr, kinds: Mapping[str, Kind]) -> Value:
 
 def as_number(value: Value, what: str) -> Expression:
     if isinstance(value.kind, list):
-        name = label(value.tree[1])
+        name = name_of(value.tree)
         raise ArgumentError(
             f"{what} needs a number, but {name} is a category. Compare it with a level, as in "
             f"{name} == {value.kind[-1]!r}."
         )
     return value.tree
+
+
+def name_of(category: Expression) -> str:
+    name = columns_in([category])[0]
+    return "client" if name == CLIENT else label(name)
 
 
 def as_condition(value: Value, what: str) -> Expression:
@@ -147,7 +159,8 @@ class _Translator:
             return Value([name, *trees], "boolean")
 
         if isinstance(node, ast.Name):
-            return self._column(node.id)
+            is_own = node.id == "client" and node.id not in self._kinds  # A column comes first.
+            return self._column(CLIENT if is_own and CLIENT in self._kinds else node.id)
         if isinstance(node, ast.IfExp):
             return self._choice(node, depth + 1)
         if isinstance(node, ast.Constant) and isinstance(node.value, (int, float)):
@@ -161,7 +174,8 @@ class _Translator:
             if any(part.kind != "boolean" for part in parts):
                 raise ArgumentError(
                     f"Cannot use {ast.unparse(node)[:200]}. & and | join conditions in "
-                    'parentheses, as in "(visit == 1) & (age > 60)". Models have no random effects.'
+                    'parentheses, as in "(visit == 1) & (age > 60)". For a random intercept, pass '
+                    'random="client" to glm.'
                 )
             return Value([_LOGIC[type(node.op)], *(part.tree for part in parts)], "boolean")
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitXor):
@@ -176,6 +190,10 @@ class _Translator:
         if isinstance(node, ast.Compare):
             links = zip([node.left, *node.comparators], node.ops, node.comparators)
             return Value(["and", *(self._compare(*link, depth + 1) for link in links)], "boolean")
+        if isinstance(node, ast.Call) and function_name(node) == "fillna":
+            return self._filled(node, depth + 1)
+        if function_name(node) == "cr":
+            raise ArgumentError("cr makes several columns, so it can only be a term of a formula.")
         if isinstance(node, ast.Call) and len(node.args) == 1 and not node.keywords:
             if (name := function_name(node)) == "Q":
                 return self._column(literal(node.args[0]))
@@ -188,7 +206,7 @@ class _Translator:
         raise ArgumentError(
             f"Cannot use {ast.unparse(node)[:200]}. An expression has columns, numbers, "
             'arithmetic, comparisons, "is None", and, or, not, "if ... else", and the functions '
-            f"{', '.join(FUNCTIONS)}."
+            f"{', '.join(FUNCTIONS)} and fillna."
         )
 
     def _column(self, name: str) -> Value:
@@ -229,6 +247,22 @@ class _Translator:
         tree = ["if", test, as_number(yes, "'if'"), as_number(no, "'if'")]
         return Value(tree, yes.kind if yes.kind == no.kind else "number")
 
+    def _filled(self, node: ast.Call, depth: int) -> Value:
+        if len(node.args) != 2 or node.keywords:
+            raise ArgumentError("Write fillna(weight, 70), or fillna(stage, 'unknown').")
+        (tree, kind), filling = self.value(node.args[0], depth), node.args[1]
+        if isinstance(kind, list) or (kind == "boolean" and _is_text(filling)):
+            levels, level = kind if isinstance(kind, list) else [False, True], literal(filling)
+            if level is not None and level_key(str(level)) not in map(level_key, map(str, levels)):
+                levels = [*levels, level]
+            value = Value(position_of(level, levels, name_of(tree)), levels)
+        else:
+            value = self._pair(node.args[0], filling, depth)[1]
+            if (value.kind == "date") != (kind == "date"):
+                raise ArgumentError(f"{ast.unparse(node)[:200]} is a date in only some rows.")
+            value = Value(as_number(value, "fillna"), kind if kind == value.kind else "number")
+        return Value(["if", ["missing", tree], value.tree, tree], value.kind)
+
     def _compare(self, left: ast.expr, op: ast.cmpop, right: ast.expr, depth: int) -> Expression:
         if isinstance(op, (ast.In, ast.NotIn)) and isinstance(
             right, (ast.List, ast.Tuple, ast.Set)
@@ -246,8 +280,8 @@ class _Translator:
         tree, kind = self.value(named, depth)
         if isinstance(kind, list):
             if name not in ("==", "!="):
-                raise ArgumentError(f"The levels of {label(tree[1])} have no order. Use in [...].")
-            level = position_of(literal(other), kind, tree[1])
+                raise ArgumentError(f"The levels of {name_of(tree)} have no order. Use in [...].")
+            level = position_of(literal(other), kind, name_of(tree))
             return [name, level, tree] if swapped else [name, tree, level]
         pair = self._pair(left, right, depth)
         trees = [as_number(value, "This comparison") for value in pair]

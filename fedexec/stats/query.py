@@ -17,7 +17,8 @@ from fedexec.policy.rules import refusal
 from fedexec.privacy import settings
 from fedexec.privacy.person_graph import for_each_person
 from fedexec.site_stats import distinct
-from fedexec.site_stats.expressions import Expression, columns_in
+from fedexec.site_stats.columns import Sums
+from fedexec.site_stats.expressions import CLIENT, Expression, columns_in
 from fedexec.site_stats.request import MODELS, STATISTIC_SERVICE, Request
 from fedexec.site_stats.steps import Header, Marks, step_of
 from fedexec.stats import parsing
@@ -26,11 +27,16 @@ from fedexec.stats.notes import label, why_withheld
 
 _FIRST_SLOTS = 64
 _ATTEMPTS = 3
+_EXPRESSIONS = ("outcome", "event", "entry", "offset", "weights", "group")
 T = TypeVar("T")
 
 
 class _RowsChanged(Exception):
     pass
+
+
+class EmptyCohort(DataError):
+    """No row meets the cohort's `where`."""
 
 
 @dataclasses.dataclass
@@ -39,6 +45,7 @@ class Query:
 
     Attributes:
         fixed: The fields that all of its requests have.
+        only: The one client who is asked, if not all are.
         header: Of the latest step, once one has run.
         marks: Likewise.
     """
@@ -48,6 +55,7 @@ class Query:
     kinds: Mapping[str, Kind]
     where: Expression
     fixed: dict[str, Any] = dataclasses.field(default_factory=dict)
+    only: str | None = None
     header: Header = Header()
     marks: Marks = Marks.blank((0, 0))
 
@@ -64,27 +72,41 @@ class Query:
 
     def about(self, **fixed: Any) -> Query:
         """A new one, with further fields."""
-        return Query(self.statistic, self.clients, self.kinds, self.where, self.fixed | fixed)
+        return dataclasses.replace(self, fixed=self.fixed | fixed, header=Header())
+
+    @property
+    def names(self) -> dict[str, Kind]:
+        """What an expression may name."""
+        return {**self.kinds, CLIENT: list(self.clients)}
+
+    def require(self, names: Mapping[str, Kind], what: str) -> None:
+        """Checks that expressions from another cohort mean the same in this one."""
+        for name, kind in names.items():
+            if self.names.get(name) != kind:
+                needed = "the same clients" if name == CLIENT else f"the column {label(name)}"
+                how = "in the same order" if name == CLIENT else "with the same type and levels"
+                raise ArgumentError(
+                    f"{what} needs {needed} as the model's cohort has, {how}. Take both cohorts as "
+                    "a subset of one."
+                )
 
     def divided(self, by: Any) -> tuple[list, Query]:
         """The groups of `by`, and a query whose answers have them in that order."""
         if by is None:
             return [None], self
-        if (column := self._divider(by, "by")) is None:
-            names = list(map(label, self.clients))
-            return names, self.about(each_client=True, clients=len(names))
-        kind = self.kinds[column]
+        tree, kind = self.divider(by, "by")
         names = list(map(label, kind)) if isinstance(kind, list) else [False, True]
-        return names, self.about(group=column)
+        if tree == ["column", CLIENT]:
+            return names, self.about(each_client=True)
+        return names, self.about(group=tree)
 
     def within(self, strata: Any) -> Query:
-        if strata is None:
-            return self
-        column = self._divider(strata, "strata")
-        return self.about(strata=column, by_client=column is None)
+        given = strata if isinstance(strata, (list, tuple)) else [strata] * (strata is not None)
+        trees = [self.divider(each, "strata").tree for each in given]
+        others = [t for i, t in enumerate(trees) if t not in [["column", CLIENT], *trees[:i]]]
+        return self.about(strata=others, by_client=["column", CLIENT] in trees)
 
-    def _divider(self, text: Any, what: str) -> str | None:
-        """The column that it names, or None for the clients."""
+    def divider(self, text: Any, what: str) -> parsing.Value:
         if not isinstance(text, str):
             raise ArgumentError(f'{what} must be the name of one category, or "client".')
         if text == "client" and text in self.kinds:
@@ -93,26 +115,32 @@ class Query:
                 f"the column, write {what}='Q(\"client\")'. For the clients, leave the column out "
                 "of the cohort's columns."
             )
-        if text == "client":
-            return None
-        tree, kind = parsing.parse(text, self.kinds, what)
-        is_column = isinstance(tree, list) and tree[0] == "column"
-        if not is_column or kind in ("number", "date"):
-            found = f"a {kind}. Give it a list of levels in the cohort's columns"
+        value = parsing.parse(text, self.names, what)
+        if value.kind in ("number", "date"):
             raise ArgumentError(
-                f'{what} must be a category, a boolean or "client", but {label(text)} is '
-                f"{found if is_column else 'not a column'}."
+                f'{what} must be a category, a condition or "client", but {label(text)} is a '
+                f"{value.kind}. Give it a list of levels in the cohort's columns."
             )
-        return tree[1]
+        return value
+
+    @property
+    def columns(self) -> dict[str, Kind]:
+        """Those that its fields name, without `where`."""
+        fixed = self.fixed
+        trees = [fixed.get(name) for name in _EXPRESSIONS] + fixed.get("strata", [])
+        trees += [factor.value for factor in fixed.get("factors", ())]
+        names = self.names
+        return {name: names[name] for name in columns_in(t for t in trees if t is not None)}
 
     def request(self, step: str, **fields: Any) -> Request:
+        names = [*self.about(**fields).columns, *columns_in([self.where or 1])]
         fields = self.fixed | fields
-        trees = [fields.get(name) for name in ("outcome", "event", "offset")]
-        trees += [*(factor.value for factor in fields.get("factors", ())), self.where]
-        trees += [["column", fields[name]] for name in ("group", "strata") if fields.get(name)]
+        if CLIENT in names or fields.get("each_client") or step == "versions":
+            fields["clients"] = len(self.clients)
         kinds: dict[str, Any] = {
             name: list(map(str, kind)) if isinstance(kind := self.kinds[name], list) else kind
-            for name in columns_in(tree for tree in trees if tree is not None)
+            for name in names
+            if name != CLIENT
         }
         return Request(
             statistic=self.statistic, step=step, columns=kinds, where=self.where, **fields
@@ -128,8 +156,8 @@ class Query:
         header, result, self.marks = self._send(request, list(map(np.ravel, parameters)))
         if before.used and _rows_of(header) != _rows_of(before):
             raise _RowsChanged
-        if header.repeats and self.statistic in MODELS and not request.clustered:
-            self.fixed["clustered"] = True  # For which a site may withhold more.
+        if header.repeats and self.statistic in MODELS and not request.robust:
+            self.fixed["robust"] = True  # For which a site may withhold more.
             return self.ask(step, parameters, **fields)
         _require_rows(header, request)
         self.header = header
@@ -139,17 +167,21 @@ class Query:
         step, each = step_of(request), request.clients > 1
         computation = _computation(request.to_json(), step.size, each=each)
         numbers: Any = np.concatenate([np.empty(0), *parts])
-        if each:
-            parts = parts or [numbers] * request.clients
+        asked = [pair for pair in enumerate(self.clients) if self.only in (None, pair[1])]
+        if each and request.each_client and parts:
             starts = np.cumsum([0.0, *map(len, parts)])
-            numbers = [np.append([i, starts[i]], own) for i, own in enumerate(parts)]
-        return step.unpack(computation(list(self.clients), numbers))
+            numbers = [np.append([i, starts[i]], parts[i]) for i, _ in asked]
+        elif each:
+            numbers = [np.append([i, 0], numbers) for i, _ in asked]
+        return step.unpack(computation([client for _, client in asked], numbers))
 
     def ask_privately(
         self, privacy: settings.Privacy, step: str, parameters: np.ndarray, **fields: Any
     ) -> np.ndarray:
         """An estimate of the same sum. No count of the rows comes with it."""
         request = self.request(step, **fields)
+        if request.tells_clients:
+            raise ArgumentError("A private histogram cannot name client. List fewer clients.")
         (size,) = step_of(request).shape
         computation = _computation(request.to_json(), size, settings.checked(privacy))
         return computation(list(self.clients), parameters) / privacy.sampling_rate
@@ -157,19 +189,19 @@ class Query:
     def means(self, **fields: Any) -> np.ndarray:
         """By group and value. Of no rows it is 0."""
         zeros = np.zeros(step_of(self.request("sums", **fields)).shape[:2])
-        sums = self.ask("sums", zeros, **fields)
-        return sums[..., 1] / np.maximum(sums[..., 0], 1)
+        sums = self.sums(zeros, **fields)
+        return sums.total / np.where(sums.rows, sums.weight, 1)
 
-    def moments(self, means: np.ndarray) -> tuple[np.ndarray, ...]:
-        """By group and value: the count, the mean to its last digits, and the squares about it."""
-        count, total, squares = self.ask("sums", means).transpose(2, 0, 1)
-        with np.errstate(invalid="ignore"):
-            return count, means + total / count, np.maximum(squares - total**2 / count, 0)
+    def sums(self, centres: np.ndarray, **fields: Any) -> Sums:
+        """Each is by group and value."""
+        return Sums(*self.ask("sums", centres, **fields).transpose(2, 0, 1))
 
-    def distinct(self, step: str) -> dict[int, np.ndarray]:
+    def distinct(
+        self, step: str, parameters: Iterable[Any] = (), **fields: Any
+    ) -> dict[int, np.ndarray]:
         """The step's sorted lists that are not empty. Many values take a second round trip."""
-        slots = _FIRST_SLOTS
-        while (found := distinct.lists_in(table := self.ask(step, length=slots))) is None:
+        slots, ask = _FIRST_SLOTS, functools.partial(self.ask, step, parameters, **fields)
+        while (found := distinct.lists_in(table := ask(length=slots))) is None:
             slots = max(2 * slots, 2 ** (int(table[0, :, 0].sum()) // 2).bit_length())
         return found
 
@@ -187,6 +219,8 @@ def _require_rows(header: Header, request: Request) -> None:
             '"(last_seen if died_on is None else died_on) - enrolled" and "cause is not None and '
             "cause == 'cancer'\", or leave such rows out with where=."
         )
+    if header.used and not header.weight_squares:
+        raise DataError("The weights are too small to square. Rescale them.")
     if header.used:
         return
     if header.left_out:
@@ -195,13 +229,14 @@ def _require_rows(header: Header, request: Request) -> None:
             f"in {request.statistic}, the sites withheld everybody, because "
             f"{why_withheld(header)}. Use a wider cohort, or fewer groups or terms",
         )
-    needs = label(", ".join(columns_in(request.needed)))
+    needs = label(", ".join(name for name in columns_in(request.needed) if name != CLIENT))
+    needs += " and a weight above 0" * (request.weights is not None)
     if header.uncounted:
         raise DataError(f"The cohort is empty: none of its rows has {needs}.")
     if header.rows:
         raise DataError(f"The cohort is empty: none of its {header.rows:,} rows has {needs}.")
     cause = "its clients have no rows" if request.where is None else "no row meets its where="
-    raise DataError(f"The cohort is empty: {cause}.")
+    raise EmptyCohort(f"The cohort is empty: {cause}.")
 
 
 def grid_of(times: np.ndarray, curve: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from fedexec.errors import ArgumentError, DataError
 from fedexec.site_stats.steps import Header
 from fedexec.site_stats.survival import at_risk, log_rank_sums
 from fedexec.stats import units
-from fedexec.stats.notes import NotedFrame, as_text, label, people_withheld
+from fedexec.stats.notes import NotedFrame, as_text, label, noted, people_withheld, uneven_weights
 from fedexec.stats.query import Query, grid_of
 
 if TYPE_CHECKING:
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _GROUPED = "The sites grouped people's times, so that none shows, and {}."
 _WITHIN_SITES = "People are compared only within each site, since one has a group with few events."
+_NOT_REACHED = "NaN is a time that was not reached: that curve, or its limit, stays above a half."
+_MOST_TICKS = 7
 _NO_INTERVALS = (
     "Some people have several rows in a curve. It counts each, and has no intervals, which would "
     'be too narrow. To keep one row each, pass where=, as in "visit == 1".'
@@ -48,8 +50,8 @@ class LogRank(_Test):
 
 def _no_average(*_: Any, **__: Any) -> NoReturn:
     raise ArgumentError(
-        "That would sum up the table's rows, and is no survival time. The median is the first "
-        "time at which a whole curve is at 0.5 or below: curve[curve.survival <= 0.5].head(1)."
+        "That would sum up the table's rows, and is no survival time. Call median_survival() on "
+        "what kaplan_meier returned."
     )
 
 
@@ -83,58 +85,114 @@ class _CurveRows(_NoAverages, NotedFrame):
 
 
 class SurvivalCurves(_CurveRows):
-    """A data frame that draws itself as steps, with their 95% intervals."""
+    """A data frame that keeps its whole curves, also if it shows them only at some times."""
+
+    _metadata = ["_whole", "_ticks", "_is_read"]
+    _whole: dict[Any, pd.DataFrame]
+    _ticks: np.ndarray
+    _is_read: bool
+
+    def median_survival(self) -> pd.DataFrame:
+        """For each curve: the `median`, and the times at which its 95% interval reaches a half."""
+        columns = {"median": "survival", "lower": "lower", "upper": "upper"}
+        rows = [[_half(curve[name]) for name in columns.values()] for curve in self._whole.values()]
+        names = (
+            pd.Index(self._whole, name=self.index.names[0]) if self.index.nlevels > 1 else ["all"]
+        )
+        table, notes = pd.DataFrame(rows, names, list(columns)), self.attrs.get("notes", [])
+        unreached = table["median"].isna().any() or (
+            table.isna().any(axis=None) and _NO_INTERVALS not in notes
+        )
+        return noted(table, [_NOT_REACHED] * bool(unreached) + notes)
 
     def plot(self, ax: Axes | None = None) -> Axes:
+        """Draws the curves as steps, with their 95% intervals and the numbers at risk."""
         from fedexec.stats.plots import plot_survival  # matplotlib is in an extra.
 
-        return plot_survival(self, ax)
+        end = self._ticks[-1] if self._is_read else None
+        shown = {name: curve.loc[:end] for name, curve in self._whole.items()}
+        by = self.index.names[0] if self.index.nlevels > 1 else None
+        return plot_survival(shown, self._ticks, by, self.attrs.get("notes", ()), ax)
 
 
-def kaplan_meier(query: Query, by: str | None, times: Any) -> SurvivalCurves:
-    asked, shown = np.empty(0), None
-    if times is not None:
-        asked, shown = units.rising(times, "times", query.fixed["outcome"], False, least=1)
-    labels, query = query.divided(by)
-    found = query.distinct("event_times")
-    # With 0, everybody is at risk at some time.
-    grids = [np.union1d(found.get(group, []), [0, *asked]) for group in range(len(labels))]
+def _half(curve: pd.Series) -> float:
+    """As in R, a curve that stays at exactly a half for a while gives the middle of that."""
+    reached, passed = (curve.index[curve < 0.5 + margin][:1] for margin in (1e-9, -1e-9))
+    return float(np.mean([*reached, *passed])) if len(reached) else np.nan
+
+
+def _ticks(last: float) -> np.ndarray:
+    """A few round times, at which a plot gives the numbers at risk."""
+    steps = 10 ** np.floor(np.log10(last / _MOST_TICKS or 1)) * np.array([1, 2, 2.5, 5, 10])
+    step = steps[steps * _MOST_TICKS >= last][0]
+    return np.arange(last // step + 1) * step
+
+
+def whole_curves(
+    query: Query, asked: np.ndarray | None = None
+) -> tuple[list[pd.DataFrame], np.ndarray]:
+    """One for each group, at its events' times and at the ticks, which are returned too."""
+    found, groups = query.distinct("event_times"), query.request("at_times").groups
+    last = max((own[-1] for own in found.values()), default=0)
+    ticks = _ticks(last) if asked is None else np.union1d([0], asked)
+    grids = [np.union1d(found.get(group, []), ticks) for group in range(groups)]
     ends = np.cumsum(list(map(len, grids)))
     parts = [grid_of(grid, group) for group, grid in enumerate(grids)]
-    counts, header = (
-        np.split(query.ask("at_times", parts, length=int(ends[-1])), ends),
-        query.header,
-    )
+    cells, header = np.split(query.ask("at_times", parts, length=int(ends[-1])), ends), query.header
     # A site may put half a run of events on the wrong side of a time. Several sites' errors
     # partly cancel.
     runs, usual = query.marks.run[:, 0], header.least / max(header.guarded, 1)
-    tables = map(_curve, grids, counts, (runs + usual * (runs > 0)) / 4)
+    misplaced, is_late = (runs + usual * (runs > 0)) / 4, query.fixed.get("entry") is not None
+    return [_curve(*each, is_late) for each in zip(grids, cells, misplaced)], ticks
+
+
+def kaplan_meier(query: Query, by: str | None, times: Any) -> SurvivalCurves:
+    asked, shown = None, None
+    if times is not None:
+        asked, shown = units.rising(times, "times", query.fixed["outcome"], False, least=1)
+    labels, query = query.divided(by)
+    (tables, ticks), header = whole_curves(query, asked), query.header
+    if header.repeats:
+        tables = [table.assign(lower=np.nan, upper=np.nan) for table in tables]
+    whole = {name: curve for name, curve in zip(labels, tables) if curve["at_risk"].any()}
+    if not whole:
+        raise DataError("Nobody is at risk at any of these times, and the cohort has no events.")
     curves = {
-        name: curve[curve["events"] > 0] if shown is None else _read(curve, asked, shown)
-        for name, curve in zip(labels, tables)
-        if curve["at_risk"].any()
+        name: curve[curve["events"] > 0] if asked is None else _read(curve, asked, shown)
+        for name, curve in whole.items()
     }
     table = curves[None] if by is None else pd.concat(curves, names=[label(by)])
     allowance = ". The intervals allow for that" * (not header.repeats)
     notes = _notes(header, f"the curves and their counts are approximate{allowance}")
     if header.left_out and (lost := [str(name) for name in labels if name not in curves]):
         notes += [f"Nobody is left for {', '.join(lost)}."]
-    if header.repeats:
-        table, notes = table.assign(lower=np.nan, upper=np.nan), [*notes, _NO_INTERVALS]
+    notes += uneven_weights(header) + [_NO_INTERVALS] * bool(header.repeats)
     result = SurvivalCurves(table)
     result.attrs = {"notes": notes} if notes else {}
+    result._whole, result._ticks, result._is_read = whole, ticks, times is not None
     return result
 
 
-def _curve(times: np.ndarray, cells: np.ndarray, misplaced: float) -> pd.DataFrame:
-    """The interval is Greenwood's, on the scale of log(-log), so it stays within 0 and 1."""
-    exposed, events = at_risk(cells), cells[:, 1]
+def _curve(times: np.ndarray, cells: np.ndarray, misplaced: float, is_late: bool) -> pd.DataFrame:
+    """The interval is on the scale of log(-log), so it stays within 0 and 1.
+
+    Its variance is the sum of the rows' squared influences, which without weights is Greenwood's.
+    """
+    cells = np.broadcast_to(cells, (len(times), 2, 3))
+    (exposed, weight, squares), (events, ended, ended_squares) = at_risk(cells).T, cells[:, 1].T
     with np.errstate(all="ignore"):
-        survival = np.cumprod(1 - events / np.maximum(exposed, 1))
+        share = np.where(events < exposed, ended / np.maximum(weight, ended), 1)
+        hazard = np.where(events > 0, share, 0)
+        survival = np.cumprod(1 - hazard)
         # Once everybody has been censored, the curve is not known.
-        survival[(exposed == 0) & (survival > 0)] = np.nan
-        variance = np.cumsum(events / np.maximum(exposed, 1) / np.maximum(exposed - events, 1))
-        power = np.exp(stats.norm.ppf(0.975) * np.sqrt(variance) / -np.log(survival))
+        survival[(np.cumsum(exposed[::-1])[::-1] == 0) & (survival > 0)] = np.nan
+        unit = np.where(events > 0, 1 / (weight - ended), 0)
+        others = np.maximum(squares - ended_squares, 0)
+        steps = (ended_squares * (1 - hazard) ** 2 + others * hazard**2) * unit**2
+        if not is_late:  # Otherwise it would take each row's entry and end together.
+            so_far = np.append(0, np.cumsum(hazard * unit)[:-1])
+            steps += 2 * so_far * (squares * hazard - ended_squares) * unit
+        power = np.exp(stats.norm.ppf(0.975) * np.sqrt(np.cumsum(steps)) / -np.log(survival))
         lower, upper = (
             np.where(survival % 1 > 0, survival**p, survival) for p in (power, 1 / power)
         )
@@ -144,19 +202,20 @@ def _curve(times: np.ndarray, cells: np.ndarray, misplaced: float) -> pd.DataFra
     return pd.DataFrame(table, pd.Index(times, name="time"))
 
 
-def _read(curve: pd.DataFrame, times: np.ndarray, shown: pd.Index) -> pd.DataFrame:
+def _read(curve: pd.DataFrame, times: np.ndarray, shown: Any) -> pd.DataFrame:
     """At these times, each with the events since the one before."""
     events = np.diff(curve["events"].cumsum()[times], prepend=0)
     return curve.loc[times].assign(events=events).set_axis(shown.rename("time"))
 
 
-def log_rank(query: Query, by: str, strata: str | None) -> LogRank:
+def log_rank(query: Query, by: str, strata: Any) -> LogRank:
     query, notes = query.within(strata).divided(by)[1], []
-    if by in (None, strata):
-        raise ArgumentError('by must be a category, a boolean or "client", and not the strata.')
-    sums = query.ask("own_log_rank") if strata == "client" else _shared_log_rank(query)
+    request = query.request("own_log_rank")
+    if by is None or request.group in request.strata or (request.each_client and request.by_client):
+        raise ArgumentError('by must be a category, a condition or "client", and not the strata.')
+    sums = query.ask("own_log_rank") if request.by_client else _shared_log_rank(query)
     # Groups that are withheld for their outcomes would make a difference where there is none.
-    if query.header.few_outcomes and "client" not in (by, strata):
+    if query.header.few_outcomes and not (request.by_client or request.each_client):
         within = query.about()
         if (own := within.ask("own_log_rank"))[1:].any():
             query, sums, notes = within, own, [_WITHIN_SITES]
@@ -183,18 +242,15 @@ def _shared_log_rank(query: Query) -> np.ndarray:
     """In each stratum, every group is counted at the times of all."""
     request, found = query.request("at_times"), query.distinct("event_times")
     groups, layers = request.groups, request.layers
-    times = [
-        np.unique(
-            np.concatenate([[0], *(found.get(g * layers + layer, []) for g in range(groups))])
-        )
-        for layer in range(layers)
-    ]
+    times = {0: np.zeros(1)}
+    for curve, own in found.items():
+        times[curve % layers] = np.union1d(times.get(curve % layers, []), own)
     parts = [
-        np.concatenate([grid_of(own, group * layers + layer) for layer, own in enumerate(times)])
+        np.concatenate([grid_of(own, group * layers + layer) for layer, own in times.items()])
         for group in range(groups)
     ]
     counts = query.ask("at_times", parts, length=sum(map(len, parts))).reshape(groups, -1, 2)
-    strata = np.split(counts, np.cumsum(list(map(len, times)))[:-1], axis=1)
+    strata = np.split(counts, np.cumsum(list(map(len, times.values())))[:-1], axis=1)
     return np.sum(list(map(log_rank_sums, strata)), axis=0)
 
 

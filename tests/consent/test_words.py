@@ -3,6 +3,7 @@
 import pytest
 
 from fedexec.site_stats import words
+from fedexec.site_stats.expressions import CLIENT
 from fedexec.site_stats.request import Factor, Request
 from fedexec.stats import parsing
 
@@ -58,7 +59,14 @@ def test_every_part_of_a_question_shows():
         {"factors": [factors[0], Factor(value=B)]},
         {"outcome": B},
         {"event": ["not", ILL]},
-        {"strata": "arm"},
+        {"strata": [["column", "arm"]]},
+        {"strata": [["column", "arm"], ILL]},
+        {"entry": B},
+        {"weights": B},
+        {"weights": ["linear", 1, 2, B]},
+        {"weights": ["linear", 1, 3, B]},
+        {"where": ["==", ["column", CLIENT], 0]},
+        {**glm, "random": True},
         {"by_client": True},
         {"where": ILL},
         {"holdout": 0.2},

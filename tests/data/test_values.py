@@ -17,7 +17,7 @@ from fedexec.cli.main import main
 from fedexec.clusters.plan import plan_workers
 from fedexec.data.readers import labelled, labelled_parser
 from fedexec.data.request import METADATA_SERVICE, Field, Request
-from fedexec.site_stats.rows import _floats
+from fedexec.site_stats.rows import floats
 from fedexec.stats.columns import _kind
 from tests.data.reading import open_site, read, read_file, refused, write
 from tests.data.test_dictionary import described
@@ -201,7 +201,7 @@ def test_a_split_respells_only_what_would_be_in_doubt(tmp_path):
 
 def test_a_declared_level_outranks_a_spelling_of_a_gap(tmp_path):
     site = open_site(write(tmp_path / "c.csv", "n,v\n1,NA\n2,EU\n3,\n4,null\n"))
-    found = _floats(site.table("c", {"v": ["EU", "NA"]})["v"], [])
+    found = floats(site.table("c", {"v": ["EU", "NA"]})["v"])
     np.testing.assert_equal(found, [1, 0, np.nan, np.nan])
     assert read(site, "c", {"v": tf.int32}, classes=["EU", "NA"], missing="drop") == {"v": [1, 0]}
 

@@ -7,7 +7,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 
 from fedexec import ArgumentError, ComputationError, DataError
-from fedexec.stats import Cohort, models, parsing
+from fedexec.stats import Cohort, newton, parsing
 from tests.stats.study import CLIENTS, TRIAL
 
 FAMILIES = {
@@ -118,7 +118,7 @@ def test_intervals_are_drawn_as_odds_ratios(cohort):
         ("age ~ open('x')", "gaussian", ArgumentError, "Cannot use open"),
         ("dose ~ age + age**2", "gaussian", ArgumentError, r"as I\(age \*\* 2\)"),
         ("dose ~ age + age^2", "gaussian", ArgumentError, r"as I\(age \*\* 2\)"),
-        ("dose ~ age + (1|centre)", "gaussian", ArgumentError, "no random effects"),
+        ("dose ~ age + (1|centre)", "gaussian", ArgumentError, 'pass random="client"'),
         ("weight - dose ~ age", "gaussian", ArgumentError, r"I\(after - before\)"),
         ("age ~ weight - dose", "gaussian", ArgumentError, r"I\(after - before\)"),
         ("age ~ I(dose * 10**400)", "gaussian", ArgumentError, "400 is not a finite number"),
@@ -145,7 +145,7 @@ def test_a_column_called_intercept_is_not_the_intercept(spread):
 
 
 def test_no_convergence_is_no_answer(cohort, monkeypatch):
-    monkeypatch.setattr(models, "MAX_STEPS", 2)
+    monkeypatch.setattr(newton, "MAX_STEPS", 2)
     with pytest.raises(ComputationError, match="did not converge in 2 steps"):
         cohort.glm("ill ~ age + sex", "binomial")
 

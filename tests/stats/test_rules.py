@@ -196,7 +196,7 @@ def test_min_clients_counts_a_statistics_clients(federation, sites):
 )
 def test_a_malformed_or_oversized_request_is_refused(change):
     assert step_of(Request.from_json(json.dumps(ONE_BIN).encode())).shape == (1,)
-    assert step_of(Request.of({**ONE_BIN, **LINE})).shape == (3,)
+    assert step_of(Request.of({**ONE_BIN, **LINE})).shape == (6,)
     with pytest.raises(ArgumentError):
         step_of(Request.from_json(json.dumps({**ONE_BIN, **change}).encode()))
 

@@ -46,7 +46,7 @@ def test_curves_by(cohort, by):
     axes = curves.plot(Figure().add_subplot())
     for (level, rows), line in zip(TRIAL.groupby(by), axes.lines):
         assert_like_statsmodels(curves.loc[level], rows.months, rows.died)
-        assert list(line.get_ydata()[1:]) == curves.loc[level].survival.tolist()
+        assert list(dict.fromkeys(line.get_ydata())) == [1, *curves.loc[level].survival]
     assert [text.get_text() for text in axes.get_legend().texts] == sorted(
         TRIAL[by].dropna().unique()
     )

@@ -68,7 +68,7 @@ def test_the_sites_own_numbers_do_not_hold_a_hidden_cell(ward):
     rows = patients(stage=["I"] * 120 + ["II"] * 78 + ["III"] * 2)
     factors = [Factor(value=["column", "stage"], category=True)]
     sums = ward(rows)._query("describe").about(factors=factors).ask("sums", np.zeros(4))
-    assert sums[0, :, 1:].tolist() == [[200, 200], [120, 120], [0, 0], [0, 0]]
+    assert sums[0].tolist() == [[200] * 3 + [count] * 3 for count in (200, 120, 0, 0)]
 
 
 def test_a_hidden_cell_cannot_be_worked_out_from_another_answer(ward):
@@ -298,8 +298,8 @@ def test_a_newton_step_may_not_put_its_weight_on_a_few(ward, statistic, family, 
     fields["event"] = None if statistic == "glm" else ["column", "ill"]
     query = ward(rows)._query(statistic).about(design=[[(0, None)]], **fields)
     step, start = ("glm", [0]) if statistic == "glm" else ("own_cox", [])
-    assert query.ask(step, [*start, centre + 0.5, 0.05]).all()
-    assert not query.ask(step, [*start, centre + 0.5, slope]).any()
+    assert query.ask(step, [centre + 0.5, 0.05, *start]).ravel()[-2:].all()
+    assert not query.ask(step, [centre + 0.5, slope, *start]).any()
     assert query.header.concentrated
 
 

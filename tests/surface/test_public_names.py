@@ -14,6 +14,7 @@ from fedexec.clusters.local import LocalWorker
 from fedexec.coordinator.proposal import Proposal
 from fedexec.coordinator.reports import CallReport, WorkerReport
 from fedexec.language.client_state import ClientState
+from fedexec.stats.by_client import ByClient
 from fedexec.stats.features import Features
 from fedexec.stats.survival import LogRank
 
@@ -27,6 +28,7 @@ PUBLIC = {
 # Users are handed these, and never make one.
 RETURNED = (fedexec.Federation, fedexec.learning.History, CallReport, WorkerReport, LocalWorker)
 RETURNED += (fedexec.stats.Fit, Proposal, ClientState, Features, LogRank)
+RETURNED += (ByClient,)
 
 
 def parameters(function):
@@ -45,7 +47,9 @@ def members(kind):
     if kind in RETURNED:
         names |= {
             node.attr
-            for node in ast.walk(ast.parse(inspect.getsource(kind)))
+            for base in ours
+            if not issubclass(base, tuple) or base is kind
+            for node in ast.walk(ast.parse(inspect.getsource(base)))
             if isinstance(node, ast.Attribute) and ast.unparse(node.value) == "self"
         }
     if dataclasses.is_dataclass(kind):

@@ -9,9 +9,14 @@ from typing import Any
 
 from fedexec.errors import ArgumentError
 from fedexec.policy.rules import STATISTICS
-from fedexec.site_stats.expressions import Expression, columns_in, conditions_in
+from fedexec.site_stats.expressions import (
+    CLIENT,
+    Expression,
+    columns_in,
+    conditions_in,
+    is_condition,
+)
 from fedexec.site_stats.request import Request
-from fedexec.site_stats.words import is_condition
 from fedexec.validation import Model
 
 
@@ -29,7 +34,7 @@ class Scope:
         trees = [factor.value for factor in request.factors]
         plain = all(isinstance(tree, list) and tree[0] == "column" for tree in trees)
         name = request.statistic if plain or request.statistic != "describe" else "other sums"
-        return cls(request.columns, request.where, [name])
+        return cls(request.columns, _binding(request.where), [name])
 
     @classmethod
     def from_json(cls, text: bytes) -> Scope:
@@ -40,7 +45,7 @@ class Scope:
         # A row is in the cohort if `where` is 1, but passes an "and" if it is not 0.
         if where is not None and not is_condition(where, columns):
             raise ArgumentError('A cohort\'s where must be a condition, such as "age >= 18".')
-        return cls(columns, where, methods(given.statistics))
+        return cls(columns, _binding(where), methods(given.statistics))
 
     def to_json(self) -> str:
         return json.dumps(vars(self))
@@ -80,6 +85,12 @@ def methods(names: Any) -> list[str]:
             f"statistics must list some of {', '.join(STATISTICS)}, but is {names!r:.200}."
         )
     return [name for name in STATISTICS if name in names]
+
+
+def _binding(where: Expression) -> Expression:
+    """Without its conditions on `client`, which promise nothing: the researcher numbers them."""
+    kept = [part for part in conditions_in(where) if CLIENT not in columns_in([part])]
+    return where if kept == conditions_in(where) else ["and", *kept] if kept else None
 
 
 def _conditions(where: Expression) -> set[str]:

@@ -154,6 +154,10 @@ class Memory(Generic[T]):
         self._unsaved = sqlite3.connect(":memory:", check_same_thread=False)
         weakref.finalize(self, self._unsaved.close)
 
+    def secret(self) -> Secret:
+        with self._transaction() as store:
+            return Secret(store.execute("SELECT key FROM secret").fetchone()[0])
+
     def answer(
         self, researcher: str | None, digest: bytes, decide: Callable[[Secret, Sketches], T]
     ) -> T:

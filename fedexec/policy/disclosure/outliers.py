@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse, special
 
-from fedexec.site_stats import clustering
+from fedexec.site_stats import residuals
 from fedexec.site_stats.request import Product, Request
 from fedexec.site_stats.rows import Rows, positions_by
 
@@ -45,6 +45,14 @@ def by_value(values: np.ndarray, groups: np.ndarray, people: np.ndarray, few: Fe
         distances = np.abs(values[own] / 2 - _middle(values[own]) / 2)
         squares = (distances / (distances.max() or 1)) ** 2
         found += _heaviest(squares, people[own], few, _OF_VALUES)
+    return np.isin(people, np.array(found, np.uint64))
+
+
+def by_weight(weights: np.ndarray, groups: np.ndarray, people: np.ndarray, few: Few) -> np.ndarray:
+    """A mask of the people who carry most of their group's weight."""
+    found = []
+    for own in positions_by(groups):
+        found += _heaviest(weights[own], people[own], few, _OF_WEIGHTS)
     return np.isin(people, np.array(found, np.uint64))
 
 
@@ -85,8 +93,8 @@ def by_terms(rows: Rows, design: list[Product], few: Few) -> tuple[np.ndarray, i
 def by_pairs(tables: Sequence[np.ndarray], people: np.ndarray, least: int) -> np.ndarray:
     """A mask of the people who are in two cells that only a few are both in.
 
-    Clustered errors have a sum of squared residuals for each such pair. A table has each row's
-    cell, or -1.
+    Robust errors have a sum of squared residuals for each such pair, and a weighted model a sum of
+    weights. A table has each row's cell, or -1.
     """
     numbers = pd.factorize(people)[0]
     blocks = [sparse.coo_array((numbers.max() + 1, 0), dtype=int)]
@@ -106,16 +114,16 @@ def weight_on_few(
 ) -> bool:
     """Whether a model's step would rest on a few people: in all, or in a cell of some term."""
     size, is_glm = len(request.design), request.statistic == "glm"
-    if not len(rows) or (request.step == "glm" and parameters[0]):
+    if not len(rows) or (request.step == "glm" and parameters[-1]):
         return False
     if request.step == "scores":
         with np.errstate(all="ignore"):
-            squares = clustering.by_person(rows, request, parameters) ** 2
-        if any(_heaviest(each, np.arange(len(each)), few, _OF_VALUES) for each in squares):
+            scores, owners = residuals.parts(rows, request, parameters)
+        if any(_heaviest(each**2, owners, few, _OF_VALUES) for each in scores):
             return True
     if is_glm and request.family == "gaussian":
         return False
-    centres, coefficients = np.split(parameters[len(parameters) - 2 * size :], 2)
+    centres, coefficients = np.split(parameters[: 2 * size], 2)
     with np.errstate(all="ignore"):
         parts = [
             coefficients @ (c.matrix(request.design) - centres[:, None]) for c in rows.chunks(size)
@@ -130,6 +138,8 @@ def weight_on_few(
         of_yes, of_no, of_both = (special.logsumexp(x) - np.log(len(x)) for x in logarithms)
         if of_both < np.log(_LEAST_DOUBT) + of_yes + of_no:
             return True
+    if request.weights is not None:
+        logarithms = [each + np.log(rows.weight) for each in logarithms]
     checked = [(np.arange(len(rows)), _OF_WEIGHTS)]
     checked += [(own, _OF_VALUES) for numbers in cells for own in positions_by(numbers)]
     return any(

@@ -16,14 +16,22 @@ from fedexec.policy.disclosure import grouping, outliers
 from fedexec.policy.disclosure.memory import content_ids
 from fedexec.policy.disclosure.withholding import Cells, Check, TablesOf, Withholding
 from fedexec.policy.rules import refusal
+from fedexec.site_stats import survival
 from fedexec.site_stats.columns import bin_numbers
-from fedexec.site_stats.expressions import CONDITIONS, Expression, columns_in, value_of
+from fedexec.site_stats.expressions import (
+    CONDITIONS,
+    Expression,
+    columns_in,
+    operators_in,
+    value_of,
+)
 from fedexec.site_stats.request import MAX_TERMS, MODELS, Product, Request
 from fedexec.site_stats.rows import Rows
 from fedexec.site_stats.steps import Header
 
 PEOPLE_PER_TERM = 3
 MOST_PARTS = 1000
+_COMPARING = set(CONDITIONS) - {"and", "or", "not", "missing"}
 
 
 @dataclasses.dataclass
@@ -32,7 +40,7 @@ class Verdict:
 
     Attributes:
         rows: Those that are left. A factor is NaN where only that one is withheld.
-        ranked: The factors for quartiles, from groups of people.
+        grouped: What stands in for them where quartiles or times are asked for.
         hidden: For a factor, the levels or bins whose figures do not leave.
         left_out: For a factor, a bound on the people who are withheld from it alone.
         run: As in `Marks`.
@@ -42,7 +50,7 @@ class Verdict:
     rows: Rows
     header: Header
     few: outliers.Few
-    ranked: list[np.ndarray]
+    grouped: Rows
     hidden: dict[int, np.ndarray]
     left_out: dict[int, int]
     run: int
@@ -50,7 +58,8 @@ class Verdict:
 
     @property
     def nbytes(self) -> int:
-        return 4096 + 8 * len(self.rows) * (7 + len(self.rows.factors) + len(self.ranked))
+        both = [self.rows] if self.grouped is self.rows else [self.rows, self.grouped]
+        return 4096 + sum(8 * len(r) * (10 + len(r.factors) + len(r.factor_weights)) for r in both)
 
 
 class _Number(NamedTuple):
@@ -84,23 +93,26 @@ class Question:
         """Raises `PolicyError` for an expression that is built to single people out."""
         request, withholding = self._request, self._withholding
         everyone, rule = np.arange(len(self._rows)), (self._least, withholding.secret)
-        ranked: list[np.ndarray] = []
-        run = 0
+        grouped, run = None, 0
         if request.statistic in ("describe", "features"):
-            index = self._settle(
-                everyone, lambda i: [Cells(self._rows.group[i], self._everyone[i])]
-            )
-            factors = [self._column(number, index) for number in range(len(request.factors))]
-            rows = dataclasses.replace(self._rows, factors=factors)[index]
+            groups = self._rows.group
+            weights = self._weights([groups], everyone)
+
+            def tables(some: np.ndarray) -> list[Cells]:
+                return [Cells(groups[some], self._everyone[some]), *self._tables(weights, some)]
+
+            index = self._settle(everyone, tables, self._checks(weights, [groups]))
+            factors = [self._column(i, index, weights) for i in range(len(request.factors))]
+            rows = dataclasses.replace(self._rows, factors=factors, columns={})[index]
             if request.statistic == "describe":
-                ranked, run = grouping.for_quartiles(rows, request, *rule)
+                grouped, run = grouping.for_quartiles(rows, request, *rule)
         elif request.statistic == "histogram":
-            rows = self._rows[index := self._bins(everyone, parameters)]
+            rows = self._kept(index := self._bins(everyone, parameters))
         elif request.statistic in MODELS or request.step == "own_log_rank":
-            rows = self._rows[index := self._model(everyone)]
+            rows = self._kept(index := self._model(everyone))
         else:
-            index = self._curves(everyone)
-            rows, run = grouping.with_times(self._rows[index], self._curve[index], *rule)
+            rows = self._kept(index := self._curves(everyone))
+            grouped, run = grouping.with_times(rows, request, *rule)
 
         cohort = np.arange(cohort_rows)
         is_counted = len(index) == cohort_rows or (
@@ -117,11 +129,13 @@ class Question:
             grouped=run > 0,
             **dict.fromkeys(withholding.reasons, 1),
         )
-        rows = dataclasses.replace(rows, columns={})
-        groups = pd.unique(self._rows.group)
-        return Verdict(rows, header, self._few, ranked, self._hidden, self._left_out, run, groups)
+        groups, grouped = pd.unique(self._rows.group), rows if grouped is None else grouped
+        return Verdict(rows, header, self._few, grouped, self._hidden, self._left_out, run, groups)
 
-    def _column(self, number: int, index: np.ndarray) -> np.ndarray:
+    def _kept(self, index: np.ndarray) -> Rows:
+        return dataclasses.replace(self._rows, columns={})[index]
+
+    def _column(self, number: int, index: np.ndarray, weights: list[_Number]) -> np.ndarray:
         """One factor of a table, from which the site withholds without touching the others."""
         factor, values = self._request.factors[number], self._rows.factors[number]
         known = index[~np.isnan(values[index])]
@@ -132,8 +146,11 @@ class Question:
             kept = self._hiding(number, known, levels, self._request.levels(factor.value))
         else:
             numbers = self._with_parts([_Number(factor.value, self._rows.group, True)], known)
+            numbers += weights * (len(known) < len(index))  # Otherwise they are settled.
             tables = functools.partial(self._tables, numbers)
-            kept = self._withholding.settle(known, tables, [self._standing_out(numbers)])
+            kept = self._withholding.settle(
+                known, tables, self._checks(numbers, [self._rows.group])
+            )
         self._left_out[number] = self._bound(known, kept)
         shown = np.full(len(values), np.nan)
         shown[kept] = values[kept]
@@ -165,7 +182,8 @@ class Question:
             merged = np.where(hidden[levels[some]], count, levels[some])
             return [Cells(groups[some], merged, ordered=is_histogram, kind=kind, hide=hide)]
 
-        kept = (self._settle if is_histogram else self._withholding.settle)(index, tables)
+        settle = self._settle if is_histogram else self._withholding.settle
+        kept = settle(index, tables, self._checks([], [groups * count + levels]))
         self._hidden[number] = self._hidden_levels(kept, groups[kept], levels[kept], near)
         return kept
 
@@ -189,15 +207,18 @@ class Question:
         return hidden
 
     def _curves(self, index: np.ndarray) -> np.ndarray:
-        parts, rule = self._parts_of_time(index), (self._least, self._withholding.secret)
+        parts = self._parts_of_time(index) + self._weights([self._curve], index)
+        rule = self._least, self._withholding.secret
 
         def tables(some: np.ndarray) -> Iterator[Cells]:
             events, _ = grouping.followed(self._rows[some], self._curve[some], *rule)
             yield Cells(self._curve[some], events, outcomes=[1])
             yield from self._tables(parts, some)
 
-        duration = _Number(self._request.outcome, self._curve)
-        return self._settle(index, tables, [self._standing_out([duration, *parts])])
+        times = [self._request.outcome, self._request.entry]
+        numbers = [*(_Number(each, self._curve) for each in times if each is not None), *parts]
+        sides = [2 * self._curve + self._rows.event.astype(int)]
+        return self._settle(index, tables, self._checks(numbers, sides))
 
     def _model(self, index: np.ndarray) -> np.ndarray:
         """Also a log-rank test by client, which like Cox's model sends nothing about any time."""
@@ -217,10 +238,19 @@ class Question:
         numbers = self._with_parts(numbers, index)
         if request.event is not None:
             numbers += self._parts_of_time(index)
+        weighed = [self._everyone, *filter(np.any, divided)]
+        numbers += self._weights(weighed, index)
+        if request.weights is not None and request.event is not None:
+            weighed += [rows.event.astype(int)]
+        elif request.weights is not None:  # A sum over the cases leaves, and one of logarithms.
+            weighed += [outliers.unusual(rows.outcome, self._everyone)]
+            numbers += [_Number(["log", request.weights], self._everyone)] * (
+                request.family == "gaussian"
+            )
         events, repeats = map(self._withholding.secret.number, ("events", "repeats"))
         # A model is clustered if anybody has several rows, so this site need not wait to be told.
         has_repeats = self._withholding.count(index) < len(index)
-        is_clustered = request.statistic in MODELS and (request.clustered or has_repeats)
+        is_robust = request.statistic in MODELS and (request.robust or has_repeats)
 
         def tables(some: np.ndarray) -> Iterator[Cells]:
             nobody = self._everyone[some]
@@ -230,9 +260,17 @@ class Question:
             # No total of the events leaves, to set beside other sets'.
             for groups in sloped if request.event is not None else ():
                 yield Cells(groups[some], rows.event[some].astype(int) - 1, [0], kind=events)
-            if is_clustered:  # Clustered errors less plain ones are about those with several rows.
+            if is_robust:  # Clustered errors less plain ones are about those with several rows.
                 several = pd.Series(rows.people[some]).duplicated(keep=False).to_numpy()
                 yield Cells(nobody, several - 1, kind=repeats)
+            if request.random:  # Each client has a part of its own. The small ones go as one.
+                large = self._withholding.people_in(some, rows.client[some]) >= self._least
+                yield Cells(nobody, (rows.client[some] + 1) * large[rows.client[some]])
+
+        def compared(some: np.ndarray) -> tuple[str, np.ndarray]:
+            """Strata and entries can leave all but a few events alone in their risk sets."""
+            count = self._withholding.count(some[survival.compared(self._kept(some), request)])
+            return "few_outcomes", np.full(len(some), 0 < count < self._least)
 
         def pairs(some: np.ndarray) -> tuple[str, np.ndarray]:
             cells = [groups[some] for groups in divided if groups.any()]
@@ -251,7 +289,9 @@ class Question:
                     return "stands_out", alone
             return "many_terms", np.ones(len(some), bool)
 
-        checks = [self._standing_out(numbers), terms, *[pairs] * is_clustered]
+        checks = [*self._checks(numbers, weighed), terms]
+        checks += [pairs] * (is_robust or request.weights is not None)
+        checks += [compared] * bool(request.strata or request.by_client or request.entry)
         return self._settle(index, tables, checks)
 
     def _settle(
@@ -278,8 +318,14 @@ class Question:
         numbers = [number for number in numbers if columns_in([number.value])]
         return [*numbers, *self._parts(numbers, index)]
 
+    def _weights(self, divisions: Sequence[np.ndarray], index: np.ndarray) -> list[_Number]:
+        """The weights and their parts, within the groups of each division."""
+        if self._request.weights is None:
+            return []
+        return self._with_parts([_Number(self._request.weights, each) for each in divisions], index)
+
     def _parts_of_time(self, index: np.ndarray) -> list[_Number]:
-        follow_up = self._request.outcome, self._request.event
+        follow_up = self._request.outcome, self._request.event, self._request.entry or 0
         return self._parts([_Number(value, self._everyone) for value in follow_up], index)
 
     def _parts(self, numbers: Sequence[_Number], index: np.ndarray) -> list[_Number]:
@@ -289,9 +335,16 @@ class Question:
             for number in numbers
             for part in parts_of(number.value)
         }
-        if len(found) > MOST_PARTS:
+        if len({text for text, _ in found}) > MOST_PARTS or len(found) > 10 * MOST_PARTS:
             raise refusal("min_people", f"a question's arithmetic may have {MOST_PARTS:,} parts")
-        conditions = [part.value for part in found.values() if part.value[0] in CONDITIONS]
+        # A rare level in a prediction, or a rare gap, is nobody's design. Its people are withheld.
+        conditions = [
+            part
+            for number in numbers
+            if "linear" not in operators_in(number.value)
+            for part in parts_of(number.value)
+            if part[0] in CONDITIONS and operators_in(part) & _COMPARING
+        ]
         for condition in conditions if self._withholding.count(index) >= self._least else ():
             people = self._withholding.people_in(index, self._values(condition, index).astype(int))
             if ((people > 0) & (people < self._least)).any():
@@ -310,15 +363,24 @@ class Question:
             levels = outliers.unusual(self._values(value, index), groups[index])
             yield Cells(groups[index], levels, outcomes=[0, 1] if is_outcome else [])
 
-    def _standing_out(self, numbers: Sequence[_Number]) -> Check:
-        def check(index: np.ndarray) -> tuple[str, np.ndarray]:
+    def _checks(self, numbers: Sequence[_Number], weighed: Sequence[np.ndarray]) -> list[Check]:
+        """That nobody stands out by a number, or by weight within the groups of `weighed`."""
+
+        def by_weight(index: np.ndarray) -> tuple[str, np.ndarray]:
+            weights, people = self._rows.weight[index], self._rows.people[index]
+            found = [
+                outliers.by_weight(weights, each[index], people, self._few) for each in weighed
+            ]
+            return "outweighs", np.any(found, axis=0)
+
+        def by_value(index: np.ndarray) -> tuple[str, np.ndarray]:
             found, people = np.zeros(len(index), bool), self._rows.people[index]
             for value, groups, _ in numbers:
                 values = self._values(value, index)
                 found |= outliers.by_value(values, groups[index], people, self._few)
             return "stands_out", found
 
-        return check
+        return [by_value] if self._request.weights is None else [by_weight, by_value]
 
     def _values(self, expression: Expression, index: np.ndarray) -> np.ndarray:
         return value_of(expression, self._rows.columns, len(self._rows))[index]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import hashlib
 import secrets
 from collections.abc import Iterator, Sequence
@@ -17,8 +16,9 @@ from fedexec.policy.disclosure.questions import Question, Verdict, parts_of, ter
 from fedexec.policy.disclosure.withholding import Withholding
 from fedexec.policy.rules import refusal
 from fedexec.site_stats import pooling
+from fedexec.site_stats.columns import Sums
 from fedexec.site_stats.expressions import Expression, columns_in, value_of
-from fedexec.site_stats.request import BY_TIME, Request
+from fedexec.site_stats.request import MODELS, Request
 from fedexec.site_stats.rows import Rows, Selection
 from fedexec.site_stats.service import Answer
 from fedexec.site_stats.steps import REASONS, Marks, step_of
@@ -38,32 +38,45 @@ class Disclosure:
         # So that no digit depends on which client was ready first.
         asked, by_id = len(answers), {answer.client_id: answer for answer in answers}
         answers = [by_id[client_id] for client_id in sorted(by_id)]
-        if least is None:
-            return pooling.total(answers, self._versions_key), []
         request, parameters = answers[0].request, pooling.parameters_of(answers)
+        step = step_of(request)
+        if least is None:
+            rows = pooling.rows_of(answers)
+            header = pooling.header_of(rows, answers)
+            header = pooling.completed(header, rows, answers, 1, self._versions_key)
+            return step.pack(header, self._run(rows, answers, parameters, 1)), []
         if len(answers) < asked:
             raise refusal("min_people", "a statistic must ask each client once")
-        if request.statistic == "cox" and request.step in BY_TIME:
-            raise refusal("min_people", "cox may not have sums for each time of an event")
+        if request.statistic in MODELS and request.is_by_time:
+            reason = f"{request.statistic} may not have sums for each time of an event, or score"
+            raise refusal("min_people", reason)
         if request.statistic == "features":
             self.check_features(answers, least)
-        step, verdict = step_of(request), self._verdict(answers, researcher, least)
+        verdict = self._verdict(answers, researcher, least)
         rows = verdict.rows
         header = pooling.completed(verdict.header, rows, answers, least, self._versions_key)
-        if request.step == "ranks":
-            rows = dataclasses.replace(rows, factors=verdict.ranked)
-        elif request.step in ("glm", "own_cox", "scores"):
+        if request.step in ("ranks", "event_times", "at_times"):
+            rows = verdict.grouped
+        elif request.step in ("glm", "laplace", "responses", "own_cox", "scores"):
             cells = filter(np.any, (term_cells(rows, request, term) for term in request.terms))
             if outliers.weight_on_few(rows, request, parameters, cells, verdict.few):
                 rows, header = rows[:0], header._replace(concentrated=1)
-        result, marks = step.run(rows, request, parameters), _marks(verdict, request, step.marks)
+        result = self._run(rows, answers, parameters, least)
+        marks = _marks(verdict, request, step.marks)
         if request.step == "bins":
             result[marks.hidden[0] > 0] = 0
         elif request.step == "sums":
-            result[marks.hidden > 0, 1:] = 0
+            result[marks.hidden > 0, Sums._fields.index("unweighted") :] = 0
         told = [name for name in (*REASONS, "grouped", "concentrated") if getattr(header, name)]
         hides = any(map(np.any, verdict.hidden.values()))
         return step.pack(header, result, marks), ["small_cell"] * hides + told
+
+    def _run(
+        self, rows: Rows, answers: Sequence[Answer], parameters: np.ndarray, least: int
+    ) -> np.ndarray:
+        if (request := answers[0].request).step == "versions":
+            return pooling.client_versions(answers, least, self._memory.secret().number)
+        return step_of(request).run(rows, request, parameters)
 
     def check_features(self, answers: Sequence[Answer], least: int) -> None:
         """Refuses training on a feature that only a few people have: its update would be theirs."""
@@ -88,7 +101,7 @@ class Disclosure:
         places = [each.rows.group[:1].tolist() for each in selections if request.each_client]
         # With repeats, a model is judged as clustered from its first step, and so only once.
         people = [each.rows.people for each in selections]
-        is_stricter = request.clustered and people_in(*people) == sum(map(len, people))
+        is_stricter = request.robust and people_in(*people) == sum(map(len, people))
         asked = [
             request.question,
             request.step == "own_log_rank" or is_stricter,

@@ -1,0 +1,166 @@
+"""A model at each client, and a random-effects meta-analysis of those."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+import pandas as pd
+
+from fedexec.errors import ArgumentError, ComputationError, DataError, PolicyError, facts
+from fedexec.stats import models, newton
+from fedexec.stats.coefficients import Coefficients, Summary
+from fedexec.stats.estimates import Estimate
+from fedexec.stats.formulas import INTERCEPT, Design
+from fedexec.stats.models import Model
+from fedexec.stats.notes import label, listed, noted, people_withheld
+from fedexec.stats.query import EmptyCohort, Query
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+T = TypeVar("T")
+
+
+def attempt(query: Query, method: Callable[..., T], *arguments: Any) -> T | str:
+    """The answer, or why these rows have none. A site's no to the question itself is raised."""
+    try:
+        return query.answer(method, *arguments)
+    except EmptyCohort:
+        raise
+    except (ComputationError, DataError, PolicyError) as error:
+        if isinstance(error, PolicyError) and facts(error).rule != "min_people":
+            raise
+        return label(str(error))
+
+
+def at_each(query: Query, method: Callable[[Query], T]) -> dict[str, T]:
+    """For each client that has rows in the cohort."""
+    found = {}
+    for client in query.clients:
+        try:
+            found[label(client)] = method(dataclasses.replace(query, only=client))
+        except EmptyCohort:
+            continue
+    return found
+
+
+class ByClient(Coefficients):
+    """What `Fit.by_client` returns. `params`, `bse` and `pvalues` are the pooled ones, by term.
+
+    Attributes:
+        tau2: By term, the variance of the clients' true coefficients, by REML.
+        i2: The share of the estimates' variance which that is, from 0 to 1.
+        estimates: The coefficients, by client and term. NaN where a client's rows do not give one.
+        errors: Their standard errors.
+        unfit: For each client at which the model has no answer, the reason.
+    """
+
+    def __init__(self, model: Model) -> None:
+        design, self._ratio = model.design, model.ratio
+        arguments = _partly, design, model.estimate.cov_type
+        results = at_each(model.query.about(random=False), lambda own: attempt(own, *arguments))
+        self.unfit = {name: each for name, each in results.items() if isinstance(each, str)}
+        fits = {name: each for name, each in results.items() if not isinstance(each, str)}
+        notes = [f"{listed(names)}: no fit. {why}" for why, names in _by_value(self.unfit).items()]
+        if not fits:
+            raise DataError(" ".join(["The model has no answer at any one client.", *notes]))
+        self._rows = pd.Series({name: each.header.used for name, each in fits.items()})
+        coefficients = pd.DataFrame([e.coefficients for e in fits.values()], fits, design.names)
+        errors = pd.DataFrame([each.errors for each in fits.values()], fits, design.names)
+        # An error of 0 would give that client all the weight.
+        lacking = {name: listed(own.index[~(own > 0)]) for name, own in errors.iterrows()}
+        for terms, names in _by_value(lacking).items():
+            notes += [f"{listed(names)}: the rows give no estimate with an error for {terms}."]
+        withheld = {name: "".join(people_withheld(each.header)) for name, each in fits.items()}
+        notes += [f"{listed(names)}: {note}" for note, names in _by_value(withheld).items()]
+        coefficients, errors = coefficients.where(errors > 0), errors.where(errors > 0)
+        pooled = [_pooled(coefficients[t].dropna(), errors[t].dropna() ** 2) for t in design.names]
+        means, deviations, tau2, i2 = np.array(pooled).T
+        heading = f"{label(model.title)}\nFitted at {len(fits)} clients, and pooled by REML."
+        super().__init__(heading, design.names, means, deviations, notes)
+        self.tau2, self.i2 = (noted(pd.Series(each, design.names), notes) for each in (tau2, i2))
+        self.estimates, self.errors = (
+            noted(each.reindex(list(results)), notes) for each in (coefficients, errors)
+        )
+
+    def summary(self, term: str | None = None) -> Summary:
+        """The pooled terms. Or for one `term`, each client's estimate and `share` of the weight."""
+        table = super().summary()
+        if term is None:
+            table["tau2"], table["i2"], table["clients"] = self.tau2, self.i2, self.errors.count()
+            return table
+        self._check(term)
+        own, errors = self.estimates[term], self.errors[term]
+        heading = f"{self._heading} {term}: {self._spread(term)}"
+        both = np.append(own, self.params[term]), np.append(errors, self.bse[term])
+        table = Coefficients(heading, [*own.index, "pooled"], *both, self.notes).summary()
+        weights = 1 / (errors**2 + np.nan_to_num(self.tau2[term]))
+        rows = self._rows.reindex(own.index).where(own.notna())
+        table["share"] = [*weights / weights.sum(), 1]
+        table.insert(0, "rows", pd.array([*rows, rows.sum()], "Int64"))
+        return table
+
+    def plot(self, term: str, ax: Axes | None = None) -> Axes:
+        """A forest plot: each client's 95% interval, and the pooled one."""
+        from fedexec.stats.plots import plot_forest  # matplotlib is in an extra.
+
+        self._check(term)
+        ratio = None if term == INTERCEPT else self._ratio
+        return plot_forest(self.summary(term), term, ratio, self._spread(term), ax)
+
+    def _spread(self, term: str) -> str:
+        if np.isnan(tau2 := self.tau2[term]):
+            return "τ² needs two clients"
+        alike = ": the clients differ no more than by chance" * bool(tau2 == 0)
+        return f"τ² = {tau2:.3g}, I² = {self.i2[term]:.0%}{alike}"
+
+    def _check(self, term: Any) -> None:
+        names = list(self.params.index)
+        if term not in names:
+            near = [name for name in names if str(term) in name]
+            near = near or difflib.get_close_matches(str(term), names) or names
+            raise ArgumentError(f"The model has no term {term!r}. It has {listed(near)}.")
+
+
+def _by_value(texts: dict[str, str]) -> dict[str, list[str]]:
+    """The clients that have each text, unless it is empty."""
+    found: dict[str, list[str]] = {}
+    for name, text in texts.items():
+        found.setdefault(text, []).append(name)
+    return {text: names for text, names in found.items() if text}
+
+
+def _partly(query: Query, design: Design, cov_type: str) -> Estimate:
+    """With NaN for the terms that these rows cannot tell apart, such as a level that they lack."""
+    try:
+        return models.estimate(query, design, cov_type)
+    except newton.CollinearTerms as error:
+        if error.involved.all():
+            raise
+        kept, unknown = ~error.dependent, np.where(error.involved, np.nan, 0)
+    found, placed = models.estimate(query, design.only(kept), cov_type), np.eye(len(kept))[kept]
+    found.coefficients = found.coefficients @ placed + unknown
+    found.covariance = placed.T @ found.covariance @ placed + np.diag(unknown)
+    return found
+
+
+def _pooled(values: pd.Series, variances: pd.Series) -> tuple[float, ...]:
+    """The mean, its error, tau² and I², as metafor's `rma` gives them."""
+    y, v = values.to_numpy(), variances.to_numpy()
+    if len(y) < 2:
+        return (y[0], v[0] ** 0.5, np.nan, np.nan) if len(y) else (np.nan,) * 4
+
+    def deviance(tau2: float) -> float:
+        w = 1 / (v + tau2)
+        return np.log(w.sum()) - np.log(w).sum() + w @ (y - np.average(y, weights=w)) ** 2
+
+    tau2 = newton.best_variance(deviance, v.min())
+    weights, typical = (
+        1 / (v + tau2),
+        (len(y) - 1) / ((1 / v).sum() - (v**-2).sum() / (1 / v).sum()),
+    )
+    return np.average(y, weights=weights), weights.sum() ** -0.5, tau2, tau2 / (tau2 + typical)

@@ -1,0 +1,155 @@
+"""Generalised linear models, also with a random intercept for each client."""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from fedexec.errors import DataError
+from fedexec.site_stats.glm import Totals
+from fedexec.stats import estimates, newton
+from fedexec.stats.estimates import Estimate
+from fedexec.stats.formulas import INTERCEPT, Design
+from fedexec.stats.newton import Point, inverse
+from fedexec.stats.query import Query
+
+# Residuals whose squares are below this share of the response's are rounding.
+_EXACT = 1e-27
+_NO_VARIANCE = "The terms give the response exactly, so its variance is 0, and there are no tests."
+_ALIKE = (
+    "The random intercepts have a variance of 0: the clients differ no more than chance would "
+    "have it. The coefficients are those of the model without them."
+)
+
+
+class Sums:
+    """The steps of one design, in terms less their `centres`."""
+
+    def __init__(self, query: Query, design: Design, centres: np.ndarray) -> None:
+        self.query, self.design, self.centres = query, design, centres
+
+    def ask(self, step: str, *parameters: np.ndarray | float, **fields: bool) -> np.ndarray:
+        return self.query.ask(
+            step, [self.centres, *parameters], design=self.design.products, **fields
+        )
+
+    def at(self, coefficients: np.ndarray, is_start: bool = False) -> tuple[Totals, Point]:
+        size, sums = len(coefficients), self.ask("glm", coefficients, is_start)
+        totals, gradient, information = np.split(sums, [-size - size**2, -(size**2)])
+        withheld = self.query.header.concentrated > 0
+        return Totals(*totals), Point(sums[0], gradient, information.reshape(size, size), withheld)
+
+    def mixed_at(self, parameters: np.ndarray) -> tuple[float, Point]:
+        """At the coefficients and the deviation. The float is the sum of the log curvatures."""
+        size, sums = len(parameters), self.ask("laplace", parameters)
+        information, withheld = sums[2 + size :].reshape(size, size), self.query.header.concentrated
+        return sums[1], Point(sums[0], sums[2 : 2 + size], information, withheld > 0)
+
+
+def estimate(query: Query, design: Design, cov_type: str | None) -> Estimate:
+    size, is_gaussian = len(design.names), query.fixed["family"] == "gaussian"
+    # The intercept, which comes first, makes up for the centring of the others.
+    centres = np.zeros(size)
+    if design.names[0] == INTERCEPT and size > 1:
+        centres[1:] = query.means(design=design.products)[0, 1:]
+    sums = Sums(query, design, centres)
+    (totals, guess), header = sums.at(np.zeros(size), is_start=True), query.header
+    if header.used < size + is_gaussian:  # Which needs a row for its variance too.
+        raise DataError(f"{size} terms need more than the cohort's {header.used} complete rows.")
+    newton.refuse_collinear(guess.information, np.diag(guess.information), design.names, header)
+    is_mixed = query.fixed.get("random", False)
+    cov_type = _of_mixed(query, cov_type) if is_mixed else estimates.chosen(cov_type, query)
+    unit = 1 if cov_type == "nonrobust" and is_mixed else estimates.mean_weight(header, size)
+    found, information = (
+        _least_squares(sums, guess) if is_gaussian else _likeliest(sums, guess, unit)
+    )
+    if is_mixed and not found.notes:
+        found = (_linear_mixed if is_gaussian else _mixed)(sums, found.coefficients)
+        found.notes = [_ALIKE] * (found.random_sd == 0)
+    found.likelihood += totals.log_weights / 2
+    found.response, found.has_shares = totals.response / header.weight, totals.shares > 0
+    if found.covariance.any():
+        found.cov_type = cov_type
+        ask = functools.partial(sums.ask, "scores", found.coefficients)
+        estimates.make_robust(found, query, information, ask)
+    uncentre = np.eye(size)
+    uncentre[0] -= centres
+    found.coefficients = uncentre @ found.coefficients
+    found.covariance = uncentre @ found.covariance @ uncentre.T
+    return found
+
+
+def _least_squares(sums: Sums, guess: Point) -> tuple[Estimate, np.ndarray]:
+    """The start is the answer, and one step takes out its rounding."""
+    (_, point), header = sums.at(start := guess.step()), sums.query.header
+    squares, rows = -2 * point.likelihood - point.step() @ point.gradient, header.used
+    if is_exact := squares <= _EXACT * (start @ guess.gradient):
+        squares = 0
+    likelihood = np.inf if is_exact else -rows / 2 * (np.log(2 * np.pi * squares / rows) + 1)
+    covariance = squares / (rows - len(start)) * inverse(point.information)
+    found = Estimate(start + point.step(), covariance, likelihood, header)
+    found.notes = [_NO_VARIANCE] * bool(is_exact)
+    return found, point.information
+
+
+def _likeliest(sums: Sums, guess: Point, unit: float) -> tuple[Estimate, np.ndarray]:
+    def at(coefficients: np.ndarray) -> Point:
+        return sums.at(coefficients)[1].over(unit)
+
+    start, header, usual = guess.step(), sums.query.header, guess.information / unit
+    found, point = newton.maximise(at, start, at(start), usual, sums.design.names, header)
+    point = point.over(1 / unit)
+    return Estimate(found, inverse(point.information), point.likelihood, header), point.information
+
+
+def _of_mixed(query: Query, cov_type: str | None) -> str:
+    if query.header.repeats and cov_type is None:
+        raise DataError(
+            "Some people have several rows, and a random intercept for each client would take "
+            'them for separate people. Add "+ client" to the formula instead, whose errors are '
+            'clustered by person, or keep one row each with where=, as in "visit == 1".'
+        )
+    return "nonrobust"
+
+
+def _linear_mixed(sums: Sums, start: np.ndarray) -> Estimate:
+    """By REML, as lme4's `lmer`. Given the two variances' ratio, it is least squares."""
+    header = sums.query.header
+    free = header.used - len(start)
+
+    def at(ratio: float) -> Estimate:
+        spread, whole = sums.mixed_at(np.append(start, ratio**0.5))
+        if whole.is_withheld:
+            raise newton.on_a_few()
+        point = Point(whole.likelihood, whole.gradient[:-1], whole.information[:-1, :-1])
+        squares = -2 * point.likelihood - spread - point.step() @ point.gradient
+        variance = max(squares, np.finfo(float).tiny) / free
+        deviance = spread + np.linalg.slogdet(point.information)[1]
+        deviance += free * (1 + np.log(2 * np.pi * variance))
+        covariance, sd = variance * inverse(point.information), float(ratio * variance) ** 0.5
+        return Estimate(start + point.step(), covariance, -deviance / 2, header, random_sd=sd)
+
+    return at(newton.best_variance(lambda r: -at(r).likelihood, header.used / header.weight))
+
+
+def _mixed(sums: Sums, start: np.ndarray) -> Estimate:
+    """By Laplace's approximation, as lme4's `glmer`. The deviation's sign does not matter."""
+
+    def at(parameters: np.ndarray) -> Point:
+        point = sums.mixed_at(parameters)[1]
+        if point.is_withheld or not np.isfinite(point.information).all():
+            return point
+        # Far from the answer the likelihood may bend upwards, and a plain step would lead downhill.
+        scales = np.outer(*[np.sqrt(np.abs(np.diag(point.information))) + 1e-150] * 2)
+        bends, axes = np.linalg.eigh(point.information / scales)
+        return point._replace(information=(axes * np.abs(bends)) @ axes.T * scales)
+
+    first, header = at(start := np.append(start, 1)), sums.query.header
+    names = [*sums.design.names, "random_sd"]
+    found, point = newton.maximise(at, start, first, first.information, names, header)
+    covariance, sd = inverse(point.information), abs(float(found[-1]))
+    is_zero = sd**2 <= 1e-10 * covariance[-1, -1]
+    return Estimate(
+        found[:-1], covariance[:-1, :-1], point.likelihood, header, random_sd=0.0 if is_zero else sd
+    )

@@ -1,0 +1,171 @@
+"""How well a model predicts: its concordance and its calibration.
+
+Each figure is a small model of the outcome on the score, which the sites work out for themselves.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from fedexec.errors import DataError
+from fedexec.site_stats.request import Factor, Product
+from fedexec.stats import models, newton
+from fedexec.stats.by_client import at_each, attempt
+from fedexec.stats.formulas import INTERCEPT, Design
+from fedexec.stats.models import Model
+from fedexec.stats.notes import NotedFrame, listed, noted, people_withheld, rows_counted
+from fedexec.stats.query import Query, grid_of
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# Pairs across sites take a few numbers for each event.
+MOST_SHARED_ROWS = 250_000
+_GROUPS, _ROWS_PER_GROUP = 10, 100
+_OWN_ROWS = "These are the rows that the model was fitted to, so the figures flatter it."
+_WITHIN = "Concordance compares people only within each site, so that no score leaves it."
+_COLUMNS = [
+    *("rows", "observed", "expected", "concordance"),
+    *("calibration_slope", "slope_lower", "slope_upper"),
+    *("calibration_intercept", "intercept_lower", "intercept_upper"),
+]
+# A row's figures, and its notes.
+_Part = tuple[dict[str, float], list[str]]
+
+
+class Validation(NotedFrame):
+    """A row for each client, and one for all.
+
+    Attributes:
+        calibration: For a `glm`, the `weight`, `observed` and `expected` mean in groups of rising
+            score. Otherwise None.
+    """
+
+    _metadata = ["calibration"]
+    calibration: pd.DataFrame | None
+
+    def plot(self) -> Figure:
+        """Draws each client's figures, and for a `glm` the observed against the expected."""
+        from fedexec.stats.plots import plot_validation  # matplotlib is in an extra.
+
+        return plot_validation(self, self.calibration)
+
+
+def validate(model: Model, cohort: Query) -> Validation:
+    cohort.require(model.query.columns, "To validate this model, the cohort")
+    is_own = (cohort.clients, cohort.where) == (model.query.clients, model.query.where)
+    query = dataclasses.replace(cohort, fixed=model.query.fixed).about(random=False)
+    overall = _figures(model, query)
+    parts = [*at_each(query, functools.partial(_figures, model)).items(), ("overall", overall)]
+    table = pd.DataFrame([part[0] for _, part in parts], [name for name, _ in parts])
+    table = table.reindex(columns=_COLUMNS if model.family else [_COLUMNS[0], *_COLUMNS[3:7]])
+    if table.isna().all(axis=None):
+        raise DataError(" ".join(overall[1]))
+    said: dict[str, list[str]] = {}
+    for name, (_, notes) in parts:
+        for note in dict.fromkeys(notes):
+            said.setdefault(note, []).append(name)
+    result = Validation(table.astype({"rows": "Int64"}))
+    notes = [f"{listed(names)}: {note}" for note, names in said.items()]
+    groups = attempt(query, _in_groups, model) if model.family else None
+    if isinstance(groups, str):
+        groups, notes = None, [*notes, f"There are no groups of risk to plot. {groups}"]
+    result.attrs, result.calibration = {"notes": [_OWN_ROWS] * is_own + notes}, groups
+    return result
+
+
+def _figures(model: Model, query: Query) -> _Part:
+    """One that has no answer spoils no other."""
+    figures: dict[str, float] = {}
+    notes = []
+    for method in (_concordance, _slope, _in_the_large)[: 3 if model.family else 2]:
+        found = attempt(query, method, model)
+        figures |= {} if isinstance(found, str) else found[0]
+        notes += [found] if isinstance(found, str) else found[1]
+    return figures, notes
+
+
+def _on_score(query: Query, model: Model, *, offset: bool) -> Query:
+    """With `offset`, the score includes it."""
+    terms = [[0]] if model.family is None else [[], [0]]
+    query = query.about(factors=[Factor(value=model.score(offset=offset))], terms=terms)
+    return query.about(offset=0) if offset else query
+
+
+def _concordance(query: Query, model: Model) -> _Part:
+    query = _on_score(query, model, offset=True)
+    concordant, comparable = query.ask("own_pairs")
+    header, notes = query.header, people_withheld(query.header) + rows_counted(query.header)
+    if query.only is None and len(query.clients) > 1 and not query.fixed.get("by_client"):
+        if header.guarded or header.used > MOST_SHARED_ROWS:
+            notes.append(_WITHIN)
+        else:
+            concordant, comparable = _shared_pairs(query)
+    if model.design.seen and header.rows > header.used and not header.uncounted:
+        notes.append("Rows are left out that lack a value, or have a level that the fit did not.")
+    if comparable <= 1e-12 * header.weight_squares:
+        return {"rows": header.used}, [*notes, "No two rows can be compared by their outcomes."]
+    return {"rows": header.used, "concordance": concordant / comparable}, notes
+
+
+def _shared_pairs(query: Query) -> tuple[float, float]:
+    if not (times := query.distinct("event_times")):
+        return 0, 0
+    grid = np.concatenate([grid_of(own, layer) for layer, own in times.items()])
+    scores = query.distinct("event_scores", [grid], times=len(grid))
+    places = np.repeat(list(scores), list(map(len, scores.values())))
+    events = np.column_stack([grid[places], np.concatenate(list(scores.values()))])
+    weight, lower, every = query.ask("shared_pairs", [events], length=len(events)).T
+    return weight @ lower, weight @ every
+
+
+def _last_term(query: Query, design: Design, name: str) -> tuple[dict[str, float], Any]:
+    found = models.estimate(query, design, None)
+    value, reach = found.coefficients[-1], stats.norm.ppf(0.975) * found.errors[-1]
+    figures = {f"{name}_lower": value - reach, f"{name}_upper": value + reach}
+    return {f"calibration_{name}": value, **figures}, found
+
+
+def _slope(query: Query, model: Model) -> _Part:
+    design = Design([INTERCEPT, "the score"], [[], [(0, None)]], ["", ""])
+    design = design.only([model.family is not None, True])
+    figures, found = _last_term(_on_score(query, model, offset=False), design, "slope")
+    return figures, people_withheld(found.header)
+
+
+def _in_the_large(query: Query, model: Model) -> _Part:
+    query = query.about(factors=[], terms=[[]], offset=model.score())
+    figures, found = _last_term(query, Design([INTERCEPT], [[]], [""]), "intercept")
+    figures |= _responses(query, [[]]).iloc[0][["observed", "expected"]].to_dict()
+    return figures, people_withheld(found.header)
+
+
+def _responses(query: Query, groups: list[Product]) -> pd.DataFrame:
+    """For each: its weight, its mean response, and the mean that the offset predicts."""
+    weight, observed, expected = query.ask("responses", [np.zeros(2 * len(groups))], design=groups)
+    if query.header.concentrated:
+        raise newton.on_a_few()
+    return pd.DataFrame(
+        {"weight": weight, "observed": observed / weight, "expected": expected / weight}
+    )
+
+
+def _in_groups(query: Query, model: Model) -> pd.DataFrame:
+    """The cuts are where a normal score would have its quantiles. Real ones are people's scores."""
+    scored, score = _on_score(query, model, offset=True), model.score()
+    centre = scored.means(design=[[(0, None)]])
+    mean, squares = (x.item() for x in scored.sums(centre, design=[[(0, None)]]).moments(centre))
+    count = int(np.clip(scored.header.used // _ROWS_PER_GROUP, 3, _GROUPS))
+    cuts = mean + (squares / scored.header.weight) ** 0.5 * stats.norm.ppf(
+        np.arange(1, count) / count
+    )
+    group = Factor(value=["bin", score, *np.unique(cuts).tolist()], category=True)
+    query = query.about(factors=[group], terms=[[0]], offset=score)
+    groups: list[Product] = [[(0, level)] for level in query.distinct("distinct")[0].tolist()]
+    return noted(_responses(query, groups), people_withheld(query.header))
