@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from fedexec.site_stats.request import Request
 from fedexec.site_stats.rows import Rows, check_rising, positions_by, positions_of
@@ -77,6 +78,23 @@ def counts(rows: Rows, request: Request, grid: np.ndarray) -> np.ndarray:
         : 1 if request.weights is None else 3
     ]
     return np.column_stack(list(map(Spans.within(grid, rows, request).sums, amounts)))
+
+
+def carried(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
+    """By cell: what late entries change in the rows' weights times their influences so far.
+
+    `parameters` is a grid with a third column: the influence on the curve of one who has been at
+    risk since the start. A row has only the part since its entry, and its person's earlier rows'.
+    """
+    table = parameters.reshape(-1, 3)
+    spans, so_far = Spans.within(table[:, :2].ravel(), rows, request), table[:, 2].repeat(2)
+    own, to_end = (
+        rows.weight * each.between(so_far) for each in (spans, spans._replace(before=None))
+    )
+    parts = pd.DataFrame({"person": rows.people, "curve": rows.group, "own": own})
+    in_order = parts.iloc[np.argsort(rows.entry, kind="stable")]
+    lived = in_order.groupby(["person", "curve"])["own"].cumsum().sort_index().to_numpy()
+    return spans.sums(rows.weight * (lived - to_end))
 
 
 def share_ended(cells: np.ndarray) -> np.ndarray:
