@@ -126,6 +126,8 @@ def _combined(combine: Callable[[Sequence[np.ndarray]], np.ndarray], parts: Sequ
 
 def positions_by(numbers: np.ndarray) -> list[np.ndarray]:
     """For each distinct number, in rising order: where it stands."""
+    if len(numbers) and numbers.min() == numbers.max():
+        return [np.arange(len(numbers))]
     order = np.argsort(numbers, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(numbers[order])) + 1) if len(order) else []
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 from fedexec.errors import ArgumentError
 from fedexec.privacy.settings import Privacy
-from fedexec.site_stats.expressions import Expression
+from fedexec.site_stats.expressions import CLIENT, Expression
 from fedexec.stats import counts, description, models, parsing, survival, table1
 from fedexec.stats.columns import settle
 from fedexec.stats.features import Features
@@ -68,6 +68,8 @@ class Cohort:
         if count > 1:
             raise ArgumentError(f"clients lists {commonest!r} twice.")
         self._kinds = settle(self._clients, columns)
+        if CLIENT in self._kinds:
+            raise ArgumentError(f"A column cannot be called {CLIENT}. Pass columns= without it.")
         self._where_text, self._where = where, None
         if where is not None:
             self._where = self._condition(where)
