@@ -32,13 +32,16 @@ STEPS = {
     "histogram": ("bins",),
     "glm": (*_OF_MODELS, "glm", "laplace", "responses"),
     "cox": (*_OF_MODELS, "own_cox", "risk_sets", "shared_scores", "at_times"),
-    "kaplan_meier": ("event_times", "at_times"),
+    "kaplan_meier": ("event_times", "at_times", "carried"),
     "log_rank": ("event_times", "at_times", "own_log_rank"),
     "features": ("sums",),
 }
 MODELS, OVER_TIME = ("glm", "cox"), ("cox", "kaplan_meier", "log_rank")
 # The steps in which the sites have their times of events in common.
-BY_TIME = ("event_times", "at_times", "risk_sets", "shared_scores", "event_scores", "shared_pairs")
+BY_TIME = (
+    *("event_times", "at_times", "carried"),
+    *("risk_sets", "shared_scores", "event_scores", "shared_pairs"),
+)
 _IN_GROUPS = ("describe", "kaplan_meier", "log_rank")
 _WEIGHTED = ("describe", "kaplan_meier", *MODELS)
 # The fields that may change from one step of a question to the next.

@@ -135,6 +135,7 @@ def step_of(request: Request) -> Step:
         "distinct": Step(distinct.levels, 0, table),
         "event_times": Step(concordance.event_times, 0, table),
         "at_times": Step(survival.counts, grid, (length, 2, amounts), (groups, 1)),
+        "carried": Step(survival.carried, 3 * length, (length, 2)),
         "own_log_rank": Step(survival.own_log_rank, 0, (1 + groups, groups)),
         "glm": Step(glm.newton_sums, model + 1, (len(glm.Totals._fields) + terms + terms**2,)),
         "responses": Step(glm.responses, model, (3, terms)),

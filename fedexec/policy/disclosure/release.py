@@ -47,7 +47,7 @@ class Disclosure:
             return step.pack(header, self._run(rows, answers, parameters, 1)), []
         if len(answers) < asked:
             raise refusal("min_people", "a statistic must ask each client once")
-        if request.statistic in MODELS and request.is_by_time:
+        if request.step == "carried" or (request.statistic in MODELS and request.is_by_time):
             reason = f"{request.statistic} may not have sums for each time of an event, or score"
             raise refusal("min_people", reason)
         if request.statistic == "features":
