@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import difflib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
@@ -13,6 +13,7 @@ import pandas as pd
 from fedexec.errors import ArgumentError, ComputationError, DataError, PolicyError, facts
 from fedexec.stats import models, newton
 from fedexec.stats.coefficients import Coefficients, Summary
+from fedexec.stats.description import as_counts
 from fedexec.stats.estimates import Estimate
 from fedexec.stats.formulas import INTERCEPT, Design
 from fedexec.stats.models import Model
@@ -65,22 +66,21 @@ class ByClient(Coefficients):
         results = at_each(model.query.about(random=False), lambda own: attempt(own, *arguments))
         self.unfit = {name: each for name, each in results.items() if isinstance(each, str)}
         fits = {name: each for name, each in results.items() if not isinstance(each, str)}
-        notes = [f"{listed(names)}: no fit. {why}" for why, names in _by_value(self.unfit).items()]
+        notes = by_note({name: [f"No fit. {cause_in(why)}"] for name, why in self.unfit.items()})
         if not fits:
             raise DataError(" ".join(["The model has no answer at any one client.", *notes]))
+        notes += by_note({name: people_withheld(each.header) for name, each in fits.items()})
         self._rows = pd.Series({name: each.header.used for name, each in fits.items()})
+        self._common_notes = list(notes)
         coefficients = pd.DataFrame([e.coefficients for e in fits.values()], fits, design.names)
         errors = pd.DataFrame([each.errors for each in fits.values()], fits, design.names)
         # An error of 0 would give that client all the weight.
-        lacking = {name: listed(own.index[~(own > 0)]) for name, own in errors.iterrows()}
-        for terms, names in _by_value(lacking).items():
-            notes += [f"{listed(names)}: the rows give no estimate with an error for {terms}."]
-        withheld = {name: "".join(people_withheld(each.header)) for name, each in fits.items()}
-        notes += [f"{listed(names)}: {note}" for note, names in _by_value(withheld).items()]
         coefficients, errors = coefficients.where(errors > 0), errors.where(errors > 0)
+        notes += _lacking(errors)
         pooled = [_pooled(coefficients[t].dropna(), errors[t].dropna() ** 2) for t in design.names]
         means, deviations, tau2, i2 = np.array(pooled).T
-        heading = f"{label(model.title)}\nFitted at {len(fits)} clients, and pooled by REML."
+        where = f"{len(fits)} of {len(results)} clients"
+        heading = f"{label(model.title)}\nFitted at {where}, and pooled by random effects (REML)."
         super().__init__(heading, design.names, means, deviations, notes)
         self.tau2, self.i2 = (noted(pd.Series(each, design.names), notes) for each in (tau2, i2))
         self.estimates, self.errors = (
@@ -95,13 +95,14 @@ class ByClient(Coefficients):
             return table
         self._check(term)
         own, errors = self.estimates[term], self.errors[term]
-        heading = f"{self._heading} {term}: {self._spread(term)}"
+        heading = f"{self._heading}\n{term}: {self._spread(term)}"
         both = np.append(own, self.params[term]), np.append(errors, self.bse[term])
-        table = Coefficients(heading, [*own.index, "pooled"], *both, self.notes).summary()
+        notes = self._common_notes + _lacking(self.errors.loc[self._rows.index, [term]])
+        table = Coefficients(heading, [*own.index, "pooled"], *both, notes).summary()
         weights = 1 / (errors**2 + np.nan_to_num(self.tau2[term]))
         rows = self._rows.reindex(own.index).where(own.notna())
-        table["share"] = [*weights / weights.sum(), 1]
-        table.insert(0, "rows", pd.array([*rows, rows.sum()], "Int64"))
+        table["share"] = [*weights / weights.sum(), 1 if own.count() else np.nan]
+        table.insert(0, "rows", as_counts(rows := np.append(rows, rows.sum()), np.isnan(rows)))
         return table
 
     def plot(self, term: str, ax: Axes | None = None) -> Axes:
@@ -109,6 +110,8 @@ class ByClient(Coefficients):
         from fedexec.stats.plots import plot_forest  # matplotlib is in an extra.
 
         self._check(term)
+        if np.isnan(self.params[term]):
+            raise DataError(f"No one client can estimate {term}. The fit's own plot() shows it.")
         ratio = None if term == INTERCEPT else self._ratio
         return plot_forest(self.summary(term), term, ratio, self._spread(term), ax)
 
@@ -126,23 +129,46 @@ class ByClient(Coefficients):
             raise ArgumentError(f"The model has no term {term!r}. It has {listed(near)}.")
 
 
-def _by_value(texts: dict[str, str]) -> dict[str, list[str]]:
-    """The clients that have each text, unless it is empty."""
-    found: dict[str, list[str]] = {}
-    for name, text in texts.items():
-        found.setdefault(text, []).append(name)
-    return {text: names for text, names in found.items() if text}
+def by_note(notes: Mapping[str, Sequence[str]]) -> list[str]:
+    """From each client's notes. Each is said once, after the names of those who have it."""
+    names: dict[str, list[str]] = {}
+    for name, own in notes.items():
+        for note in dict.fromkeys(own):
+            names.setdefault(note, []).append(name)
+    return [f"{listed(each)}: {note}" for note, each in names.items()]
+
+
+def cause_in(error: str) -> str:
+    """Without the advice that follows it, which a table has no room for."""
+    return error.partition(". ")[0].removesuffix(".") + "."
+
+
+def _lacking(errors: pd.DataFrame) -> list[str]:
+    nowhere, notes = listed(errors.columns[errors.count() == 0]), {}
+    for name, own in errors.dropna(axis=1, how="all").iterrows():
+        if terms := listed(own.index[own.isna()]):
+            notes[name] = [f"No estimate of {terms}: a level is absent, or terms do not vary apart."]
+    return [f"No one client can estimate {nowhere}."] * bool(nowhere) + by_note(notes)
 
 
 def _partly(query: Query, design: Design, cov_type: str) -> Estimate:
     """With NaN for the terms that these rows cannot tell apart, such as a level that they lack."""
+    zeros = np.zeros((1, len(design.names)))
+    (means,), (squares,) = query.sums(zeros, design=design.products).moments(zeros)
+    kept = (means != 0) | (squares != 0)
+    if not kept.any():
+        raise DataError("No term varies.")
+    known = kept.copy()
     try:
-        return models.estimate(query, design, cov_type)
+        found = models.estimate(query, design.only(kept), cov_type)
     except newton.CollinearTerms as error:
-        if error.involved.all():
+        if error.dependent.all():
             raise
-        kept, unknown = ~error.dependent, np.where(error.involved, np.nan, 0)
-    found, placed = models.estimate(query, design.only(kept), cov_type), np.eye(len(kept))[kept]
+        present = np.flatnonzero(kept)
+        known[present], kept[present] = ~error.involved, ~error.dependent
+        known[0] &= design.names[0] != INTERCEPT  # It takes up the mean of what is left out.
+        found = models.estimate(query, design.only(kept), cov_type)
+    placed, unknown = np.eye(len(kept))[kept], np.where(known, 0, np.nan)
     found.coefficients = found.coefficients @ placed + unknown
     found.covariance = placed.T @ found.covariance @ placed + np.diag(unknown)
     return found
@@ -159,8 +185,6 @@ def _pooled(values: pd.Series, variances: pd.Series) -> tuple[float, ...]:
         return np.log(w.sum()) - np.log(w).sum() + w @ (y - np.average(y, weights=w)) ** 2
 
     tau2 = newton.best_variance(deviance, v.min())
-    weights, typical = (
-        1 / (v + tau2),
-        (len(y) - 1) / ((1 / v).sum() - (v**-2).sum() / (1 / v).sum()),
-    )
+    weights = 1 / (v + tau2)
+    typical = (len(y) - 1) / ((1 / v).sum() - (v**-2).sum() / (1 / v).sum())
     return np.average(y, weights=weights), weights.sum() ** -0.5, tau2, tau2 / (tau2 + typical)

@@ -16,6 +16,7 @@ from fedexec.site_stats.request import Factor
 from fedexec.stats import parsing, units
 from fedexec.stats.description import as_counts
 from fedexec.stats.notes import (
+    NotedFrame,
     cells_withheld,
     label,
     noted,
@@ -82,16 +83,25 @@ def flow(query: Query, conditions: Any) -> pd.DataFrame:
         failed = ["if", ["if", ["missing", met], 0, met], failed, place]
     query = query.about(factors=[Factor(value=failed)])
     counts = query.ask("bins", [np.arange(len(texts) + 2.0)], length=len(texts) + 1)
-    header, hidden, names = query.header, query.marks.hidden[0] > 0, list(map(label, conditions))
-    cells = [*(f"removed by {name}" for name in names), "remaining"]
-    notes = cells_withheld(zip(np.array(cells)[hidden], counts[hidden]))
-    notes += people_withheld(header) + rows_counted(header)
+    header, known = query.header, np.where(query.marks.hidden[0] > 0, np.nan, counts)
     # What remains is known from the top down to the first hidden count, and up from the bottom.
-    counts = np.where(hidden, np.nan, counts)
-    removed = np.append(0, counts[:-1])
-    remaining = np.fmax(header.used - np.cumsum(removed), np.cumsum(counts[::-1])[::-1])
+    from_top = header.used - np.cumsum(np.append(0, known[:-1]))
+    remaining = np.fmax(from_top, np.cumsum(known[::-1])[::-1])
+    # While the last is hidden, a count close to it would cost every later analysis people.
+    if not header.left_out and not np.isnan(remaining[-1]):
+        for step in np.flatnonzero(np.isnan(remaining)):
+            remaining[step] = _after(query.about(), step, len(texts))
+    removed = np.append(0, np.fmax(known[:-1], remaining[:-1] - remaining[1:]))
+    names, unknown = ["all", *map(label, conditions)], np.isnan([*removed[1:], remaining[-1]])
+    cells = np.array([*(f"removed by {name}" for name in names[1:]), "remaining"])
+    notes = cells_withheld(zip(cells[unknown], counts[unknown]))
+    notes += people_withheld(header) + rows_counted(header)
     table = {"removed": removed, "remaining": remaining}
-    index = pd.Index(["all", *names], name="condition")
-    return noted(
-        pd.DataFrame({k: as_counts(v, np.isnan(v)) for k, v in table.items()}, index), notes
-    )
+    table = {name: as_counts(each, np.isnan(each)) for name, each in table.items()}
+    return noted(NotedFrame(table, pd.Index(names, name="condition")), notes)
+
+
+def _after(query: Query, step: int, steps: int) -> float:
+    """How many remain after one step. With a small count a site hides others, which need not be."""
+    _, remaining = query.ask("bins", [[0, step, steps + 1]], length=2)
+    return np.nan if query.header.left_out or query.marks.hidden.any() else remaining

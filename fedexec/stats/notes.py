@@ -25,6 +25,7 @@ _MOST_NAMES = 20
 _LEAST_WORTH = 0.25
 # Spaces and joiners, which ordinary names have and which steer nothing.
 _HARMLESS = "\xa0\u2009\u200c\u200d\u202f\u3000"
+_COUNTS = ("count", "missing", "rows", "removed", "remaining")
 T = TypeVar("T", pd.DataFrame, pd.Series)
 
 
@@ -112,30 +113,81 @@ class _Plot(pd.plotting.PlotAccessor):
         return drawn
 
 
-class NotedFrame(pd.DataFrame):
+def _for_print(table: Any) -> Any:
+    """A plain copy whose counts are whole, though a NaN among them has made them floats."""
+    if isinstance(table, pd.DataFrame):
+        plain = pd.DataFrame(table).copy()
+        for place in range(plain.shape[1]):
+            plain.isetitem(place, _for_print(plain.iloc[:, place]))
+        return plain
+    name = table.name[-1] if isinstance(table.name, tuple) else table.name
+    if name not in _COUNTS or table.dtype != float or (table.dropna() % 1 != 0).any():
+        return pd.Series(table)
+    counts = [count if np.isnan(count) else int(count) for count in table]
+    return pd.Series(counts, table.index, object, table.name)
+
+
+def _in_markdown(name: Any) -> Any:
+    if isinstance(name, tuple):
+        name = ", ".join(map(str, name))
+    return name.replace("|", r"\|") if isinstance(name, str) else name
+
+
+class _Printed:
+    """How a frame or a series with notes is shown, and goes into a manuscript."""
+
+    @property
+    def plot(self: Any) -> Any:
+        return _Plot(self)
+
+    def __repr__(self: Any) -> str:
+        plain = _for_print(self)
+        text = repr(plain)
+        if isinstance(plain, pd.Series) and plain.dtype != self.dtype:
+            text = text.removesuffix(str(plain.dtype)) + str(self.dtype)
+        return text + as_text(self.attrs.get("notes", ()))
+
+    def to_string(self, *arguments: Any, **options: Any) -> Any:
+        return _for_print(self).to_string(*arguments, **options)
+
+    def to_csv(self, *arguments: Any, **options: Any) -> Any:
+        return _for_print(self).to_csv(*arguments, **options)
+
+    def to_latex(self, *arguments: Any, **options: Any) -> Any:
+        """Escaped, or each % would begin a comment."""
+        options = {"escape": True, "multirow": False, "na_rep": ""} | options
+        return _for_print(self).to_latex(*arguments, **options)
+
+    def to_markdown(self, *arguments: Any, **options: Any) -> Any:
+        plain = pd.DataFrame(_for_print(self))
+        cells = plain.astype(object).where(plain.notna(), None)
+        cells.index = plain.index.map(_in_markdown)
+        cells.columns = plain.columns.map(_in_markdown)
+        # Or tabulate would read "0.100" as a number, and write 0.1.
+        is_text = all(isinstance(cell, str) for cell in cells.to_numpy().flat)
+        return cells.to_markdown(*arguments, **{"disable_numparse": is_text} | options)
+
+
+class NotedFrame(_Printed, pd.DataFrame):
     """Shows `attrs["notes"]` below itself, as does what is rounded, sliced or turned from it."""
 
     @property
     def _constructor(self) -> Any:
-        return NotedFrame if self.attrs.get("notes") else pd.DataFrame
+        return NotedFrame
 
     @property
     def _constructor_sliced(self) -> Any:
         return NotedSeries if self.attrs.get("notes") else pd.Series
 
-    @property
-    def plot(self) -> Any:
-        return _Plot(self)
-
-    def __repr__(self) -> str:
-        return super().__repr__() + as_text(self.attrs.get("notes", ()))
+    def to_html(self, *arguments: Any, **options: Any) -> Any:
+        return _for_print(self).to_html(*arguments, **options)
 
     def _repr_html_(self) -> str | None:
-        table = super()._repr_html_()
+        table = _for_print(self)._repr_html_()
         return table and untypeset(table + as_html(self.attrs.get("notes", ())))
 
 
-class NotedSeries(pd.Series):
+class NotedSeries(_Printed, pd.Series):
     """The same for a series."""
 
     @property
@@ -145,10 +197,3 @@ class NotedSeries(pd.Series):
     @property
     def _constructor_expanddim(self) -> Any:
         return NotedFrame
-
-    @property
-    def plot(self) -> Any:
-        return _Plot(self)
-
-    def __repr__(self) -> str:
-        return super().__repr__() + as_text(self.attrs.get("notes", ()))

@@ -11,7 +11,7 @@ import pandas as pd
 
 from fedexec.stats.columns import Kind
 from fedexec.stats.description import Described, described
-from fedexec.stats.notes import label, listed, noted, why_withheld
+from fedexec.stats.notes import NotedFrame, label, listed, noted, why_withheld
 from fedexec.stats.query import Query
 
 # What stands for a figure that a site withheld, or that has no value.
@@ -43,7 +43,7 @@ def table1(query: Query, by: str | None) -> pd.DataFrame:
             rows.append((label(name), what, cells, difference))
             difference = ""
     index = pd.MultiIndex.from_tuples([row[:2] for row in rows])
-    table = pd.DataFrame([row[2] for row in rows], index, ["Overall", *map(str, groups)])
+    table = NotedFrame([row[2] for row in rows], index, ["Overall", *map(str, groups)])
     if len(groups) > 1:
         table.insert(len(tables), "SMD", [row[3] for row in rows], allow_duplicates=True)
     table.columns.name = label(by)
@@ -54,8 +54,10 @@ def table1(query: Query, by: str | None) -> pd.DataFrame:
             notes.append(
                 f"The sites withheld some people {where}, because {why}. Fewer than: {most}."
             )
-    if parts and not is_weighted and (lacking := parts.header.rows - parts.header.used):
-        notes.append(f"{lacking:,} rows lack {label(by)}, and are left out.")
+    header = (parts or whole).header
+    if lacking := header.rows - header.used:
+        needs = [label(by)] * (by not in (None, "client")) + ["a weight above 0"] * is_weighted
+        notes.append(f"Left out, for lack of {' or of '.join(needs)}: {lacking:,} rows.")
     return noted(table, list(dict.fromkeys(notes)))
 
 
@@ -75,16 +77,15 @@ def _rows(
     firsts, digits = [table.iloc[0] for table in tables], int(is_weighted)
     if isinstance(kind, list):
         for place, level in enumerate(kind, 1):
-            cells = [
-                _share(x["weight"], x["mean"], digits) for x in (t.iloc[place] for t in tables)
-            ]
-            yield f"{label(level)}, n (%)", cells
+            own = [table.iloc[place] for table in tables]
+            if any(x["count"] != 0 for x in own):
+                yield f"{label(level)}, n (%)", [_share(x["weight"], x["mean"], digits) for x in own]
     elif kind == "boolean":
         yield "n (%)", [_share(x["weight"] * x["mean"], x["mean"], digits) for x in firsts]
     else:
-        # Enough digits to show a tenth of the deviation.
+        # Enough to give the deviation two digits.
         spread = firsts[0]["std"] if firsts[0]["std"] > 0 else 10
-        places = int(np.clip(2 - np.floor(np.log10(spread)), 1, 12))
+        places = int(np.clip(1 - np.floor(np.log10(spread)), 1, 12))
 
         def write(form: str, *values: float) -> str:
             texts = [_date(v) if kind == "date" else _count(v, places) for v in values]
@@ -123,6 +124,6 @@ def _difference(tables: Sequence[pd.DataFrame], kind: Kind) -> str:
     for (first, one), (second, other) in itertools.combinations(moments, 2):
         gap, inverse = first - second, np.linalg.pinv(pooled := (one + other) / 2, 1e-12)
         # Groups that differ where neither varies are infinitely far apart.
-        is_finite = np.allclose(pooled @ inverse @ gap, gap, 1e-6, 1e-12 * np.abs(first).max())
+        is_finite = np.allclose(pooled @ inverse @ gap, gap, 1e-6, 1e-12 * np.abs(first).max(initial=0))
         found.append(max(gap @ inverse @ gap, 0) ** 0.5 if is_finite else np.inf)
     return f"{np.mean(found):.3f}"

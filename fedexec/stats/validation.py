@@ -16,10 +16,11 @@ from scipy import stats
 from fedexec.errors import DataError
 from fedexec.site_stats.request import Factor, Product
 from fedexec.stats import models, newton
-from fedexec.stats.by_client import at_each, attempt
+from fedexec.stats.by_client import at_each, attempt, by_note, cause_in
+from fedexec.stats.description import as_counts
 from fedexec.stats.formulas import INTERCEPT, Design
 from fedexec.stats.models import Model
-from fedexec.stats.notes import NotedFrame, listed, noted, people_withheld, rows_counted
+from fedexec.stats.notes import NotedFrame, noted, people_withheld, rows_counted
 from fedexec.stats.query import Query, grid_of
 
 if TYPE_CHECKING:
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
 MOST_SHARED_ROWS = 250_000
 _GROUPS, _ROWS_PER_GROUP = 10, 100
 _OWN_ROWS = "These are the rows that the model was fitted to, so the figures flatter it."
-_WITHIN = "Concordance compares people only within each site, so that no score leaves it."
+_WITHIN = "The overall concordance compares people only within each site."
 _COLUMNS = [
     *("rows", "observed", "expected", "concordance"),
     *("calibration_slope", "slope_lower", "slope_upper"),
@@ -59,24 +60,27 @@ class Validation(NotedFrame):
 
 def validate(model: Model, cohort: Query) -> Validation:
     cohort.require(model.query.columns, "To validate this model, the cohort")
-    is_own = (cohort.clients, cohort.where) == (model.query.clients, model.query.where)
+    is_own = ({*cohort.clients}, cohort.where) == ({*model.query.clients}, model.query.where)
     query = dataclasses.replace(cohort, fixed=model.query.fixed).about(random=False)
-    overall = _figures(model, query)
-    parts = [*at_each(query, functools.partial(_figures, model)).items(), ("overall", overall)]
-    table = pd.DataFrame([part[0] for _, part in parts], [name for name, _ in parts])
+    # The whole comes first, since a site withholds least from the first question.
+    overall, own = _figures(model, query), at_each(query, functools.partial(_figures, model))
+    table = pd.DataFrame([part[0] for part in (*own.values(), overall)], [*own, "overall"])
     table = table.reindex(columns=_COLUMNS if model.family else [_COLUMNS[0], *_COLUMNS[3:7]])
     if table.isna().all(axis=None):
-        raise DataError(" ".join(overall[1]))
-    said: dict[str, list[str]] = {}
-    for name, (_, notes) in parts:
-        for note in dict.fromkeys(notes):
-            said.setdefault(note, []).append(name)
-    result = Validation(table.astype({"rows": "Int64"}))
-    notes = [f"{listed(names)}: {note}" for note, names in said.items()]
+        raise DataError(" ".join(dict.fromkeys(overall[1])))
+    table["rows"] = as_counts(rows := table["rows"].to_numpy(), np.isnan(rows))
+    notes = [_OWN_ROWS] * is_own + [_WITHIN] * (_WITHIN in overall[1] and len(own) > 1)
+    said = {name: part[1] for name, part in own.items()}
+    if len(own) != 1:
+        said["overall"] = [note for note in overall[1] if note != _WITHIN]
+    notes += by_note(said)
+    if left_out := not is_own and overall[0].get("left_out"):
+        notes.append(f"Left out, for a missing value or a level new to the fit: {left_out:,} rows.")
     groups = attempt(query, _in_groups, model) if model.family else None
     if isinstance(groups, str):
-        groups, notes = None, [*notes, f"There are no groups of risk to plot. {groups}"]
-    result.attrs, result.calibration = {"notes": [_OWN_ROWS] * is_own + notes}, groups
+        groups, notes = None, [*notes, f"There is no calibration curve. {cause_in(groups)}"]
+    result = Validation(table)
+    result.attrs, result.calibration = {"notes": notes}, groups
     return result
 
 
@@ -84,10 +88,15 @@ def _figures(model: Model, query: Query) -> _Part:
     """One that has no answer spoils no other."""
     figures: dict[str, float] = {}
     notes = []
-    for method in (_concordance, _slope, _in_the_large)[: 3 if model.family else 2]:
-        found = attempt(query, method, model)
-        figures |= {} if isinstance(found, str) else found[0]
-        notes += [found] if isinstance(found, str) else found[1]
+    methods = {"concordance": _concordance, "slope": _slope, "intercept": _in_the_large}
+    failed: dict[str, list[str]] = {}
+    for name, method in list(methods.items())[: 3 if model.family else 2]:
+        if isinstance(found := attempt(query, method, model), str):
+            failed.setdefault(cause_in(found), []).append(name)
+        else:
+            figures |= found[0]
+            notes += found[1]
+    notes += [f"No {' or '.join(names)}. {cause}" for cause, names in failed.items()]
     return figures, notes
 
 
@@ -107,11 +116,11 @@ def _concordance(query: Query, model: Model) -> _Part:
             notes.append(_WITHIN)
         else:
             concordant, comparable = _shared_pairs(query)
-    if model.design.seen and header.rows > header.used and not header.uncounted:
-        notes.append("Rows are left out that lack a value, or have a level that the fit did not.")
+    figures: dict[str, float] = {"rows": header.used}
+    figures["left_out"] = 0 if header.uncounted else header.rows - header.used
     if comparable <= 1e-12 * header.weight_squares:
-        return {"rows": header.used}, [*notes, "No two rows can be compared by their outcomes."]
-    return {"rows": header.used, "concordance": concordant / comparable}, notes
+        return figures, [*notes, "No two rows can be compared by their outcomes."]
+    return figures | {"concordance": concordant / comparable}, notes
 
 
 def _shared_pairs(query: Query) -> tuple[float, float]:
@@ -128,6 +137,7 @@ def _shared_pairs(query: Query) -> tuple[float, float]:
 def _last_term(query: Query, design: Design, name: str) -> tuple[dict[str, float], Any]:
     found = models.estimate(query, design, None)
     value, reach = found.coefficients[-1], stats.norm.ppf(0.975) * found.errors[-1]
+    value = 0.0 if abs(value) < 1e-7 * reach else value  # As on the fit's own rows, but for rounding.
     figures = {f"{name}_lower": value - reach, f"{name}_upper": value + reach}
     return {f"calibration_{name}": value, **figures}, found
 
@@ -161,10 +171,10 @@ def _in_groups(query: Query, model: Model) -> pd.DataFrame:
     scored, score = _on_score(query, model, offset=True), model.score()
     centre = scored.means(design=[[(0, None)]])
     mean, squares = (x.item() for x in scored.sums(centre, design=[[(0, None)]]).moments(centre))
-    count = int(np.clip(scored.header.used // _ROWS_PER_GROUP, 3, _GROUPS))
-    cuts = mean + (squares / scored.header.weight) ** 0.5 * stats.norm.ppf(
-        np.arange(1, count) / count
-    )
+    # A site with `min_people` withholds from groups that are small there.
+    header, sites = scored.header, max(scored.header.guarded, 1)
+    count = int(np.clip(header.used // (sites * _ROWS_PER_GROUP), 3, _GROUPS))
+    cuts = mean + (squares / header.weight) ** 0.5 * stats.norm.ppf(np.arange(1, count) / count)
     group = Factor(value=["bin", score, *np.unique(cuts).tolist()], category=True)
     query = query.about(factors=[group], terms=[[0]], offset=score)
     groups: list[Product] = [[(0, level)] for level in query.distinct("distinct")[0].tolist()]
