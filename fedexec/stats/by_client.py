@@ -33,7 +33,8 @@ def attempt(query: Query, method: Callable[..., T], *arguments: Any) -> T | str:
     except EmptyCohort:
         raise
     except (ComputationError, DataError, PolicyError) as error:
-        if isinstance(error, PolicyError) and facts(error).rule != "min_people":
+        too_few = ["min_people"] + ["min_clients"] * (query.only is not None)
+        if isinstance(error, PolicyError) and facts(error).rule not in too_few:
             raise
         return label(str(error))
 
@@ -147,7 +148,9 @@ def _lacking(errors: pd.DataFrame) -> list[str]:
     nowhere, notes = listed(errors.columns[errors.count() == 0]), {}
     for name, own in errors.dropna(axis=1, how="all").iterrows():
         if terms := listed(own.index[own.isna()]):
-            notes[name] = [f"No estimate of {terms}: a level is absent, or terms do not vary apart."]
+            notes[name] = [
+                f"No estimate of {terms}: a level is absent, or terms do not vary apart."
+            ]
     return [f"No one client can estimate {nowhere}."] * bool(nowhere) + by_note(notes)
 
 

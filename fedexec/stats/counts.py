@@ -89,7 +89,7 @@ def flow(query: Query, conditions: Any) -> pd.DataFrame:
     remaining = np.fmax(from_top, np.cumsum(known[::-1])[::-1])
     # While the last is hidden, a count close to it would cost every later analysis people.
     if not header.left_out and not np.isnan(remaining[-1]):
-        for step in np.flatnonzero(np.isnan(remaining)):
+        for step in np.flatnonzero(np.isnan(remaining)).tolist():
             remaining[step] = _after(query.about(), step, len(texts))
     removed = np.append(0, np.fmax(known[:-1], remaining[:-1] - remaining[1:]))
     names, unknown = ["all", *map(label, conditions)], np.isnan([*removed[1:], remaining[-1]])

@@ -97,7 +97,8 @@ def noted(table: T, notes: Sequence[str]) -> T:
     """An exact table stays as it is."""
     if not notes:
         return table
-    table = NotedFrame(table) if isinstance(table, pd.DataFrame) else NotedSeries(table)
+    if not isinstance(table, WholeFrame):
+        table = NotedFrame(table) if isinstance(table, pd.DataFrame) else NotedSeries(table)
     table.attrs["notes"] = list(notes)
     return table
 
@@ -185,6 +186,20 @@ class NotedFrame(_Printed, pd.DataFrame):
     def _repr_html_(self) -> str | None:
         table = _for_print(self)._repr_html_()
         return table and untypeset(table + as_html(self.attrs.get("notes", ())))
+
+
+class WholeFrame(NotedFrame):
+    """It shows all its rows and columns, as a paper would."""
+
+    @property
+    def _constructor(self) -> Any:
+        return WholeFrame
+
+    def __repr__(self) -> str:
+        return self.to_string() + as_text(self.attrs.get("notes", ()))
+
+    def _repr_html_(self) -> str:
+        return untypeset(self.to_html(notebook=True) + as_html(self.attrs.get("notes", ())))
 
 
 class NotedSeries(_Printed, pd.Series):

@@ -69,7 +69,9 @@ def plot_survival(
             for time, count in curve["at_risk"][ticks].items():
                 axes.annotate(f"{count}", (time, 0), (0, down), ha="center", **below)
         if by is not None:
-            place: dict[str, Any] = {} if is_few else {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+            place: dict[str, Any] = (
+                {} if is_few else {"loc": "upper left", "bbox_to_anchor": (1, 1)}
+            )
             axes.legend(lines, names, title=_as_text(by), frameon=False, fontsize=9, **place)
         axes.set(xlabel="Time", ylabel="Survival", xticks=ticks, xlim=(ticks[0], None))
         axes.set_ylim(0, 1.02)
@@ -120,11 +122,15 @@ def plot_validation(table: pd.DataFrame, groups: pd.DataFrame | None) -> Figure:
         axes.set_xlabel(title)
         axes.tick_params(labelleft=not place)
     if groups is not None:
-        axes, means = figure.add_subplot(grid[1, :], aspect="equal"), groups[["expected", "observed"]]
+        axes, means = (
+            figure.add_subplot(grid[1, :], aspect="equal"),
+            groups[["expected", "observed"]],
+        )
         ends = [means.min(axis=None), means.max(axis=None)]
         axes.plot(ends, ends, color="grey", linewidth=0.8)
-        axes.plot(*means.to_numpy().T, color=_BLUE, linewidth=0.8)
-        axes.scatter(*means.to_numpy().T, 4 + 36 * groups["weight"] / groups["weight"].max(), _BLUE)
+        points, sizes = (means["expected"], means["observed"]), groups["weight"]
+        axes.plot(*points, color=_BLUE, linewidth=0.8)
+        axes.scatter(*points, 4 + 36 * sizes / sizes.max(), _BLUE)
         axes.set(xlabel="Expected, in groups of rising score", ylabel="Observed")
     for axes in figure.axes:
         axes.spines[["top", "right"]].set_visible(False)
@@ -181,7 +187,8 @@ def _ratio_ticks(low: float, high: float) -> np.ndarray:
     """Round numbers between two that have 1 between them, and always 1."""
     decades = np.log10(high / low)
     if decades < 0.6:
-        ticks = 1 + ticker.MaxNLocator(6, steps=[1, 2, 5, 10]).tick_values(low - 1, high - 1)
+        locator = ticker.MaxNLocator(6, steps=[1, 2, 5, 10])
+        ticks = np.add(1, locator.tick_values(low - 1, high - 1))
     elif decades < 2.4:
         ticks = np.outer(10.0 ** np.arange(-3, 3), [1, 2, 5]).ravel()
     else:
@@ -190,7 +197,9 @@ def _ratio_ticks(low: float, high: float) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _drawing(axes: Axes | None, width: float, height: float, notes: Sequence[str]) -> Iterator[Axes]:
+def _drawing(
+    axes: Axes | None, width: float, height: float, notes: Sequence[str]
+) -> Iterator[Axes]:
     """On a new figure of so many inches, or on the caller's axes, which make room for the text."""
     axes = axes or _figure(width, height, _wrapped(notes, 75)).add_subplot()
     yield axes
@@ -201,7 +210,7 @@ def _drawing(axes: Axes | None, width: float, height: float, notes: Sequence[str
         free = axes.bbox.extents + figure.dpi * np.array([-0.55, -0.45, 0.15, 0.3])
         inward = np.array([1, 1, -1, -1])
         box = axes.bbox.extents + inward * np.maximum(inward * (free - drawn.extents), 0)
-        if (box[2:] - box[:2] > axes.bbox.size / 5).all():
+        if (box[2:] - box[:2] > np.divide(axes.bbox.size, 5)).all():
             axes.set_position(Bbox.from_extents(*box).transformed(figure.transSubfigure.inverted()))
             axes.set_in_layout(True)
 

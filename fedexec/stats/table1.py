@@ -11,7 +11,7 @@ import pandas as pd
 
 from fedexec.stats.columns import Kind
 from fedexec.stats.description import Described, described
-from fedexec.stats.notes import NotedFrame, label, listed, noted, why_withheld
+from fedexec.stats.notes import WholeFrame, label, listed, noted, why_withheld
 from fedexec.stats.query import Query
 
 # What stands for a figure that a site withheld, or that has no value.
@@ -42,8 +42,10 @@ def table1(query: Query, by: str | None) -> pd.DataFrame:
         for what, cells in _rows(own, kind, is_weighted):
             rows.append((label(name), what, cells, difference))
             difference = ""
-    index = pd.MultiIndex.from_tuples([row[:2] for row in rows])
-    table = NotedFrame([row[2] for row in rows], index, ["Overall", *map(str, groups)])
+    # With levels in the rows' order, pandas drops a row without a warning about sorting.
+    codes, levels = zip(*(pd.Index([row[place] for row in rows]).factorize() for place in (0, 1)))
+    index = pd.MultiIndex(levels, codes)
+    table = WholeFrame([row[2] for row in rows], index, ["Overall", *map(str, groups)])
     if len(groups) > 1:
         table.insert(len(tables), "SMD", [row[3] for row in rows], allow_duplicates=True)
     table.columns.name = label(by)
@@ -79,7 +81,10 @@ def _rows(
         for place, level in enumerate(kind, 1):
             own = [table.iloc[place] for table in tables]
             if any(x["count"] != 0 for x in own):
-                yield f"{label(level)}, n (%)", [_share(x["weight"], x["mean"], digits) for x in own]
+                yield (
+                    f"{label(level)}, n (%)",
+                    [_share(x["weight"], x["mean"], digits) for x in own],
+                )
     elif kind == "boolean":
         yield "n (%)", [_share(x["weight"] * x["mean"], x["mean"], digits) for x in firsts]
     else:
@@ -124,6 +129,8 @@ def _difference(tables: Sequence[pd.DataFrame], kind: Kind) -> str:
     for (first, one), (second, other) in itertools.combinations(moments, 2):
         gap, inverse = first - second, np.linalg.pinv(pooled := (one + other) / 2, 1e-12)
         # Groups that differ where neither varies are infinitely far apart.
-        is_finite = np.allclose(pooled @ inverse @ gap, gap, 1e-6, 1e-12 * np.abs(first).max(initial=0))
+        is_finite = np.allclose(
+            pooled @ inverse @ gap, gap, 1e-6, 1e-12 * np.abs(first).max(initial=0)
+        )
         found.append(max(gap @ inverse @ gap, 0) ** 0.5 if is_finite else np.inf)
     return f"{np.mean(found):.3f}"

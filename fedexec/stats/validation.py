@@ -20,7 +20,7 @@ from fedexec.stats.by_client import at_each, attempt, by_note, cause_in
 from fedexec.stats.description import as_counts
 from fedexec.stats.formulas import INTERCEPT, Design
 from fedexec.stats.models import Model
-from fedexec.stats.notes import NotedFrame, noted, people_withheld, rows_counted
+from fedexec.stats.notes import WholeFrame, noted, people_withheld, rows_counted
 from fedexec.stats.query import Query, grid_of
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ MOST_SHARED_ROWS = 250_000
 _GROUPS, _ROWS_PER_GROUP = 10, 100
 _OWN_ROWS = "These are the rows that the model was fitted to, so the figures flatter it."
 _WITHIN = "The overall concordance compares people only within each site."
+_POOLED = "What was observed is approximate: a site pooled groups that have only a few cases."
 _COLUMNS = [
     *("rows", "observed", "expected", "concordance"),
     *("calibration_slope", "slope_lower", "slope_upper"),
@@ -40,7 +41,7 @@ _COLUMNS = [
 _Part = tuple[dict[str, float], list[str]]
 
 
-class Validation(NotedFrame):
+class Validation(WholeFrame):
     """A row for each client, and one for all.
 
     Attributes:
@@ -76,9 +77,10 @@ def validate(model: Model, cohort: Query) -> Validation:
     notes += by_note(said)
     if left_out := not is_own and overall[0].get("left_out"):
         notes.append(f"Left out, for a missing value or a level new to the fit: {left_out:,} rows.")
-    groups = attempt(query, _in_groups, model) if model.family else None
+    groups = attempt(query, _in_groups, model, len(own)) if model.family else None
     if isinstance(groups, str):
-        groups, notes = None, [*notes, f"There is no calibration curve. {cause_in(groups)}"]
+        notes.append(f"There is no calibration curve. {cause_in(groups)}")
+        groups = None
     result = Validation(table)
     result.attrs, result.calibration = {"notes": notes}, groups
     return result
@@ -137,7 +139,9 @@ def _shared_pairs(query: Query) -> tuple[float, float]:
 def _last_term(query: Query, design: Design, name: str) -> tuple[dict[str, float], Any]:
     found = models.estimate(query, design, None)
     value, reach = found.coefficients[-1], stats.norm.ppf(0.975) * found.errors[-1]
-    value = 0.0 if abs(value) < 1e-7 * reach else value  # As on the fit's own rows, but for rounding.
+    value = (
+        0.0 if abs(value) < 1e-7 * reach else value
+    )  # As on the fit's own rows, but for rounding.
     figures = {f"{name}_lower": value - reach, f"{name}_upper": value + reach}
     return {f"calibration_{name}": value, **figures}, found
 
@@ -166,16 +170,17 @@ def _responses(query: Query, groups: list[Product]) -> pd.DataFrame:
     )
 
 
-def _in_groups(query: Query, model: Model) -> pd.DataFrame:
+def _in_groups(query: Query, model: Model, clients: int) -> pd.DataFrame:
     """The cuts are where a normal score would have its quantiles. Real ones are people's scores."""
     scored, score = _on_score(query, model, offset=True), model.score()
     centre = scored.means(design=[[(0, None)]])
     mean, squares = (x.item() for x in scored.sums(centre, design=[[(0, None)]]).moments(centre))
     # A site with `min_people` withholds from groups that are small there.
-    header, sites = scored.header, max(scored.header.guarded, 1)
+    header, sites = scored.header, max(min(scored.header.guarded, clients), 1)
     count = int(np.clip(header.used // (sites * _ROWS_PER_GROUP), 3, _GROUPS))
     cuts = mean + (squares / header.weight) ** 0.5 * stats.norm.ppf(np.arange(1, count) / count)
     group = Factor(value=["bin", score, *np.unique(cuts).tolist()], category=True)
     query = query.about(factors=[group], terms=[[0]], offset=score)
     groups: list[Product] = [[(0, level)] for level in query.distinct("distinct")[0].tolist()]
-    return noted(_responses(query, groups), people_withheld(query.header))
+    table = _responses(query, groups)
+    return noted(table, [_POOLED] * bool(query.header.grouped) + people_withheld(query.header))

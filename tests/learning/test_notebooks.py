@@ -35,14 +35,16 @@ class Kernel:
         self.client.stop_channels()
         self.manager.shutdown_kernel()
 
-    def run_example(self, name):
+    def run_example(self, name, logs=None):
+        """Its standard error may have only lines with the text `logs`."""
         document = nbformat.read(EXAMPLES / name, as_version=4)
         nbformat.validate(document)
         assert document.metadata.kernelspec.name == "python3"
         self.run("%reset -f")
         self.cells = [cell.source for cell in document.cells if cell.cell_type == "code"]
         self.outputs = {cell: self.run(cell) for cell in self.cells}
-        assert "".join(printed(outputs, "stderr") for outputs in self.outputs.values()) == ""
+        errors = "".join(printed(outputs, "stderr") for outputs in self.outputs.values())
+        assert [line for line in errors.splitlines() if not logs or logs not in line] == []
 
     def run(self, code, *, raises=None, interrupt_at=None):
         """Returns what the cell shows. `interrupt_at` is text on which to press the stop button."""

@@ -71,7 +71,9 @@ def test_a_validation(cohort):
     table = cohort.glm("ill ~ age + sex", "binomial").validate()
     figure = table.plot()
     concordance, slope, intercept, curve = figure.axes
-    assert [text.get_text() for text in concordance.texts] == [f"{c:.3f}" for c in table.concordance]
+    assert [text.get_text() for text in concordance.texts] == [
+        f"{c:.3f}" for c in table.concordance
+    ]
     assert slope.texts[-1].get_text().startswith("1.00 (")
     assert intercept.texts[-1].get_text().startswith("0.00 (")
     points = table.calibration[["expected", "observed"]]

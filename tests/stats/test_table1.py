@@ -184,6 +184,13 @@ def test_tables_go_into_a_manuscript(federation):
     assert r"P>\|z\|" in cohort.glm("age ~ dose").summary().round(2).to_markdown()
 
 
+def test_table1_is_shown_whole(federation):
+    table = Cohort(CLIENTS, COLUMNS).table1("client").drop("dose")
+    with pd.option_context("display.max_rows", 4, "display.max_columns", 2):
+        for view in (str(table), table._repr_html_()):
+            assert all(cell in view for cell in table.to_numpy().flat)
+
+
 def test_latex_is_escaped(federation):
     pytest.importorskip("jinja2")
     latex = Cohort(CLIENTS, COLUMNS).table1("sex").drop("dose").to_latex()

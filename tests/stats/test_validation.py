@@ -130,6 +130,15 @@ def test_closed_sites_compare_people_only_within_each(sites, cohort):
     assert "only within each site" in str(table)
 
 
+def test_a_site_that_answers_for_no_single_client_is_in_the_overall_row(sites, federation):
+    sites[0].rule(min_clients=2)
+    fit = Cohort(CLIENTS[:2]).cox("age + dose", duration="months", event="died")
+    table = fit.validate()
+    assert table.rows.isna().tolist() == [True, True, False]
+    assert "ada, bo: No concordance or slope." in str(table)
+    assert "min_clients" in str(table)
+
+
 def test_leaving_one_closed_site_out_with_a_client_too_small_to_tell(sites, spread):
     random = np.random.default_rng(2)
     rows = pd.DataFrame({"x": random.uniform(-2, 2, 900)})
