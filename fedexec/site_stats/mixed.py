@@ -15,9 +15,10 @@ from fedexec.site_stats.rows import Rows, positions_by
 
 
 def laplace(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
-    """The likelihood, the sum of u's log curvatures, the gradient and the information.
+    """The likelihood at each u, the sum of u's log curvatures, the gradient and the information.
 
-    `parameters` is the centres, the coefficients and sd. The derivatives are by the last two.
+    `parameters` is the centres, the coefficients and sd. The derivatives are by the last two, and
+    of the first sum less half the second.
     """
     terms = len(request.design)
     centres, coefficients, (sd,) = np.split(parameters, [terms, 2 * terms])
@@ -35,10 +36,14 @@ def _mode(family: str, fixed: np.ndarray, rows: Rows, sd: float) -> float:
         mean = moments(family, rows.outcome, fixed + sd * u)[0]
         return sd * (rows.weight * (rows.outcome - mean)).sum() - u
 
-    if not np.isfinite(reach := abs(slope(0)) + 1):
-        return np.nan
-    # The slope falls at least as fast as u rises, and far away it may overflow.
-    u = optimize.brentq(lambda u: np.arcsinh(np.nan_to_num(slope(u))), -reach, reach, disp=False)
+    u = 0.0
+    if family != "gaussian":  # Whose slope is straight.
+        if not np.isfinite(reach := abs(slope(0)) + 1):
+            return np.nan
+        # The slope falls at least as fast as u rises, and far away it may overflow.
+        u = optimize.brentq(
+            lambda u: np.arcsinh(np.nan_to_num(slope(u))), -reach, reach, disp=False
+        )
     variance = moments(family, rows.outcome, fixed + sd * u)[1]
     return u + slope(u) / (1 + sd**2 * (rows.weight * variance).sum())  # For the last digits.
 
@@ -59,21 +64,22 @@ def _of_client(family: str, x: np.ndarray, fixed: np.ndarray, rows: Rows, sd: fl
     def with_sd(vector: np.ndarray) -> np.ndarray:
         return np.outer(of_sd, vector) + np.outer(vector, of_sd)
 
-    # Derivatives by the parameters: of the linear predictor with u held, of u, and with u moving.
-    held, curvature = np.vstack([x, np.full(len(y), u)]), 1 + sd**2 * v0.sum()
-    of_u = (residuals.sum() * of_sd - sd * held @ v0) / curvature
-    moving = held + sd * of_u[:, None]
-    gradient = held @ residuals
-    information = (held * v0) @ held.T - curvature * np.outer(of_u, of_u)
+    # The linear predictor's derivatives by the parameters, with u held. Their mean is kept apart,
+    # since u takes up nearly all of it if sd or the client is large, and no digit would be left.
+    held, total = np.vstack([x, np.full(len(y), u)]), v0.sum()
+    centre, curvature = held @ v0 / (total or 1), 1 + sd**2 * total
+    within, surplus = held - centre[:, None], (residuals.sum() + sd * total * u) / curvature
+    gradient = within @ residuals + surplus * centre
+    between = total * (np.outer(centre, centre) + u * with_sd(centre))
+    between[-1, -1] -= surplus**2
+    information = (within * v0) @ within.T + between / curvature
 
-    # The same of the curvature, from the second derivative of sd * u = sd² * sum(residuals).
-    bend = (
-        with_sd(residuals.sum() * of_sd - 2 * sd * moving @ v0) - sd**2 * (moving * v1) @ moving.T
-    )
-    first = 2 * sd * v0.sum() * of_sd + sd**2 * moving @ v1
-    second = with_sd(v0.sum() * of_sd + 2 * sd * moving @ v1)
+    # The curvature's, with u moving, from the second derivative of sd * u = sd² * surplus.
+    moving = within + (centre + u * of_sd)[:, None] / curvature
+    bend = with_sd(surplus * of_sd - 2 * sd * moving @ v0) - sd**2 * (moving * v1) @ moving.T
+    first = (2 * sd * total * of_sd + sd**2 * moving @ v1) / curvature
+    second = with_sd(total * of_sd + 2 * sd * moving @ v1)
     second += sd**2 * ((moving * v2) @ moving.T + v1.sum() * bend / curvature)
-    gradient -= first / curvature / 2
-    information += (second / curvature - np.outer(first, first) / curvature**2) / 2
-    spread = np.log(curvature)
-    return np.concatenate([[likelihood - spread / 2, spread], gradient, information.ravel()])
+    gradient -= first / 2
+    information += (second / curvature - np.outer(first, first)) / 2
+    return np.concatenate([[likelihood, np.log(curvature)], gradient, information.ravel()])

@@ -133,12 +133,13 @@ def estimate(query: Query, design: Design, cov_type: str | None) -> Estimate:
     sums, names = _Sums(query, design), design.names
     (first, second), header = _start(sums, len(names)), query.header
     newton.refuse_collinear(first.information, np.diag(second), names, header)
-    unit = estimates.mean_weight(header, len(names))
+    cov_type = estimates.chosen(cov_type, query)
+    unit = estimates.mean_weight(header, len(names), cov_type)
     first, start = first.over(unit), np.zeros(len(names))
     coefficients, point = newton.maximise(
         lambda tried: sums.at(tried).over(unit), start, first, first.information, names, header
     )
-    point, cov_type = point.over(1 / unit), estimates.chosen(cov_type, query)
+    point = point.over(1 / unit)
     found = Estimate(coefficients, inverse(point.information), point.likelihood, header, cov_type)
     ask = functools.partial(sums.scores, coefficients)
     estimates.make_robust(found, query, point.information, ask)
@@ -163,10 +164,8 @@ def check_ph(query: Query, design: Design, found: Estimate) -> pd.DataFrame:
         )
     else:
         ask = functools.partial(sums.scores, found.coefficients)
-        both, notes = (
-            estimates.score_products(query, found.cov_type, size, ask)[0],
-            [*notes, _ROBUST],
-        )
+        both, _ = estimates.score_products(query, found.cov_type, size, ask)
+        notes.append(_ROBUST)
     score, variance = left @ np.append(plain.gradient, tilted.gradient), left @ both @ left.T
     # A term whose events are all at one time shows nothing of a trend.
     is_blind = np.diag(variance) <= newton.LEAST_OWN_VARIANCE * np.diag(both)[size:]

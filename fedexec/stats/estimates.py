@@ -15,6 +15,7 @@ from fedexec.stats.notes import effective_rows
 from fedexec.stats.query import Query
 
 COV_TYPES = ("nonrobust", "HC0", "HC1", "cluster")
+_IF_COUNTS = 'If weights are numbers of trials or of like rows, pass cov_type="nonrobust".'
 
 
 @dataclasses.dataclass
@@ -58,13 +59,14 @@ def chosen(cov_type: str | None, query: Query) -> str:
     return cov_type or ("cluster" if query.header.repeats else usual)
 
 
-def mean_weight(header: Header, terms: int) -> float:
+def mean_weight(header: Header, terms: int, cov_type: str) -> float:
     """By which a likelihood is divided, so that the weights' scale does not steer the search."""
-    if (worth := effective_rows(header)) < min(terms + 1, header.used / 2):
+    worth = effective_rows(header)
+    if cov_type != "nonrobust" and worth < min(terms + 1, header.used / 2):
         raise DataError(
             f"The weights are so uneven that the cohort's {header.used:,} rows tell as much as "
             f"{worth:.1f} of equal weight, which is too few for {terms} terms. Cap the weights, or "
-            'for propensities use estimand="overlap".'
+            f'for propensities use estimand="overlap". {_IF_COUNTS}'
         )
     return header.weight / header.used
 
@@ -85,8 +87,8 @@ def score_products(
         )
     if count <= terms:
         raise DataError(
-            f"Robust errors of {terms} terms need more than the cohort's {count} complete rows. If "
-            'weights are numbers of trials, pass cov_type="nonrobust".'
+            f"Robust errors of {terms} terms need more than the cohort's {count} complete rows. "
+            f"{_IF_COUNTS}"
         )
     return sums[1:].reshape(size, size), count
 

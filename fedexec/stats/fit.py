@@ -9,7 +9,7 @@ import pandas as pd
 from scipy import special
 
 from fedexec.errors import ArgumentError
-from fedexec.site_stats.expressions import columns_in, value_of
+from fedexec.site_stats.expressions import columns_in, evaluate
 from fedexec.stats import cox, validation
 from fedexec.stats.by_client import ByClient
 from fedexec.stats.coefficients import Coefficients
@@ -56,7 +56,9 @@ class Fit(Coefficients):
         self.random_sd, self.data_versions = found.random_sd, dict(model.versions)
         left_out = "an unknown number" if header.uncounted else header.rows - header.used
         legend, notes = list(found.legend), [*people_withheld(header), *map(label, found.notes)]
-        if weights is not None and self.random_sd is None:
+        if weights is not None and self.cov_type == "nonrobust":  # They are counts, or precisions.
+            legend.append(f"Weighted by {in_words(weights)}. Standard errors are not robust.")
+        elif weights is not None:
             worth = f"{effective_rows(header):,.0f}"
             legend.append(f"Weighted by {in_words(weights)}, for an effective sample of {worth}.")
             notes += uneven_weights(header)
@@ -85,11 +87,16 @@ class Fit(Coefficients):
         kinds = {name: model.query.names[name] for name in columns_in([score])}
         columns = columns_of(frame, kinds, "predict")
         for name, is_seen in model.design.seen.items():
-            if np.any(value_of(is_seen, columns, len(frame)) == 0):
+            if np.any(evaluate(is_seen, columns) == 0):
                 raise ArgumentError(
                     f"{name} has a level in this frame that the fit has no term for."
                 )
-        linear = np.array(value_of(score, columns, len(frame)))
+        linear = np.full(len(frame), evaluate(score, columns))
+        if np.isinf(linear).any():
+            raise ArgumentError(
+                f"In the frame's row {frame.index[np.isinf(linear)][0]}, a term is not a finite "
+                "number, as with log(0) or a division by 0."
+            )
         return pd.Series(_MEANS.get(model.family or "", np.asarray)(linear), frame.index)
 
     def propensity_weights(

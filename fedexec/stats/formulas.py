@@ -109,6 +109,7 @@ class Formula:
         """A level that no complete row has gets no column, as in statsmodels."""
         levels = self._levels(query)
         wanted = [[], *filter(None, self._terms)] if force_intercept else self._terms
+        self._require_margins(wanted)
         # No contrast has more columns than these, and patsy would make them all.
         most = sum(math.prod(len(levels.get(code, "1")) for code in term) for term in wanted)
         if not wanted or most > 16 * MAX_TERMS:
@@ -146,6 +147,21 @@ class Formula:
             if len(own) < _most_levels(factor := self._factors[code])
         }
         return Design(list(map(self._named, design.column_names)), products, terms, seen)
+
+    def _require_margins(self, terms: list[list[str]]) -> None:
+        """A spline is 0 at its first knot, so another term must say where the curve is there."""
+        present = set(map(frozenset, terms))
+        if any(all(self._factors[code].is_categorical for code in term) for term in terms):
+            present.add(frozenset())
+        for term in terms:
+            for code in term:
+                rest = [other for other in term if other != code]
+                if self._factors[code].knots and frozenset(rest) not in present:
+                    needed = f"the term {':'.join(rest)}" if rest else "the intercept"
+                    raise ArgumentError(
+                        label(f"{':'.join(term)} needs {needed} too, or the curve would be held ")
+                        + "to 0 at its first knot."
+                    )
 
     def _named(self, column: str) -> str:
         """A spline's column goes by its knot, at which the curve is its coefficient."""

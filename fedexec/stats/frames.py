@@ -21,6 +21,9 @@ def columns_of(frame: Any, kinds: Mapping[str, Kind], method: str) -> dict[str, 
     names = {name: "client" if name == CLIENT else name for name in kinds}
     if not isinstance(frame, pd.DataFrame) or not set(names.values()) <= set(frame.columns):
         raise ArgumentError(label(f"{method} takes a data frame with {', '.join(names.values())}."))
+    for shown in names.values():
+        if list(frame.columns).count(shown) > 1:
+            raise ArgumentError(f"The frame has two columns called {label(shown)}.")
     return {name: _floats(frame[shown], shown, kinds[name]) for name, shown in names.items()}
 
 

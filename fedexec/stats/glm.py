@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from fedexec.errors import DataError
+from fedexec.errors import ComputationError, DataError
 from fedexec.site_stats.glm import Totals
 from fedexec.stats import estimates, newton
 from fedexec.stats.estimates import Estimate
@@ -18,9 +18,11 @@ from fedexec.stats.query import Query
 _EXACT = 1e-27
 _NO_VARIANCE = "The terms give the response exactly, so its variance is 0, and there are no tests."
 _ALIKE = (
-    "The random intercepts have a variance of 0: the clients differ no more than chance would "
-    "have it. The coefficients are those of the model without them."
+    "The random intercepts have a variance of 0: given the terms, the clients differ no more than "
+    "chance would have it. The coefficients are those of the model without them."
 )
+# Of log odds. Beyond it nearly every client has only cases or none, and Laplace's method fails.
+_MOST_SD = 10
 
 
 class Sums:
@@ -41,7 +43,7 @@ class Sums:
         return Totals(*totals), Point(sums[0], gradient, information.reshape(size, size), withheld)
 
     def mixed_at(self, parameters: np.ndarray) -> tuple[float, Point]:
-        """At the coefficients and the deviation. The float is the sum of the log curvatures."""
+        """At the coefficients and the deviation. The likelihood is yet to lose half the float."""
         size, sums = len(parameters), self.ask("laplace", parameters)
         information, withheld = sums[2 + size :].reshape(size, size), self.query.header.concentrated
         return sums[1], Point(sums[0], sums[2 : 2 + size], information, withheld > 0)
@@ -60,19 +62,23 @@ def estimate(query: Query, design: Design, cov_type: str | None) -> Estimate:
     newton.refuse_collinear(guess.information, np.diag(guess.information), design.names, header)
     is_mixed = query.fixed.get("random", False)
     cov_type = _of_mixed(query, cov_type) if is_mixed else estimates.chosen(cov_type, query)
-    unit = 1 if cov_type == "nonrobust" and is_mixed else estimates.mean_weight(header, size)
+    unit = estimates.mean_weight(header, size, cov_type)
     found, information = (
         _least_squares(sums, guess) if is_gaussian else _likeliest(sums, guess, unit)
     )
-    if is_mixed and not found.notes:
+    if is_mixed and found.covariance.any():
         found = (_linear_mixed if is_gaussian else _mixed)(sums, found.coefficients)
         found.notes = [_ALIKE] * (found.random_sd == 0)
     found.likelihood += totals.log_weights / 2
     found.response, found.has_shares = totals.response / header.weight, totals.shares > 0
-    if found.covariance.any():
-        found.cov_type = cov_type
+    found.cov_type, usual = cov_type, found.errors * (1 if is_gaussian else unit**0.5)
+    if usual.any():
         ask = functools.partial(sums.ask, "scores", found.coefficients)
         estimates.make_robust(found, query, information, ask)
+    if cov_type != "nonrobust" and np.all(found.errors <= 1e-10 * usual):
+        found.covariance *= 0  # They are rounding.
+    if not found.covariance.any():
+        found.notes, found.random_sd = [_NO_VARIANCE], 0.0 if is_mixed else None
     uncentre = np.eye(size)
     uncentre[0] -= centres
     found.coefficients = uncentre @ found.coefficients
@@ -88,9 +94,7 @@ def _least_squares(sums: Sums, guess: Point) -> tuple[Estimate, np.ndarray]:
         squares = 0
     likelihood = np.inf if is_exact else -rows / 2 * (np.log(2 * np.pi * squares / rows) + 1)
     covariance = squares / (rows - len(start)) * inverse(point.information)
-    found = Estimate(start + point.step(), covariance, likelihood, header)
-    found.notes = [_NO_VARIANCE] * bool(is_exact)
-    return found, point.information
+    return Estimate(start + point.step(), covariance, likelihood, header), point.information
 
 
 def _likeliest(sums: Sums, guess: Point, unit: float) -> tuple[Estimate, np.ndarray]:
@@ -115,29 +119,41 @@ def _of_mixed(query: Query, cov_type: str | None) -> str:
 
 def _linear_mixed(sums: Sums, start: np.ndarray) -> Estimate:
     """By REML, as lme4's `lmer`. Given the two variances' ratio, it is least squares."""
-    header = sums.query.header
-    free = header.used - len(start)
+    header, latest = sums.query.header, start
+    free, scale = header.used - len(start), len(sums.query.clients) / header.weight
 
     def at(ratio: float) -> Estimate:
-        spread, whole = sums.mixed_at(np.append(start, ratio**0.5))
+        nonlocal latest  # From a start that is far off, the squares would lose their digits.
+        spread, whole = sums.mixed_at(np.append(latest, ratio**0.5))
         if whole.is_withheld:
             raise newton.on_a_few()
         point = Point(whole.likelihood, whole.gradient[:-1], whole.information[:-1, :-1])
-        squares = -2 * point.likelihood - spread - point.step() @ point.gradient
-        variance = max(squares, np.finfo(float).tiny) / free
+        latest, squares = latest + point.step(), -2 * whole.likelihood
+        variance = max(squares - point.step() @ point.gradient, np.finfo(float).tiny) / free
         deviance = spread + np.linalg.slogdet(point.information)[1]
         deviance += free * (1 + np.log(2 * np.pi * variance))
         covariance, sd = variance * inverse(point.information), float(ratio * variance) ** 0.5
-        return Estimate(start + point.step(), covariance, -deviance / 2, header, random_sd=sd)
+        return Estimate(latest, covariance, -deviance / 2, header, random_sd=sd)
 
-    return at(newton.best_variance(lambda r: -at(r).likelihood, header.used / header.weight))
+    if np.ptp([at(ratio * scale).likelihood for ratio in (0, 1, 100)]) <= 1e-10 * header.used:
+        raise ComputationError(
+            "The clients' variance cannot be told from the rest: each client has one complete row, "
+            "or the terms tell all the clients apart. Leave out random=."
+        )
+    if np.isinf(ratio := newton.best_variance(lambda r: -at(r).likelihood, scale)):
+        raise ComputationError(
+            "Within each client the terms give the response exactly, so only the clients' variance "
+            "is left. Keep one row for each client with where=, and leave out random=."
+        )
+    return at(ratio)
 
 
 def _mixed(sums: Sums, start: np.ndarray) -> Estimate:
     """By Laplace's approximation, as lme4's `glmer`. The deviation's sign does not matter."""
 
     def at(parameters: np.ndarray) -> Point:
-        point = sums.mixed_at(parameters)[1]
+        spread, point = sums.mixed_at(parameters)
+        point = point._replace(likelihood=point.likelihood - spread / 2)
         if point.is_withheld or not np.isfinite(point.information).all():
             return point
         # Far from the answer the likelihood may bend upwards, and a plain step would lead downhill.
@@ -149,6 +165,11 @@ def _mixed(sums: Sums, start: np.ndarray) -> Estimate:
     names = [*sums.design.names, "random_sd"]
     found, point = newton.maximise(at, start, first, first.information, names, header)
     covariance, sd = inverse(point.information), abs(float(found[-1]))
+    if sd > _MOST_SD and sums.query.fixed["family"] == "binomial":
+        raise ComputationError(
+            "The random intercepts have no sound estimate, because the client all but decides the "
+            "outcome. Leave out random=. Errors are then clustered if people have several rows."
+        )
     is_zero = sd**2 <= 1e-10 * covariance[-1, -1]
     return Estimate(
         found[:-1], covariance[:-1, :-1], point.likelihood, header, random_sd=0.0 if is_zero else sd

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from fedexec.errors import ArgumentError
-from fedexec.site_stats.expressions import Expression
+from fedexec.site_stats.expressions import CLIENT, Expression
 from fedexec.site_stats.request import FAMILIES
 from fedexec.stats import cox, estimates, glm
 from fedexec.stats.estimates import Estimate
@@ -69,7 +69,7 @@ def fit_glm(query: Query, text: Any, family: Any, cov_type: Any, random: Any) ->
     if formula.response is None:
         raise ArgumentError('The formula needs a response, as in "ill ~ age + sex".')
     if random is not None:
-        _check_random(query, random, cov_type)
+        _check_random(query, formula, random, cov_type)
         query, title = query.about(random=True), f"{title}, with a random intercept for each client"
     fields = {"outcome": formula.response, "offset": formula.offset, "family": family}
     query = query.about(factors=formula.factors, terms=formula.terms, **fields)
@@ -77,12 +77,17 @@ def fit_glm(query: Query, text: Any, family: Any, cov_type: Any, random: Any) ->
     return _fitted(title, query, formula, formula.design(query), cov_type)
 
 
-def _check_random(query: Query, random: Any, cov_type: Any) -> None:
+def _check_random(query: Query, formula: Formula, random: Any, cov_type: Any) -> None:
     if not isinstance(random, str) or random != "client":
         raise ArgumentError(f'random must be "client", not {random!r}.')
     query.divider(random, "random")
     if len(query.clients) < 2:
         raise ArgumentError('random="client" needs two clients or more.')
+    alone = [formula.factors[term[0]].value for term in formula.terms if len(term) == 1]
+    if ["column", CLIENT] in alone:
+        raise ArgumentError(
+            'Take either random="client" or the term client, which leaves it nothing.'
+        )
     if cov_type not in (None, "nonrobust"):
         raise ArgumentError(
             'With random="client", errors come from the model. For robust ones, add "+ client" to '

@@ -16,12 +16,14 @@ from fedexec.stats.notes import people_withheld
 
 MAX_STEPS = 60
 _MOST_WITHHELD = 15
-# The square of the step that is left, in standard errors.
-_SETTLED = 1e-14
+# The square of the step that is left, in standard errors: where it is small, and where it is none.
+_SETTLED, _ROUNDING = 1e-14, 1e-26
 # The share of a term's variance that the terms before it must leave unexplained.
 LEAST_OWN_VARIANCE = 1e-11
 # With separation, the information along the step falls towards nothing.
 _LEAST_INFORMATION = 1e-9
+# Beside a variance that is so many times as large, another is lost in rounding.
+_MOST_VARIANCE = 1e24
 
 
 class CollinearTerms(ComputationError):
@@ -96,24 +98,18 @@ def maximise(
 ) -> tuple[np.ndarray, Point]:
     """`point` is `at(start)`, and `usual` the information where no row is certain."""
     best, step = start, point.step() if _is_usable(point) else None
-    withheld = int(point.is_withheld)
+    withheld, left = int(point.is_withheld), np.inf
     for _ in range(MAX_STEPS):
         if step is None:
             break
         if step @ point.information @ step < _LEAST_INFORMATION * (step @ usual @ step):
-            moves = np.abs(step) * np.sqrt(np.diag(usual))
-            moving = [name for name, move in zip(names, moves) if move > 0.01 * moves.max()]
-            moving = [name for name in moving if name != INTERCEPT] or moving
-            raise ComputationError(
-                "The model has no finite answer, because of separation: some outcomes are "
-                f"predicted perfectly, and {', '.join(moving)} would grow without end. Leave the "
-                f"term out, or merge its levels.{_perhaps_withheld(header)}"
-            )
-        if point.step() @ point.gradient <= _SETTLED:
+            raise _separated(np.abs(step) * np.sqrt(np.diag(usual)), names, header)
+        before, left = left, point.step() @ point.gradient
+        # A term whose rows have little weight may be far from settled when the likelihood is.
+        is_still = np.all(np.abs(step) <= 1e-6 * np.abs(best)) or not _ROUNDING < left < before
+        if left <= _SETTLED and is_still:
             return best + step, point
-        tried = at(best + step)
-        slack = 1e-9 * (1 + abs(point.likelihood))
-        if _is_usable(tried) and tried.likelihood >= point.likelihood - slack:
+        if _is_usable(tried := at(best + step)) and _is_higher(tried, point, step):
             best, point, step = best + step, tried, tried.step()
         else:
             step = step / 2
@@ -124,6 +120,26 @@ def maximise(
     raise ComputationError(
         f"The model did not converge in {MAX_STEPS} steps. Look for outliers and nearly collinear "
         "terms, or use fewer terms."
+    )
+
+
+def _is_higher(tried: Point, point: Point, step: np.ndarray) -> bool:
+    """Large counts leave the likelihood few digits, but the slope still shows the top."""
+    if abs(tried.gradient @ step) <= 0.01 * point.gradient @ step:
+        return True
+    return tried.likelihood >= point.likelihood - 1e-9 * (1 + abs(point.likelihood))
+
+
+def _separated(moves: np.ndarray, names: Sequence[str], header: Header) -> ComputationError:
+    moving = [n for n, move in zip(names, moves) if move > 0.01 * moves.max() and n != INTERCEPT]
+    cause = (
+        "of separation: some outcomes are predicted perfectly, and "
+        f"{', '.join(moving)} would grow without end. Leave the term out, or merge its levels"
+        if moving
+        else "every complete row has the same outcome. Check the response, and where="
+    )
+    return ComputationError(
+        f"The model has no finite answer, because {cause}.{_perhaps_withheld(header)}"
     )
 
 
@@ -145,9 +161,18 @@ def _is_usable(point: Point) -> bool:
 
 
 def best_variance(deviance: Callable[[float], float], scale: float) -> float:
-    """Where `deviance` is least, which may be at 0. It may have several dips."""
-    grid = scale * np.append(0, 10.0 ** np.arange(-6, 10))
-    best = int(np.argmin(values := list(map(deviance, grid))))
-    ends = grid[max(best - 1, 0)], grid[min(best + 1, len(grid) - 1)]
-    found = optimize.minimize_scalar(deviance, bounds=ends, options={"xatol": 1e-10 * ends[1]})
-    return found.x if found.fun < values[0] - 1e-12 * (1 + abs(values[0])) else 0.0
+    """Where `deviance` is least: from 0 to infinity. It may have several dips.
+
+    A millionth of `scale` must make no difference.
+    """
+    grid = [0.0, *scale * 10.0 ** np.arange(-6, 10)]
+    values = list(map(deviance, grid))
+    while (best := int(np.argmin(values))) == len(grid) - 1:
+        if grid[-1] > _MOST_VARIANCE * scale:
+            return np.inf
+        grid.append(10 * grid[-1])
+        values.append(deviance(grid[-1]))
+    if not best:
+        return 0.0
+    ends = grid[best - 1], grid[best + 1]
+    return optimize.minimize_scalar(deviance, bounds=ends, options={"xatol": 1e-9 * ends[1]}).x

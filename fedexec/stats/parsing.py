@@ -251,6 +251,8 @@ class _Translator:
         if len(node.args) != 2 or node.keywords:
             raise ArgumentError("Write fillna(weight, 70), or fillna(stage, 'unknown').")
         (tree, kind), filling = self.value(node.args[0], depth), node.args[1]
+        if tree == ["column", CLIENT]:
+            raise ArgumentError("client is never missing, so it needs no fillna.")
         if isinstance(kind, list) or (kind == "boolean" and _is_text(filling)):
             levels, level = kind if isinstance(kind, list) else [False, True], literal(filling)
             if level is not None and level_key(str(level)) not in map(level_key, map(str, levels)):

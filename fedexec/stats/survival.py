@@ -51,14 +51,14 @@ class LogRank(_Test):
 def _no_average(*_: Any, **__: Any) -> NoReturn:
     raise ArgumentError(
         "That would sum up the table's rows, and is no survival time. Call median_survival() on "
-        "what kaplan_meier returned."
+        "what kaplan_meier returned, not on a table that is made from it."
     )
 
 
 class _NoAverages:
     """pandas' averages of a curve's rows mean nothing."""
 
-    median = mean = quantile = _no_average
+    median = mean = quantile = median_survival = _no_average
 
     def __getitem__(self: Any, key: Any) -> Any:
         part = super().__getitem__(key)  # type: ignore[misc]
@@ -92,14 +92,26 @@ class SurvivalCurves(_CurveRows):
     _ticks: np.ndarray
     _is_read: bool
 
+    def __deepcopy__(self, memo: Any = None) -> SurvivalCurves:
+        """pandas would keep only the rows."""
+        return SurvivalCurves(self.copy()).__finalize__(self)
+
+    __copy__ = __deepcopy__
+
     def median_survival(self) -> pd.DataFrame:
         """For each curve: the `median`, and the times at which its 95% interval reaches a half."""
-        columns = {"median": "survival", "lower": "lower", "upper": "upper"}
-        rows = [[_half(curve[name]) for name in columns.values()] for curve in self._whole.values()]
+        rows = [
+            # Where the curve has fallen to 0, nothing is known of how high it could be.
+            [_half(curve.survival), _half(curve.lower), _half(curve.upper[curve.survival > 0])]
+            for curve in self._whole.values()
+        ]
         names = (
             pd.Index(self._whole, name=self.index.names[0]) if self.index.nlevels > 1 else ["all"]
         )
-        table, notes = pd.DataFrame(rows, names, list(columns)), self.attrs.get("notes", [])
+        table, notes = (
+            pd.DataFrame(rows, names, ["median", "lower", "upper"]),
+            self.attrs.get("notes", []),
+        )
         unreached = table["median"].isna().any() or (
             table.isna().any(axis=None) and _NO_INTERVALS not in notes
         )
@@ -136,14 +148,23 @@ def whole_curves(
     last = max((own[-1] for own in found.values()), default=0)
     ticks = _ticks(last) if asked is None else np.union1d([0], asked)
     grids = [np.union1d(found.get(group, []), ticks) for group in range(groups)]
-    ends = np.cumsum(list(map(len, grids)))
     parts = [grid_of(grid, group) for group, grid in enumerate(grids)]
-    cells, header = np.split(query.ask("at_times", parts, length=int(ends[-1])), ends), query.header
+    cells, header = _by_curve(query, "at_times", parts), query.header
     # A site may put half a run of events on the wrong side of a time. Several sites' errors
     # partly cancel.
     runs, usual = query.marks.run[:, 0], header.least / max(header.guarded, 1)
-    misplaced, is_late = (runs + usual * (runs > 0)) / 4, query.fixed.get("entry") is not None
-    return [_curve(*each, is_late) for each in zip(grids, cells, misplaced)], ticks
+    misplaced = (runs + usual * (runs > 0)) / 4
+    is_late, has_weights = (query.fixed.get(name) is not None for name in ("entry", "weights"))
+    carried: list[Any] = [None if is_late else np.zeros((1, 2))] * groups
+    if is_late and has_weights and not (header.guarded or header.repeats):
+        so_far = [np.cumsum(np.prod(_hazards(each), axis=0)) for each in cells]
+        carried = _by_curve(query, "carried", list(map(np.column_stack, zip(parts, so_far))))
+    return [_curve(*each) for each in zip(grids, cells, misplaced, carried)], ticks
+
+
+def _by_curve(query: Query, step: str, parts: list[np.ndarray]) -> list[np.ndarray]:
+    ends = np.cumsum(list(map(len, parts)))
+    return np.split(query.ask(step, parts, length=int(ends[-1])), ends[:-1])
 
 
 def kaplan_meier(query: Query, by: str | None, times: Any) -> SurvivalCurves:
@@ -173,26 +194,37 @@ def kaplan_meier(query: Query, by: str | None, times: Any) -> SurvivalCurves:
     return result
 
 
-def _curve(times: np.ndarray, cells: np.ndarray, misplaced: float, is_late: bool) -> pd.DataFrame:
+def _hazards(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """By time: the share of the weight at risk that ends, and 1 over the weight that is left."""
+    cells = np.broadcast_to(cells, (len(cells), 2, 3))
+    (exposed, weight, _), (events, ended, _) = at_risk(cells).T, cells[:, 1].T
+    goes_on = (events > 0) & (events < exposed) & (ended < weight)
+    with np.errstate(all="ignore"):
+        hazard = np.where(goes_on, ended / weight, events > 0)
+        return hazard, np.where(goes_on, 1 / (weight - ended), 0)
+
+
+def _curve(
+    times: np.ndarray, cells: np.ndarray, misplaced: float, carried: np.ndarray | None
+) -> pd.DataFrame:
     """The interval is on the scale of log(-log), so it stays within 0 and 1.
 
-    Its variance is the sum of the rows' squared influences, which without weights is Greenwood's.
+    Its variance is the sum of people's squared influences, as in R's robust `survfit`. Without
+    `carried`, each time is taken on its own. Without weights, both give Greenwood's.
     """
-    cells = np.broadcast_to(cells, (len(times), 2, 3))
-    (exposed, weight, squares), (events, ended, ended_squares) = at_risk(cells).T, cells[:, 1].T
+    (hazard, unit), cells = _hazards(cells), np.broadcast_to(cells, (len(times), 2, 3))
+    (exposed, _, squares), (events, _, ended_squares) = at_risk(cells).T, cells[:, 1].T
+    survival, others = np.cumprod(1 - hazard), np.maximum(squares - ended_squares, 0)
+    # Once everybody has been censored, the curve is not known.
+    survival[(np.cumsum(exposed[::-1])[::-1] == 0) & (survival > 0)] = np.nan
+    steps = (ended_squares * (1 - hazard) ** 2 + others * hazard**2) * unit**2
+    if carried is not None:
+        so_far = np.append(0, np.cumsum(hazard * unit)[:-1])
+        steps += 2 * unit * hazard * (so_far * squares + at_risk(carried))
+        steps -= 2 * unit * (so_far * ended_squares + carried[:, 1])
     with np.errstate(all="ignore"):
-        share = np.where(events < exposed, ended / np.maximum(weight, ended), 1)
-        hazard = np.where(events > 0, share, 0)
-        survival = np.cumprod(1 - hazard)
-        # Once everybody has been censored, the curve is not known.
-        survival[(np.cumsum(exposed[::-1])[::-1] == 0) & (survival > 0)] = np.nan
-        unit = np.where(events > 0, 1 / (weight - ended), 0)
-        others = np.maximum(squares - ended_squares, 0)
-        steps = (ended_squares * (1 - hazard) ** 2 + others * hazard**2) * unit**2
-        if not is_late:  # Otherwise it would take each row's entry and end together.
-            so_far = np.append(0, np.cumsum(hazard * unit)[:-1])
-            steps += 2 * so_far * (squares * hazard - ended_squares) * unit
-        power = np.exp(stats.norm.ppf(0.975) * np.sqrt(np.cumsum(steps)) / -np.log(survival))
+        error = np.sqrt(np.maximum(np.cumsum(steps), 0))
+        power = np.exp(stats.norm.ppf(0.975) * error / -np.log(survival))
         lower, upper = (
             np.where(survival % 1 > 0, survival**p, survival) for p in (power, 1 / power)
         )

@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+
 from fedexec.errors import ArgumentError
 from fedexec.site_stats.expressions import Expression, columns_in
 from fedexec.stats import parsing
@@ -32,7 +34,7 @@ class PropensityWeights:
 def from_propensity(model: Model, estimand: Any, stabilized: Any) -> PropensityWeights:
     if not isinstance(estimand, str) or estimand not in ESTIMANDS:
         raise ArgumentError(f"estimand must be one of {', '.join(ESTIMANDS)}, not {estimand!r}.")
-    if stabilized not in (True, False):
+    if not isinstance(stabilized, (bool, np.bool_)):
         raise ArgumentError(f"stabilized must be True or False, not {stabilized!r}.")
     if model.family != "binomial" or model.estimate.has_shares or model.query.fixed.get("random"):
         raise ArgumentError(
@@ -55,7 +57,7 @@ def from_propensity(model: Model, estimand: Any, stabilized: Any) -> PropensityW
         scale = share if estimand == "att" else 1
         tree = ["*", by_arm((1 - share) / scale, share / scale), tree]
     kinds = {name: model.query.names[name] for name in columns_in([tree])}
-    words = f"{'stabilized ' * stabilized}propensity weights ({estimand})"
+    words = f"{'stabilized ' if stabilized else ''}propensity weights ({estimand})"
     return PropensityWeights(tree, kinds, words)
 
 
