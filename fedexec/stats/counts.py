@@ -87,10 +87,9 @@ def flow(query: Query, conditions: Any) -> pd.DataFrame:
     # What remains is known from the top down to the first hidden count, and up from the bottom.
     from_top = header.used - np.cumsum(np.append(0, known[:-1]))
     remaining = np.fmax(from_top, np.cumsum(known[::-1])[::-1])
-    # While the last is hidden, a count close to it would cost every later analysis people.
-    if not header.left_out and not np.isnan(remaining[-1]):
-        for step in np.flatnonzero(np.isnan(remaining)).tolist():
-            remaining[step] = _after(query.about(), step, len(texts))
+    # The last comes first. A site then keeps the others clear of the cohort that will be studied.
+    for step in np.flatnonzero(np.isnan(remaining))[::-1].tolist() * (not header.left_out):
+        remaining[step] = _after(query.about(), step, len(texts))
     removed = np.append(0, np.fmax(known[:-1], remaining[:-1] - remaining[1:]))
     names, unknown = ["all", *map(label, conditions)], np.isnan([*removed[1:], remaining[-1]])
     cells = np.array([*(f"removed by {name}" for name in names[1:]), "remaining"])

@@ -156,8 +156,8 @@ class _Printed:
 
     def to_latex(self, *arguments: Any, **options: Any) -> Any:
         """Escaped, or each % would begin a comment."""
-        options = {"escape": True, "multirow": False, "na_rep": ""} | options
-        return _for_print(self).to_latex(*arguments, **options)
+        usual = {"escape": True, "multirow": False, "na_rep": "", "float_format": "%g"}
+        return _for_print(self).to_latex(*arguments, **usual | options)
 
     def to_markdown(self, *arguments: Any, **options: Any) -> Any:
         plain = pd.DataFrame(_for_print(self))

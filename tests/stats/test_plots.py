@@ -67,6 +67,7 @@ def test_a_ratio_has_a_tick_at_1_and_figures_that_end_alike(cohort, term):
     assert len({len(each.partition(".")[2].partition("e")[0]) for each in figures}) == 1
 
 
+@pytest.mark.slow
 def test_a_validation(cohort):
     table = cohort.glm("ill ~ age + sex", "binomial").validate()
     figure = table.plot()

@@ -89,6 +89,14 @@ def test_a_small_step_of_a_flow_hides_only_a_neighbour_and_costs_nothing_later(c
     assert len(cohort.subset("reason == 4")) == remaining[4]
 
 
+def test_a_flow_whose_end_is_hidden_gives_the_steps_before(closed, spread):
+    """The last site loses only two people in all."""
+    reason = np.resize([0, 1, 2, 2], 1200)
+    reason[1000:] = np.repeat([1, 2], [2, 198])
+    table = spread(pd.DataFrame({"reason": reason})).flow(["reason != 0", "reason != 1"])
+    np.testing.assert_array_equal(table, [[0, 1200], [250, 950], [np.nan, np.nan]])
+
+
 @pytest.mark.parametrize(
     ("by", "weights"), [("sex", None), ("sex", "dose"), ("stage", None), ("client", "dose")]
 )
@@ -196,3 +204,6 @@ def test_latex_is_escaped(federation):
     latex = Cohort(CLIENTS, COLUMNS).table1("sex").drop("dose").to_latex()
     assert latex.count("%") == latex.count(r"\%") == 4
     assert "multirow" not in latex
+    slope = np.polyfit(TRIAL.dose, TRIAL.age, 1)[0]
+    summary = Cohort(CLIENTS, COLUMNS).glm("age ~ dose").summary()
+    assert f"dose & {round(slope, 2)} &" in summary.round(2).to_latex()

@@ -49,7 +49,7 @@ def assert_figures(row, name, fit):
     ("options", "pairs"),
     [
         ({}, {}),
-        ({"strata": "client"}, {"within": ["client"]}),
+        pytest.param({"strata": "client"}, {"within": ["client"]}, marks=pytest.mark.slow),
         (
             {"weights": "dose", "strata": "ill", "entry": "months // 3"},
             {"weight": "dose", "within": ["ill"], "entry": "start"},
@@ -72,8 +72,12 @@ def test_cox_with_tied_times_and_scores(cohort, options, pairs):
 
 @pytest.mark.parametrize(
     ("family", "y", "weights"),
-    [("binomial", "ill", None), ("binomial", "ill", "dose"), ("poisson", "visits", None)]
-    + [("gaussian", "months", None)],
+    [
+        ("binomial", "ill", "dose"),
+        pytest.param("binomial", "ill", None, marks=pytest.mark.slow),
+        pytest.param("poisson", "visits", None, marks=pytest.mark.slow),
+        pytest.param("gaussian", "months", None, marks=pytest.mark.slow),
+    ],
 )
 def test_a_glm_on_other_clients(federation, family, y, weights):
     formula = f"{y} ~ age + sex" + " + offset(log(dose))" * (family == "poisson")
