@@ -49,11 +49,11 @@ def plan_workers(
         )
     planned = {}
     for path, name, dictionary in zip(paths, _names(paths), dictionaries):
-        own = {**settings, "data": path, "dictionary": dictionary}
-        if "state_dir" in own and data is not None and not (one_source or own.get("shared")):
+        own = WorkerOptions(**{**settings, "data": path, "dictionary": dictionary})
+        if own.state_dir is not None and data is not None and not (one_source or own.shared):
             # Two sites may each have a client of the same name.
-            own["state_dir"] = os.path.join(own["state_dir"], name)
-        planned[own.get("name", name)] = WorkerOptions(**own)
+            own = own.replace(state_dir=os.path.join(own.state_dir, name))
+        planned[settings.get("name", name)] = own
     return planned
 
 

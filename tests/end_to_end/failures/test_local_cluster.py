@@ -125,6 +125,7 @@ def test_what_each_form_of_data_starts(tmp_path):
         ({"data": "no-such-folder"}, "no data at .*no-such-folder"),
         ({"workers": 0}, "from 1 to"),
         ({"workers": 2, "name": "twin"}, "cannot share a name"),
+        ({"data": ["."], "state_dir": ["a", "b"]}, "state-dir must be a path"),
         ({"thread": 2}, "no option 'thread': write threads"),
         ({"threads": "2"}, "must be a whole number"),
         ({"threads": 0}, "at least 1"),
