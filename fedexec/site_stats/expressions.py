@@ -16,7 +16,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -124,9 +124,7 @@ def _is_well_formed(node: Expression) -> bool:
     if len(node) < 2 or not isinstance(node[0], str):
         return False
     if node[0] == "cr":
-        knots = node[3:]
-        sound = _are_numbers(node[2:]) and 3 <= len(knots) <= MAX_KNOTS
-        return sound and node[2] in range(len(knots)) and knots == sorted(set(knots))
+        return are_knots(node[3:]) and node[2] in range(len(node) - 3)
     if node[0] == "bin":
         return _are_numbers(node[2:])
     if node[0] == "linear":
@@ -140,6 +138,14 @@ def _is_well_formed(node: Expression) -> bool:
 
 def _are_numbers(nodes: Iterable[Expression]) -> bool:
     return all(type(node) in (int, float) and abs(node) < 1e308 for node in nodes)
+
+
+def are_knots(knots: Sequence[Any]) -> bool:
+    """Whether they rise, by steps from which floats can make a spline."""
+    if not (3 <= len(knots) <= MAX_KNOTS and _are_numbers(knots)):
+        return False
+    span = knots[-1] - knots[0]
+    return 1e-50 < span < 1e50 and min(b - a for a, b in itertools.pairwise(knots)) > 1e-9 * span
 
 
 def is_condition(tree: Expression, kinds: Mapping[str, Any]) -> bool:
@@ -193,7 +199,7 @@ def evaluate(node: Expression, columns: Mapping[str, np.ndarray]) -> Any:
         return columns[node[1]]
     if node[0] == "linear":  # Term by term, so that no matrix is held.
         pairs = zip(node[2::2], node[3::2])
-        terms = (_strictly(np.multiply, by, evaluate(part, columns)) for by, part in pairs)
+        terms = (_strictly(np.multiply, float(by), evaluate(part, columns)) for by, part in pairs)
         add = functools.partial(_strictly, np.add)
         return functools.reduce(add, itertools.chain([np.float64(node[1])], terms))
     parts = [evaluate(part, columns) for part in node[1:]]

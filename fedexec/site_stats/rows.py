@@ -134,7 +134,7 @@ def positions_by(numbers: np.ndarray) -> list[np.ndarray]:
 
 def positions_of(numbers: np.ndarray) -> dict[int, np.ndarray]:
     """The same for whole numbers, by number."""
-    return {int(numbers[own[0]]): own for own in positions_by(numbers)}
+    return {int(np.nan_to_num(numbers[own[0]])): own for own in positions_by(numbers)}
 
 
 @dataclasses.dataclass(frozen=True)

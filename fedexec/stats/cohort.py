@@ -144,6 +144,11 @@ class Cohort:
             random: "client" gives each a random intercept, as lme4 does. Weights are then numbers
                 of trials, or precisions, and errors are "nonrobust".
         """
+        if random is not None and isinstance(weights, PropensityWeights):
+            raise ArgumentError(
+                "With random=, weights are trials or precisions, and propensity weights would get "
+                'wrong errors. Add "+ client" to the formula instead.'
+            )
         query = weighted(self._query("glm"), weights)
         return Fit(query.answer(models.fit_glm, formula, family, cov_type, random), weights)
 

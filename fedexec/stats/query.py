@@ -219,7 +219,7 @@ def _require_rows(header: Header, request: Request) -> None:
             '"(last_seen if died_on is None else died_on) - enrolled" and "cause is not None and '
             "cause == 'cancer'\", or leave such rows out with where=."
         )
-    if header.used and not header.weight_squares:
+    if header.used and header.weight_squares < 1e-200:
         raise DataError("The weights are too small to square. Rescale them.")
     if header.used:
         return
