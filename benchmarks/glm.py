@@ -1,14 +1,17 @@
-"""A logistic regression over three sites, beside statsmodels: `python -m benchmarks.glm`."""
+"""Regressions over three sites, beside statsmodels: `python -m benchmarks.glm`."""
 
 from __future__ import annotations
 
 import argparse
 import functools
+import json
 import os
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
@@ -19,20 +22,43 @@ import statsmodels.api as sm
 import fedexec
 
 TERMS = [f"x{number}" for number in range(19)]
-FORMULA = "y ~ " + " + ".join(TERMS)
 SITES = {"north": (0, 0.5), "south": (0.5, 0.8), "west": (0.8, 1)}
+
+
+class Case(NamedTuple):
+    """`pooled` is statsmodels' fastest way. It is given the matrix, and so spared its formula."""
+
+    response: str
+    options: dict[str, str]
+    pooled: Callable[[np.ndarray, np.ndarray, np.ndarray], Any]
+
+
+CASES = {
+    "Logistic": Case(
+        "ill", {"family": "binomial"}, lambda y, x, _: sm.Logit(y, x, check_rank=False).fit(disp=0)
+    ),
+    "Weighted logistic, HC0": Case(
+        "ill",
+        {"family": "binomial", "weights": "w"},
+        lambda y, x, w: sm.GLM(y, x, sm.families.Binomial(), var_weights=w).fit(
+            method="newton", max_start_irls=0, start_params=np.zeros(x.shape[1]), cov_type="HC0"
+        ),
+    ),
+    "Weighted linear, HC0": Case(
+        "level", {"weights": "w"}, lambda y, x, w: sm.WLS(y, x, w).fit(cov_type="HC0")
+    ),
+}
 
 
 def make_table(rows: int) -> pd.DataFrame:
     random = np.random.default_rng(0)
     x = random.normal(size=(rows, len(TERMS)))
-    risk = 1 / (1 + np.exp(-x @ np.linspace(-0.5, 0.5, len(TERMS))))
-    return pd.DataFrame(x, columns=TERMS).assign(y=(random.random(rows) < risk).astype(float))
-
-
-def pooled_fit(table: pd.DataFrame):
-    """From the matrix, which spares statsmodels its formula."""
-    return sm.GLM(table["y"], sm.add_constant(table[TERMS]), sm.families.Binomial()).fit()
+    linear = x @ np.linspace(-0.5, 0.5, len(TERMS))
+    return pd.DataFrame(x, columns=TERMS).assign(
+        ill=(random.logistic(size=rows) < linear).astype(float),
+        level=random.normal(linear),
+        w=random.lognormal(0, 0.5, rows),
+    )
 
 
 def timed(function):
@@ -41,45 +67,48 @@ def timed(function):
     return time.perf_counter() - start, result
 
 
-def measure(table: pd.DataFrame, repeats: int) -> str:
-    clients = [f"{site}-{len(table)}" for site in SITES]
-    cohort = fedexec.stats.Cohort(clients, dict.fromkeys(table, float))
-    federated = functools.partial(cohort.glm, FORMULA, "binomial")
-    cold, fit = timed(federated)
-    warm, pooled = [], []
+def measure(case: Case, table: pd.DataFrame, cohort: fedexec.stats.Cohort, repeats: int) -> str:
+    formula = f"{case.response} ~ {' + '.join(TERMS)}"
+    federated = functools.partial(cohort.glm, formula, **case.options)
+    arrays = table[case.response], sm.add_constant(table[TERMS]), table["w"]
+    pooled = functools.partial(case.pooled, *map(np.asarray, arrays))
+    first, fit = timed(federated)
+    ours, theirs = [], []
     for _ in range(repeats):
-        warm.append(timed(federated)[0])
-        seconds, expected = timed(functools.partial(pooled_fit, table))
-        pooled.append(seconds)
-        np.testing.assert_allclose(fit.params, expected.params, rtol=1e-6, atol=1e-9)
-    ours, theirs = statistics.median(warm), statistics.median(pooled)
-    return (
-        f"| {len(table):,} | {cold:.2f} | {ours:.2f} | {theirs:.2f} | {ours / theirs:.2f} "
-        f"| {1e6 * ours / len(table):.2f} |"
-    )
+        ours.append(timed(federated)[0])
+        seconds, expected = timed(pooled)
+        theirs.append(seconds)
+        for found, wanted in ((fit.params, expected.params), (fit.bse, expected.bse)):
+            np.testing.assert_allclose(found, wanted, rtol=1e-6, atol=1e-9)
+    again, baseline = statistics.median(ours), statistics.median(theirs)
+    figures = first, again, baseline, first / baseline, again / baseline
+    return " | ".join(f"{figure:.2f}" for figure in figures)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rows", type=int, nargs="+", default=[250_000, 500_000, 1_000_000])
+    parser.add_argument("--rows", type=int, default=1_000_000)
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
-    table = make_table(max(arguments.rows))
+    table = make_table(arguments.rows)
+    print("| Model | Sites | First, s | Again, s | statsmodels, s | Ratio, first | Ratio, again |")
+    print("|---|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
-        sites = [Path(folder, site) for site in SITES]
-        for site, (start, end) in zip(sites, SITES.values()):
-            site.mkdir()
-            for rows in arguments.rows:
-                part = table[round(start * rows) : round(end * rows)]
-                part.to_parquet(site / f"{site.name}-{rows}.parquet", index=False)
-        with (
-            fedexec.LocalCluster(sites, share_schema=False) as cluster,
-            fedexec.connect(cluster.addresses),
-        ):
-            print("| Rows | First, s | Warm, s | statsmodels, s | Ratio | Warm, s per million |")
-            print("|--:|--:|--:|--:|--:|--:|")
-            for rows in arguments.rows:
-                print(measure(table[:rows], arguments.repeats), flush=True)
+        files, policy = [Path(folder, f"{site}.parquet") for site in SITES], Path(folder, "policy")
+        for file, (start, end) in zip(files, SITES.values()):
+            table[round(start * len(table)) : round(end * len(table))].to_parquet(file, index=False)
+        for sites, rules in {"No rules": {}, "`min_people`": {"min_people": 5}}.items():
+            policy.write_text(json.dumps({"version": 1, **rules}))
+            with (
+                fedexec.LocalCluster(files, share_schema=False, policy=policy) as cluster,
+                fedexec.connect(cluster.addresses),
+            ):
+                cohort = fedexec.stats.Cohort(SITES, dict.fromkeys(table, float))
+                # The baseline has its table in memory too.
+                cohort.histogram(" + ".join(table), [-np.inf, np.inf])
+                for name, case in CASES.items():
+                    figures = measure(case, table, cohort, arguments.repeats)
+                    print(f"| {name} | {sites} | {figures} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -187,4 +187,4 @@ def test_the_heart_disease_study_on_made_up_hospitals(tmp_path, monkeypatch):
 def test_the_benchmark(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["glm", "--rows", "2000", "--repeats", "1"])
     glm.main()
-    assert capsys.readouterr().out.splitlines()[-1].startswith("| 2,000 |")
+    assert capsys.readouterr().out.splitlines()[-1].startswith("| Weighted linear")
