@@ -139,9 +139,13 @@ class Analysis:
 
     def step(self) -> str:
         """Tells a statistic's step from another with other numbers, whichever its clients are."""
-        shared = [node for node in self.inputs() if not values.is_per_client(node.type)]
-        leaves = [np.asarray(leaf) for node in shared for leaf in values.flatten(node.value)]
-        return digest(self.fingerprint, [x.tobytes() for x in leaves if x.dtype == np.float64])
+        found: list[bytes] = []
+        for node in self.inputs():
+            is_own = values.is_per_client(node.type)  # Then each client's begin with its place.
+            given = tuple(node.value) if is_own else node.value
+            leaves = [np.ravel(leaf)[int(is_own) :] for leaf in values.flatten(given)]
+            found += dict.fromkeys(x.tobytes() for x in leaves if x.dtype == np.float64)
+        return digest(self.fingerprint, found)
 
     def bin_edges(self) -> list[float] | None:
         """Those of a histogram, unless the plan computes them."""
@@ -152,9 +156,18 @@ class Analysis:
         asks = _only_work(reader)
         position = asks.position if isinstance(asks, _Asks) else 0  # A private sum's come first.
         parts = arguments[0].inputs if arguments and type(arguments[0]) is plan.Pack else ()
-        if position is None or len(parts) != 2 or type(parts[position]) is not plan.Source:
+        if position is None or len(parts) != 2:
             return None
-        edges = parts[position].value
+        is_own = type(parts[position]) is plan.Scatter and request.clients > 1
+        source = parts[position].inputs[0] if is_own else parts[position]
+        if type(source) is not plan.Source:
+            return None
+        edges = source.value
+        if is_own and len(edges):  # Each client has its place, a 0, and then the same edges.
+            own = {np.ravel(each)[1:].tobytes() for each in edges}
+            edges = np.ravel(edges[0])[2:]
+            if own != {np.append(0.0, edges).tobytes()}:
+                return None
         is_list = isinstance(edges, np.ndarray) and edges.shape == (request.length + 1,)
         return edges.tolist() if is_list and edges.dtype == np.float64 else None
 

@@ -93,7 +93,7 @@ class AuditLog:
 
     def _note(self, question: Question, entry: Entry) -> None:
         """Writes its words, unless they were just written for an earlier step."""
-        key = entry.coordinator, entry.address, entry.study, checksum(question.words)
+        key = entry.coordinator, entry.address, entry.study, entry.clients, checksum(question.words)
         asking, now = self._askings.get(key), time.monotonic()
         if question.asked is None:
             if (

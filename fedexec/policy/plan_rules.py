@@ -150,7 +150,7 @@ def _note_question(plan: Analysis, entry: Entry) -> None:
     entry.question = None
     if request := plan.statistic or plan.private_statistic:
         entry.statistic, entry.columns = request.statistic, sorted(request.columns)
-        text = words.question(request, plan.bin_edges())
+        text = words.for_log(request, plan.bin_edges())
         text += ", as a private sum" * (plan.statistic is None)
         # A histogram has one step, so each is a new question.
         entry.question = Question(text, None if request.step == "bins" else plan.step())

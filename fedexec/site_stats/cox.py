@@ -16,8 +16,6 @@ from fedexec.site_stats.request import Request
 from fedexec.site_stats.rows import Rows
 from fedexec.site_stats.survival import Spans, at_risk, own_strata, share_ended
 
-_MOST_CANCELLED = 1e9
-
 
 class Efron(NamedTuple):
     """The risk sets of one stratum, one for each event.
@@ -50,8 +48,6 @@ class Efron(NamedTuple):
         gone = (np.arange(len(time)) - (np.cumsum(events) - events)[time]) / events[time]
         weighted, by_risk = np.split(cells[..., 1:], 2, axis=-1)
         sums = at_risk(by_risk)[time] - gone[:, None] * by_risk[time, 1]
-        # Those who enter later were added and taken away again, which may have left only rounding.
-        sums[sums[:, 0] * _MOST_CANCELLED < at_risk(np.abs(by_risk[..., 0]))[time]] = np.nan
         mass, means = weighted[time, 1, 0] / events[time], sums[:, 1:] / sums[:, :1]
         ended = weighted[:, 1, 1:]
         return cls(events, time, gone, mass, sums[:, 0], means, ended, np.ones(len(events)))

@@ -132,7 +132,9 @@ def client_versions(
         if len(pd.unique(answer.selection.everyone)) >= least:
             columns = [floats(table[name]) for name in sorted(table)]
             summed = _summed([np.nan_to_num(each, nan=np.inf) for each in columns], len(table))
-            found[answer.place] = 1 + keyed([answer.client_id, sorted(table), summed]) % (2**48 - 1)
+            # With the levels, or two orders of them would show whether any row has one.
+            kinds = sorted(answer.request.columns.items())
+            found[answer.place] = 1 + keyed([answer.client_id, kinds, summed]) % (2**48 - 1)
     return found
 
 

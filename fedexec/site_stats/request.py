@@ -43,7 +43,7 @@ BY_TIME = (
     *("risk_sets", "shared_scores", "event_scores", "shared_pairs"),
 )
 _IN_GROUPS = ("describe", "kaplan_meier", "log_rank")
-_WEIGHTED = ("describe", "kaplan_meier", *MODELS)
+WEIGHTED = ("describe", "kaplan_meier", *MODELS)
 # The fields that may change from one step of a question to the next.
 _OF_THE_STEP = ("step", "design", "length", "times", "clients", "robust", "clustered", "trend")
 _Levels = Annotated[list[str], Field(min_length=1, max_length=MAX_LEVELS)]
@@ -131,10 +131,12 @@ class Request(Model):
             and all(map(self.levels, self._dividers))
             and (self.group is not None) + self.each_client <= (statistic in _IN_GROUPS)
             and (self.clients == 1 or self.tells_clients or self.step == "versions")
-            and (self.weights is None or statistic in _WEIGHTED)
+            and (self.weights is None or statistic in WEIGHTED)
             and (self.entry is None or statistic in OVER_TIME)
             and (self.trend is None or statistic == "cox")
             and (self.random or self.step != "laplace")
+            and (not self.random or self.step != "own_pairs")
+            and None not in [self.offset, *(factor.value for factor in self.factors)]
             and (not self.random or statistic == "glm")
             and (self.step not in ("own_pairs", "event_scores", "shared_pairs") or self.factors)
             and (not (self.strata or self.by_client) or statistic in ("cox", "log_rank"))
@@ -173,7 +175,7 @@ class Request(Model):
 
     def levels(self, value: Expression) -> int:
         """How many levels it has, if it is a category or a condition. Otherwise 0."""
-        if is_filled(value) and (known := self.levels(value[3])):
+        if is_filled(value) and not isinstance(value[2], list) and (known := self.levels(value[3])):
             return max(known, int(value[2]) + 1) if value[2] in range(known + 1) else 0
         is_column = isinstance(value, list) and value[0] == "column"
         kind = self.columns.get(value[1]) if is_column else None

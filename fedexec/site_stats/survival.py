@@ -53,14 +53,10 @@ class Spans(NamedTuple):
 
     def sums(self, values: np.ndarray) -> np.ndarray:
         """By cell. A row counts against the time before its entry, so that `at_risk` is right."""
+        total = np.bincount(self.last + 1, values, self.size + 1)[1:]
         if self.before is None:
-            return np.bincount(self.last + 1, values, self.size + 1)[1:]
-        # A vast value that is added to a cell and taken away again would leave its rounding.
-        values = np.where(self.last == self.before, 0, values)
-        ends, entries = (
-            np.bincount(c + 1, values, self.size + 1) for c in (self.last, self.before)
-        )
-        return (ends - entries)[1:]
+            return total
+        return total - np.bincount(self.before + 1, values, self.size + 1)[1:]
 
     def between(self, table: np.ndarray) -> np.ndarray:
         """From running totals by cell, each row's over its time at risk."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ast
 import datetime
+import hashlib
 import keyword
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -35,15 +36,25 @@ _COMPARISONS = {
 }
 _LOGIC = {"and": ast.And(), "or": ast.Or()}
 _EPOCH = datetime.datetime(1970, 1, 1)
+_FURTHER_LEVEL = ast.Name("<a further level>")
+_LONGEST_CLAUSE = 2000
 
 
-def question(request: Request, edges: Sequence[float] | None = None) -> str:
-    """The same for each of its steps, as in `glm of died ~ age (binomial), where age <= 50`.
+def question(request: Request) -> str:
+    """The same for each of its steps, as in `glm of died ~ age (binomial), where age <= 50`."""
+    return ", ".join(_clauses(request, None))
 
-    Args:
-        edges: Those of a histogram's bins, if they are known.
-    """
-    return ", ".join(_clauses(request, edges))
+
+def for_log(request: Request, edges: Sequence[float] | None) -> str:
+    """With a histogram's edges, if known. Each clause is cut by itself, so none hides another."""
+
+    def cut(clause: str) -> str:
+        if not (rest := clause[_LONGEST_CLAUSE:]):
+            return clause
+        digest = hashlib.sha256(rest.encode()).hexdigest()[:8]
+        return f"{clause[:_LONGEST_CLAUSE]} <cut: {len(rest):,} more characters, digest {digest}>"
+
+    return ", ".join(map(cut, _clauses(request, edges)))
 
 
 def expression(tree: Expression, kinds: Kinds) -> str:
@@ -79,8 +90,9 @@ def _clauses(request: Request, edges: Sequence[float] | None) -> Iterator[str]:
         yield f"by {expression(request.group, kinds)}"
     if request.each_client:
         yield "by client"
-    for stratum in request.strata:
-        yield f"within each level of {expression(stratum, kinds)}"
+    if request.strata:
+        strata = (expression(stratum, kinds) for stratum in request.strata)
+        yield f"within each level of {', and of '.join(strata)}"
     if request.by_client:
         yield "within each client"
     if request.where is not None:
@@ -121,6 +133,10 @@ def _syntax(tree: Expression, kinds: Kinds) -> ast.expr:
         return _column(operands[0])
     if operator in _LOGIC:
         return _joined(operator, operands, kinds)
+    if operator == "linear":
+        return _score(operands, kinds)
+    if conditions := _flow(tree):
+        return _call("first_unmet", *(_syntax(each, kinds) for each in conditions))
     parts = [_syntax(operand, kinds) for operand in operands]
     if operator in _COMPARISONS:
         first, second = (
@@ -131,15 +147,12 @@ def _syntax(tree: Expression, kinds: Kinds) -> ast.expr:
         later, earlier = (_moment(each) or part for each, part in zip(operands, parts))
         return ast.BinOp(later, ast.Sub(), earlier)
     if is_filled(tree):
-        return _call("fillna", parts[2], _filling(operands[2], operands[1], kinds) or parts[1])
+        return _call("fillna", parts[2], _filling(tree, kinds) or parts[1])
     if operator == "if":
         return ast.IfExp(*parts)
     if operator == "cr":
         spline = ast.Call(ast.Name("cr"), parts[:1], [ast.keyword("knots", ast.List(parts[2:]))])
         return ast.Subscript(spline, parts[2 + int(operands[1])])
-    if operator == "linear":  # As a list, since a long chain of + is too deep to write.
-        terms = [ast.BinOp(by, ast.Mult(), part) for by, part in zip(parts[1::2], parts[2::2])]
-        return _call("sum", ast.List([parts[0], *terms]))
     if operator == "given":
         return ast.IfExp(parts[0], parts[1], ast.Constant(None))
     if operator in ("+", "-") and operands[0] == 0:
@@ -156,6 +169,31 @@ def _syntax(tree: Expression, kinds: Kinds) -> ast.expr:
     return _call(operator, *parts)
 
 
+def _score(operands: list[Expression], kinds: Kinds) -> ast.expr:
+    """A model's, to four digits. As text, since a long chain of + is too deep a tree to write."""
+    terms = [f"{operands[0]:.4g}"] * bool(operands[0])
+    for by, part in zip(operands[1::2], operands[2::2]):
+        term = ast.BinOp(ast.Name(f"{by:.4g}"), ast.Mult(), _syntax(part, kinds))
+        terms.append(ast.unparse(term.left if part == 1 else term))
+    first, *others = terms or ["0"]
+    signed = (f"- {term[1:]}" if term[0] == "-" else f"+ {term}" for term in others)
+    return _call("score", ast.Name(" ".join([first, *signed])))
+
+
+def _flow(tree: Expression) -> list[Expression]:
+    """Its conditions, if it is how `Cohort.flow` travels: how many a row meets before one fails."""
+    conditions: list[Expression] = []
+    while isinstance(tree, list):
+        if (
+            tree[0] != "if"
+            or not is_filled(tree[1])
+            or [tree[1][2], tree[3]] != [0, len(conditions)]
+        ):
+            return []
+        conditions, tree = [*conditions, tree[1][3]], tree[2]
+    return conditions if tree == len(conditions) else []
+
+
 def _joined(operator: str, operands: list[Expression], kinds: Kinds) -> ast.expr:
     if operator == "or" and operands[0] == 0 and operands[1:]:  # How `in [...]` travels.
         operands = operands[1:]
@@ -165,9 +203,12 @@ def _joined(operator: str, operands: list[Expression], kinds: Kinds) -> ast.expr
     return parts[0] if is_condition(operands[0], kinds) else _call("bool", parts[0])
 
 
-def _filling(tree: Expression, value: Expression, kinds: Kinds) -> ast.expr | None:
+def _filling(tree: Expression, kinds: Kinds) -> ast.expr | None:
     """The level or the date that fills a column's gaps, if it is one."""
-    return next(iter(_compared([tree, value], kinds)[1:]), None)
+    *_, value, filled = tree
+    if isinstance(levels := _kind(filled, kinds), list) and value == len(levels):
+        return _FURTHER_LEVEL
+    return next(iter(_compared([filled, value], kinds)[1:]), None)
 
 
 def _compared(operands: list[Expression], kinds: Kinds) -> list[ast.expr]:
@@ -179,7 +220,8 @@ def _compared(operands: list[Expression], kinds: Kinds) -> list[ast.expr]:
     if tree == ["column", CLIENT]:
         return [_syntax(tree, kinds), ast.Name(f"<number {_whole(number)} in the question>")]
     if isinstance(kind, list) and number in range(len(kind)):
-        return [_syntax(tree, kinds), ast.Constant(kind[int(number)])]
+        level = kind[int(number)]
+        return [_syntax(tree, kinds), _FURTHER_LEVEL if level is None else ast.Constant(level)]
     by_day = isinstance(tree, list) and tree[0] == "floor" and number % 1 == 0
     tree = tree[1] if by_day else tree
     if _kind(tree, kinds) == "date" and (moment := _moment(number, day=by_day)):

@@ -27,6 +27,8 @@ A, B, ILL = (["column", name] for name in ("a", "b", "ill"))
         "Q('a + b') + Q('None')",
         "seen == '2020-02-29'",
         "a if ill else b + 1",
+        "fillna(a, 3) + fillna(a, b)",
+        "fillna(arm, 'x') == 'x'",
         "(seen if a is None else seen + 1) - '2020-02-29 08:30:00'",
     ],
 )
@@ -78,3 +80,32 @@ def test_every_part_of_a_question_shows():
         {**glm, "terms": [[], [0], [1]]},
     ]
     assert len({words.question(Request(**base | change)) for change in changes}) == len(changes)
+
+
+def test_what_only_models_send_is_readable():
+    arm = ["column", "arm"]
+    trees = {
+        "score(1.235 - 2e-07 * a + 3 * (a - b) - 1)": (
+            ["linear", 1.23456, -2e-7, A, 3, ["-", A, B], -1, 1]
+        ),
+        "cr(a, knots=[1, 2.5, 4])[2.5]": ["cr", A, 1, 1, 2.5, 4],
+        "fillna(arm, <a further level>)": ["if", ["missing", arm], 2, arm],
+        "first_unmet(ill)": ["if", ["if", ["missing", ILL], 0, ILL], 1, 0],
+        "1 if fillna(ill, 1) else 0": ["if", ["if", ["missing", ILL], 1, ILL], 1, 0],
+        "a if fillna(ill, 0) else 0": ["if", ["if", ["missing", ILL], 0, ILL], A, 0],
+        "Q('client') + client": ["+", ["column", "client"], ["column", CLIENT]],
+    }
+    assert [words.expression(tree, KINDS) for tree in trees.values()] == list(trees)
+
+
+def test_a_long_clause_is_cut_for_the_log_and_hides_no_other():
+    def request(last):
+        weights = ["linear", 0, *[1.5, A] * 3000, last, B]
+        return Request(statistic="describe", step="sums", columns=KINDS, weights=weights, where=ILL)
+
+    one, other = (words.for_log(request(last), None) for last in (1, 2))
+    assert one != other
+    assert len(one) < 2100
+    assert "more characters, digest" in one
+    assert one.endswith(">, where ill")
+    assert words.question(request(2)).endswith("1.5 * a + 2 * b), where ill")

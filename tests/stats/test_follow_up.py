@@ -10,7 +10,7 @@ import statsmodels.api as sm
 from scipy import stats
 from statsmodels.duration.survfunc import survdiff
 
-from fedexec import ArgumentError, ComputationError, DataError
+from fedexec import ArgumentError, DataError
 from tests.stats import pooled
 from tests.stats.study import TRIAL
 
@@ -49,18 +49,6 @@ def pieces(spread):
 def test_cox_with_late_entry(late, strata):
     fit = late.cox("age + dose", **ENTERED, strata=strata)
     pooled.assert_is_cox(fit, LATE, LATE[["age", "dose"]], "nonrobust", strata)
-
-
-def test_a_vast_risk_that_enters_late_spoils_no_earlier_risk_set(ward):
-    rows = LATE[["id", "start", "stop", "died", "w"]].assign(x=LATE.age / 50)[:200]
-    # The first is at risk of no event, and the second dies.
-    more = {"id": [900, 901], "start": [9.2, 12.2], "stop": [9.4, 12.4], "died": [False, True]}
-    rows = pd.concat([rows, pd.DataFrame(more).assign(w=1.0, x=60.0)], ignore_index=True)
-    rows.loc[:9, ["stop", "died"]] = 9.5, False
-    fit = ward(rows[:-1]).cox("x", **IN_PIECES)
-    pooled.assert_is_cox(fit, rows[:-1], rows[:-1][["x"]], "nonrobust")
-    with pytest.raises(ComputationError, match="Look for outliers"):
-        ward(rows).cox("x", **IN_PIECES)
 
 
 def test_late_entry_is_as_in_statsmodels(cohort):

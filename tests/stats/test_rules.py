@@ -164,6 +164,23 @@ def test_min_clients_counts_a_statistics_clients(federation, sites):
             Cohort(["ada", "bo"], {"age": float}).describe(by="client")
 
 
+def test_under_min_clients_no_figure_is_about_one_client(federation, sites):
+    sites[0].rule(min_clients=2)
+    cohort = Cohort(["ada", "bo"], {"age": float, "dose": float})
+    fit = cohort.glm("dose ~ age", random="client")
+    assert fit.nobs == 300
+    with pytest.raises(fedexec.DataError, match="no answer at any one client.*rule min_clients"):
+        fit.by_client()
+    for ask in (
+        lambda: len(cohort.subset("client == 'bo'")),
+        lambda: cohort.glm("dose ~ client"),
+        lambda: cohort.glm("dose ~ 1", weights="client == 'bo'"),
+        lambda: cohort.flow(["client == 'bo'"]),
+    ):
+        with pytest.raises(PolicyError, match="rule min_clients"):
+            ask()
+
+
 @pytest.mark.parametrize(
     "change",
     [
@@ -191,6 +208,23 @@ def test_min_clients_counts_a_statistics_clients(federation, sites):
         {**LINE, "design": [[[1, None]]]},
         {"family": ["gaussian"]},
         {"columns": ["age"]},
+        {"factors": [{"value": None}]},
+        {"factors": [{"value": ["cr", 1, 0, 3, 2, 1]}]},
+        {"factors": [{"value": ["cr", 1, 3, 1, 2, 3]}]},
+        {"factors": [{"value": ["cr", 1, 0, *range(21)]}]},
+        {"factors": [{"value": ["linear", 1, 2]}]},
+        {"factors": [{"value": ["bin", 1, ["column", "age"]]}]},
+        {"columns": {"age": "number", "<client>": "number"}},
+        {"weights": 1},
+        {"entry": 1},
+        {"clients": 2},
+        {"trend": "own"},
+        {"random": True},
+        {**LINE, "offset": None},
+        {**LINE, "step": "laplace"},
+        {**LINE, "step": "own_pairs", "random": True},
+        {**LINE, "step": "versions", "clients": 10**9},
+        {**LINE, "step": "event_scores", "times": 10**9},
         {"where": ["and", *[1] * 400_000]},
     ],
 )

@@ -80,6 +80,41 @@ def test_a_version_tells_nothing_of_the_rows(ward, sites):
             (site.data / "twin.csv").unlink()
 
 
+def versions(clients, where=None, levels=("female", "male")):
+    cohort = Cohort(clients, {"age": float, "days": float, "sex": list(levels)}, where=where)
+    return cohort.glm("days ~ age + sex").data_versions
+
+
+@pytest.mark.parametrize("rules", [{}, {"min_people": 5}])
+def test_a_clients_version_changes_with_its_rows_and_nothing_else(federation, sites, rules):
+    north, clients = sites[0], ["still", "moving"]
+    north.rule(**rules)
+    north.hold("still", OLD[:200])
+    north.hold("moving", OLD[200:])
+    first = versions(clients)
+    north.hold("moving", OLD[200:].sample(frac=1, random_state=0))
+    if rules:
+        north.process.kill()
+        north.start()
+    assert versions(clients[::-1]) == first
+    north.hold("moving", OLD[200:].assign(age=OLD.age + (OLD.index == 300)))
+    assert [versions(clients)[name] == first[name] for name in clients] == [True, False]
+
+
+def test_a_clients_version_tests_no_guess_at_its_rows(federation, sites):
+    sites[0].rule(min_people=5)
+    for site, client in zip(sites, ["guessed", "guess"]):
+        site.hold(client, OLD)
+    sites[0].hold("copy", OLD)
+    sites[0].hold("pair", OLD[:2].assign(id=[9000, 9001]))
+    found = versions(["guessed", "guess", "copy", "pair"])
+    assert (len(set(found.values())), found["pair"]) == (4, None)
+    # Neither a condition nor the order of levels that nobody has can ask whether a row is there.
+    assert versions(["guessed"], "age > 30")["guessed"] == found["guessed"]
+    one, other = (versions(["guessed"], None, ["female", "male", *two]) for two in ("xy", "yx"))
+    assert one != other
+
+
 LOADER = """
 import pandas as pd
 

@@ -12,6 +12,7 @@ from statsmodels.duration.survfunc import survdiff
 import fedexec
 from fedexec import PolicyError
 from fedexec.site_stats.request import Factor
+from fedexec.site_stats.steps import step_of
 from fedexec.stats import Cohort
 from tests.stats.study import CLIENTS, TRIAL
 
@@ -361,6 +362,25 @@ def test_no_sums_by_time_leave_for_cox(cohort, step):
     query = cohort._query("cox").about(outcome=days, event=died)
     with pytest.raises(PolicyError, match="may not have sums for each time"):
         query.ask(step, [0, 1.0] * (step == "risk_sets"))
+
+
+@pytest.mark.parametrize(
+    ("statistic", "step", "more"),
+    [
+        *(("cox", step, {}) for step in ("at_times", "shared_scores")),
+        *(("cox", step, {"trend": "shared"}) for step in ("own_cox", "scores")),
+        *(("glm", step, {}) for step in ("event_times", "event_scores", "shared_pairs")),
+        ("kaplan_meier", "carried", {}),
+    ],
+)
+def test_no_step_that_the_sites_share_times_or_scores_in_runs(cohort, statistic, step, more):
+    fields = {"outcome": ["column", "days"], "robust": True, **more}
+    fields |= {} if statistic == "glm" else {"event": ["column", "died"]}
+    if statistic != "kaplan_meier":
+        fields |= {"factors": [Factor(value=["column", "age"])], "terms": [[0]]}
+    query = cohort._query(statistic).about(**fields)
+    with pytest.raises(PolicyError, match="may not have sums for each time"):
+        query.ask(step, [np.zeros(step_of(query.request(step)).parameters)])
 
 
 def test_quartiles_come_from_runs_of_people(ward):

@@ -8,17 +8,20 @@ from typing import Any
 from fedexec.policy.consent.description_text import section
 from fedexec.policy.rules import Policy
 from fedexec.site_stats import words
-from fedexec.site_stats.request import OVER_TIME
+from fedexec.site_stats.request import MODELS, OVER_TIME, WEIGHTED
 
 _KINDS = {"number": "a number", "date": "a date", "boolean": "yes or no"}
 _MOST_LEVELS = 20
 _METHODS = {
-    "describe": "a table of the columns. Counts, means, spreads and quartiles leave.",
+    "describe": "a table of the columns, such as a paper's Table 1. Counts, means, spreads and "
+    "quartiles leave.",
     "histogram": "the count in each bin leaves.",
     "glm": "linear, logistic and Poisson regression. The levels of its categories leave, and at "
-    "each step of the fit, sums of products of its terms. If people have several rows, so does "
-    "the spread of their residuals.",
-    "cox": "regression on the time to an event. Sums leave, as for a regression.",
+    "each step of the fit, sums of products of its terms, and for robust errors the spread of its "
+    "residuals. To test a model, totals of its predictions and outcomes leave. So does a code for "
+    "each client that shows only whether its data has changed.",
+    "cox": "regression on the time to an event. The same leaves as for a regression, and totals "
+    "that show whether an effect changes over time.",
     "kaplan_meier": "survival curves. Times leave, and how many had the event or left at each.",
     "log_rank": "a test of whether groups differ in survival. The same leaves as for a survival "
     "curve, or only totals if it compares within each client.",
@@ -82,12 +85,16 @@ def _cautions(methods: list[str], least: int, policy: Policy) -> Iterator[str]:
             yield "The exact time of each event can leave."
         if "cox" in methods:
             yield "cox sends sums for each time of an event, which can be one person's values."
+        if set(methods) & set(MODELS):
+            yield "To test a model across sites, single people's predictions and outcomes leave."
 
 
 def _safeguards(methods: list[str], least: int, policy: Policy) -> Iterator[str]:
     if least == 1 or policy.budget is not None:
         return
     yield f"Groups of fewer than {least} people are withheld, as are people who stand out."
+    if set(WEIGHTED) & set(methods):
+        yield "Weights and predictions are worked out here, and leave only within sums."
     if {"kaplan_meier", "log_rank"} & set(methods):
         yield f"Survival times leave only for groups of at least {least} people."
     if "cox" in methods:
@@ -102,8 +109,8 @@ def _choices(methods: list[str], question: str | None) -> Iterator[str]:
     yield "Which clients take part, and how often to ask."
     if question is None:
         yield "Any subgroup of these rows, by a further condition on these columns."
-        yield "Any formula, expression or grouping of these columns that the methods take."
+        yield "Any formula, weight or grouping by these columns or by client that the methods take."
     if "histogram" in methods:
-        yield "The bins of a histogram."
+        yield "The bins of a histogram, which may also count whom each of some conditions excludes."
     if {"glm", "cox"} & set(methods):
         yield "The coefficients at which a model's sums are taken."

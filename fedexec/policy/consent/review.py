@@ -39,7 +39,7 @@ _WITHHELD = {
     "small_group": "the people of a small group",
     "few_outcomes": "a group in which only a few had, or lacked, the outcome",
     "stands_out": "people who stood out",
-    "outweighs": "people of too much weight",
+    "outweighs": "people whose weights outweighed the rest",
     "near_answer": "people by whom two figures would have differed",
     "many_terms": "everyone, since the model had too many terms",
     "grouped": "single values and times, which were grouped",

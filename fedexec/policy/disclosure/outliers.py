@@ -17,6 +17,8 @@ from fedexec.site_stats.rows import Rows, positions_by
 # The share of a sum from which one person stands out, and that from which a few do.
 _OF_VALUES, _OF_WEIGHTS = (0.95, 0.999), (0.75, 0.95)
 _MOST_LEVERAGE = 0.999
+# A row with less than this share of the mean weight is as good as left out.
+_SLIGHT = 0.01
 # The share of a yes-or-no response's variance that a step must leave. With less, its predictions
 # are a cut through the cohort, which no rule has looked at.
 _LEAST_DOUBT = 0.01
@@ -32,26 +34,41 @@ class Few(NamedTuple):
 def unusual(values: np.ndarray, groups: np.ndarray) -> np.ndarray:
     """1 for a row that lacks the value which half of its group or more have, and otherwise 0."""
     found = np.zeros(len(values), int)
-    for own in positions_by(groups):
+    for own in _parts(groups):
         differs = values[own] != _middle(values[own])
-        found[own] = differs & (2 * differs.sum() <= len(own))
+        if 2 * np.count_nonzero(differs) <= len(differs):
+            found[own] = differs
     return found
 
 
-def by_value(values: np.ndarray, groups: np.ndarray, people: np.ndarray, few: Few) -> np.ndarray:
-    """A mask of the people who account for nearly all of their group's spread."""
+def slight(weights: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """A mask of the rows that hardly count in their group."""
+    totals, sizes = np.bincount(groups, weights)[groups], np.bincount(groups)[groups]
+    return weights * sizes < _SLIGHT * totals
+
+
+def by_value(
+    values: np.ndarray,
+    groups: np.ndarray,
+    people: np.ndarray,
+    few: Few,
+    weights: np.ndarray | None = None,
+) -> np.ndarray:
+    """A mask of the people who account for nearly all of their group's spread, also by weight."""
     found = []
-    for own in positions_by(groups):
+    for own in _parts(groups):
         distances = np.abs(values[own] / 2 - _middle(values[own]) / 2)
         squares = (distances / (distances.max() or 1)) ** 2
         found += _heaviest(squares, people[own], few, _OF_VALUES)
+        if weights is not None:
+            found += _heaviest(squares * weights[own], people[own], few, _OF_VALUES)
     return np.isin(people, np.array(found, np.uint64))
 
 
 def by_weight(weights: np.ndarray, groups: np.ndarray, people: np.ndarray, few: Few) -> np.ndarray:
     """A mask of the people who carry most of their group's weight."""
     found = []
-    for own in positions_by(groups):
+    for own in _parts(groups):
         found += _heaviest(weights[own], people[own], few, _OF_WEIGHTS)
     return np.isin(people, np.array(found, np.uint64))
 
@@ -109,6 +126,17 @@ def by_pairs(tables: Sequence[np.ndarray], people: np.ndarray, least: int) -> np
     return (inside @ shared).multiply(inside).sum(1)[numbers] > 0
 
 
+def on_a_few(weights: np.ndarray, people: np.ndarray, few: Few) -> bool:
+    """Whether the mean of these weights would tell of a few people's."""
+    one = np.zeros(len(people), int)
+    others = len(pd.unique(people[unusual(weights, one) > 0]))
+    return bool(
+        0 < others < few.least
+        or by_value(weights, one, people, few).any()
+        or by_weight(weights, one, people, few).any()
+    )
+
+
 def weight_on_few(
     rows: Rows, request: Request, parameters: np.ndarray, cells: Iterable[np.ndarray], few: Few
 ) -> bool:
@@ -147,6 +175,11 @@ def weight_on_few(
         for each in logarithms
         for own, shares in checked
     )
+
+
+def _parts(groups: np.ndarray) -> Sequence[np.ndarray | slice]:
+    """Where each group's rows are. A slice copies nothing."""
+    return positions_by(groups) if groups.any() or not len(groups) else [slice(None)]
 
 
 def _middle(values: np.ndarray) -> float:

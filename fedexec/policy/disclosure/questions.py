@@ -63,11 +63,12 @@ class Verdict:
 
 
 class _Number(NamedTuple):
-    """An expression that is summed within `groups`."""
+    """An expression that is summed within `groups`, unless it is only part of a prediction."""
 
     value: Expression
     groups: np.ndarray
     is_outcome: bool = False
+    in_prediction: bool = False
 
 
 class Question:
@@ -88,11 +89,12 @@ class Question:
         self._curve = rows.curves(request)
         self._hidden: dict[int, np.ndarray] = {}
         self._left_out: dict[int, int] = {}
+        self._is_weighted = request.weights is not None
 
     def decide(self, cohort_rows: int, parameters: np.ndarray) -> Verdict:
         """Raises `PolicyError` for an expression that is built to single people out."""
         request, withholding = self._request, self._withholding
-        everyone, rule = np.arange(len(self._rows)), (self._least, withholding.secret)
+        everyone, rule = np.arange(len(self._rows)), (self._few, withholding.secret)
         grouped, run = None, 0
         if request.statistic in ("describe", "features"):
             groups = self._rows.group
@@ -147,10 +149,13 @@ class Question:
         else:
             numbers = self._with_parts([_Number(factor.value, self._rows.group, True)], known)
             numbers += weights * (len(known) < len(index))  # Otherwise they are settled.
-            tables = functools.partial(self._tables, numbers)
-            kept = self._withholding.settle(
-                known, tables, self._checks(numbers, [self._rows.group])
-            )
+            summed = [number for number in numbers if not number.in_prediction]
+            tables = functools.partial(self._tables, summed)
+            weighed = [self._rows.group]
+            if self._is_weighted:
+                weighed += [2 * self._rows.group]
+                weighed[1][known] += outliers.unusual(values[known], self._rows.group[known])
+            kept = self._withholding.settle(known, tables, self._checks(numbers, weighed))
         self._left_out[number] = self._bound(known, kept)
         shown = np.full(len(values), np.nan)
         shown[kept] = values[kept]
@@ -240,9 +245,9 @@ class Question:
             numbers += self._parts_of_time(index)
         weighed = [self._everyone, *filter(np.any, divided)]
         numbers += self._weights(weighed, index)
-        if request.weights is not None and request.event is not None:
+        if self._is_weighted and request.event is not None:
             weighed += [rows.event.astype(int)]
-        elif request.weights is not None:  # A sum over the cases leaves, and one of logarithms.
+        elif self._is_weighted:  # A sum over the cases leaves, and one of logarithms.
             weighed += [outliers.unusual(rows.outcome, self._everyone)]
             numbers += [_Number(["log", request.weights], self._everyone)] * (
                 request.family == "gaussian"
@@ -263,9 +268,10 @@ class Question:
             if is_robust:  # Clustered errors less plain ones are about those with several rows.
                 several = pd.Series(rows.people[some]).duplicated(keep=False).to_numpy()
                 yield Cells(nobody, several - 1, kind=repeats)
-            if request.random:  # Each client has a part of its own. The small ones go as one.
-                large = self._withholding.people_in(some, rows.client[some]) >= self._least
-                yield Cells(nobody, (rows.client[some] + 1) * large[rows.client[some]])
+            if request.random:  # Each client has a part, and only those of one size blend.
+                clients = rows.client[some]
+                sizes = self._withholding.people_in(some, clients)[clients]
+                yield Cells(nobody, np.where(sizes < self._least, sizes, self._least + clients))
 
         def compared(some: np.ndarray) -> tuple[str, np.ndarray]:
             """Strata and entries can leave all but a few events alone in their risk sets."""
@@ -274,8 +280,10 @@ class Question:
 
         def pairs(some: np.ndarray) -> tuple[str, np.ndarray]:
             cells = [groups[some] for groups in divided if groups.any()]
-            cells += [table.levels - 1 for table in self._tables(slopes, some)]
-            return "small_group", outliers.by_pairs(cells, rows.people[some], self._least)
+            sums = (outliers.unusual(self._values(n.value, some), n.groups[some]) for n in slopes)
+            cells += [levels - 1 for levels in sums if levels.any()]
+            least = self._least if is_robust or self._is_weighted else 2
+            return "small_group", outliers.by_pairs(cells, rows.people[some], least)
 
         def terms(some: np.ndarray) -> tuple[str, np.ndarray]:
             design = [
@@ -290,7 +298,11 @@ class Question:
             return "many_terms", np.ones(len(some), bool)
 
         checks = [*self._checks(numbers, weighed), terms]
-        checks += [pairs] * (is_robust or request.weights is not None)
+        # The information has the prediction of someone who is alone in two cells. If that rests on
+        # only one number, it gives their value.
+        inputs = columns_in([request.offset, *(number.value for number in slopes)])
+        shows_value = request.family != "gaussian" and len(inputs) == 1
+        checks += [pairs] * (is_robust or self._is_weighted or shows_value)
         checks += [compared] * bool(request.strata or request.by_client or request.entry)
         return self._settle(index, tables, checks)
 
@@ -307,7 +319,7 @@ class Question:
 
         def tables(some: np.ndarray) -> Iterator[Cells]:
             whole, entries = Cells(self._everyone[some], self._everyone[some]), contents[:, some]
-            for cells in itertools.chain(tables_of(some), [whole]):
+            for cells in itertools.chain(filter(_divides, tables_of(some)), [whole]):
                 yield cells
                 if cells.kind <= 0:  # A change to a file may correct a row, or move all the others.
                     yield cells._replace(kind=again, entries=entries)
@@ -320,7 +332,7 @@ class Question:
 
     def _weights(self, divisions: Sequence[np.ndarray], index: np.ndarray) -> list[_Number]:
         """The weights and their parts, within the groups of each division."""
-        if self._request.weights is None:
+        if not self._is_weighted:
             return []
         return self._with_parts([_Number(self._request.weights, each) for each in divisions], index)
 
@@ -329,21 +341,24 @@ class Question:
         return self._parts([_Number(value, self._everyone) for value in follow_up], index)
 
     def _parts(self, numbers: Sequence[_Number], index: np.ndarray) -> list[_Number]:
-        """A sum that hides one small part beside a large one would pass as a whole."""
-        found = {
-            (json.dumps(part), id(number.groups)): _Number(part, number.groups)
-            for number in numbers
-            for part in parts_of(number.value)
-        }
-        if len({text for text, _ in found}) > MOST_PARTS or len(found) > 10 * MOST_PARTS:
+        """A sum that hides one small part beside a large one would pass as a whole.
+
+        A prediction's parts are a model's terms, and are checked as that model's were: undivided.
+        """
+        found = {}
+        for value, groups, *_ in numbers:
+            is_prediction = _is_prediction(value)
+            groups = self._everyone if is_prediction else groups
+            for part in parts_of(value):
+                key = json.dumps(part), id(groups), is_prediction
+                found[key] = _Number(part, groups, in_prediction=is_prediction)
+        if len({key[0] for key in found}) > MOST_PARTS or len(found) > 10 * MOST_PARTS:
             raise refusal("min_people", f"a question's arithmetic may have {MOST_PARTS:,} parts")
         # A rare level in a prediction, or a rare gap, is nobody's design. Its people are withheld.
         conditions = [
             part
-            for number in numbers
-            if "linear" not in operators_in(number.value)
-            for part in parts_of(number.value)
-            if part[0] in CONDITIONS and operators_in(part) & _COMPARING
+            for part, *_, in_prediction in found.values()
+            if not in_prediction and part[0] in CONDITIONS and operators_in(part) & _COMPARING
         ]
         for condition in conditions if self._withholding.count(index) >= self._least else ():
             people = self._withholding.people_in(index, self._values(condition, index).astype(int))
@@ -359,9 +374,19 @@ class Question:
 
     def _tables(self, numbers: Sequence[_Number], index: np.ndarray) -> Iterator[Cells]:
         """Where most people have one value, a sum is about the others."""
-        for value, groups, is_outcome in numbers:
-            levels = outliers.unusual(self._values(value, index), groups[index])
-            yield Cells(groups[index], levels, outcomes=[0, 1] if is_outcome else [])
+        # Two predictions can single somebody out only by their difference on the same rows.
+        same_rows, plain = self._withholding.secret.number(["predictions", len(index)]), set()
+        for value, groups, is_outcome, in_prediction in numbers:
+            own, key = groups[index], (id(groups), is_outcome, in_prediction)
+            levels = outliers.unusual(values := self._values(value, index), own)
+            if levels.any() or key not in plain:  # Most numbers only repeat their groups.
+                yield Cells(own, levels, [0, 1] * is_outcome, kind=same_rows * in_prediction)
+            if not levels.any():
+                plain.add(key)
+            # Weights that all but leave many out are a condition like any other.
+            is_weight = value is self._request.weights
+            if is_weight and (slight := outliers.slight(values, own)).sum() * 4 > len(index):
+                yield Cells(own, -1 * slight)
 
     def _checks(self, numbers: Sequence[_Number], weighed: Sequence[np.ndarray]) -> list[Check]:
         """That nobody stands out by a number, or by weight within the groups of `weighed`."""
@@ -373,14 +398,28 @@ class Question:
             ]
             return "outweighs", np.any(found, axis=0)
 
+        def by_rare_weight(index: np.ndarray) -> tuple[str, np.ndarray]:
+            """Where most of a group have one weight, its weighted sums tell of the others."""
+            weights, found = self._request.weights, np.zeros(len(index), bool)
+            for part in [weights, *([] if _is_prediction(weights) else parts_of(weights))]:
+                values = self._values(part, index)
+                for groups in (each[index] for each in weighed):
+                    rare = outliers.unusual(values, groups)
+                    found |= (rare > 0) & self._withholding.are_few(index, 2 * groups + rare)
+            return "small_group", found
+
         def by_value(index: np.ndarray) -> tuple[str, np.ndarray]:
             found, people = np.zeros(len(index), bool), self._rows.people[index]
-            for value, groups, _ in numbers:
+            for value, groups, is_outcome, in_prediction in numbers:
                 values = self._values(value, index)
-                found |= outliers.by_value(values, groups[index], people, self._few)
+                if in_prediction and self._is_weighted and "exp" in operators_in(value):
+                    # Long odds show nothing where the weights cap them, as those for overlap do.
+                    values = np.minimum(values, self._rows.weight[index].max())
+                weights = self._rows.weight[index] if is_outcome and self._is_weighted else None
+                found |= outliers.by_value(values, groups[index], people, self._few, weights)
             return "stands_out", found
 
-        return [by_value] if self._request.weights is None else [by_weight, by_value]
+        return [by_weight, by_rare_weight, by_value] if self._is_weighted else [by_value]
 
     def _values(self, expression: Expression, index: np.ndarray) -> np.ndarray:
         return value_of(expression, self._rows.columns, len(self._rows))[index]
@@ -389,6 +428,16 @@ class Question:
         """More than the people who were withheld. Their very number would undo that."""
         count = self._withholding.count(np.setdiff1d(before, after, assume_unique=True))
         return count and (count // (2 * self._least) + 1) * 2 * self._least
+
+
+def _divides(cells: Cells) -> bool:
+    """Whether a table says more than that everybody is in it."""
+    return bool(cells.kind or cells.hide or cells.groups.any() or cells.levels.any())
+
+
+def _is_prediction(expression: Expression) -> bool:
+    """Whether it rests on a fitted model, as a score and a propensity weight do."""
+    return "linear" in operators_in(expression)
 
 
 def parts_of(expression: Expression) -> Iterator[Expression]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedexec.limits import Limits
 from fedexec.policy.counting import people_in, people_in_cells
-from fedexec.policy.disclosure import outliers
+from fedexec.policy.disclosure import grouping, outliers
 from fedexec.policy.disclosure.memory import Memory, Secret, Sketches, numbered
 from fedexec.policy.disclosure.questions import Question, Verdict, parts_of, term_cells
 from fedexec.policy.disclosure.withholding import Withholding
@@ -61,6 +61,9 @@ class Disclosure:
             cells = filter(np.any, (term_cells(rows, request, term) for term in request.terms))
             if outliers.weight_on_few(rows, request, parameters, cells, verdict.few):
                 rows, header = rows[:0], header._replace(concentrated=1)
+            if request.step == "responses":
+                rows, is_pooled = grouping.with_responses(rows, request, parameters, least)
+                header = header._replace(grouped=is_pooled)
         result = self._run(rows, answers, parameters, least)
         marks = _marks(verdict, request, step.marks)
         if request.step == "bins":
@@ -96,7 +99,7 @@ class Disclosure:
 
     def _verdict(self, answers: Sequence[Answer], researcher: str | None, least: int) -> Verdict:
         request, clients = answers[0].request, [answer.client_id for answer in answers]
-        edges = answers[0].parameters if request.step == "bins" else np.empty(0)
+        edges = pooling.parameters_of(answers) if request.step == "bins" else np.empty(0)
         selections = [answer.selection for answer in answers]
         places = [each.rows.group[:1].tolist() for each in selections if request.each_client]
         # With repeats, a model is judged as clustered from its first step, and so only once.

@@ -101,12 +101,11 @@ class Withholding:
             cancellation.current().check()
             if not len(index):
                 break
-            found = itertools.chain(
-                self._small(index, tables_of(index)), (c(index) for c in checks)
-            )
+            tables = list(tables_of(index))
+            found = itertools.chain(self._small(index, tables), (c(index) for c in checks))
             reason, withheld = next((each for each in found if each[1].any()), ("", None))
             if withheld is None:
-                sets = self._sets(index, tables_of(index))
+                sets = self._sets(index, tables)
                 reason, withheld = "near_answer", self._too_near(index, sets)
                 if withheld is None:
                     self.known.add(sets)
@@ -131,6 +130,11 @@ class Withholding:
             cells = pd.unique(cells * len(self._people) + self._numbers[index]) // len(self._people)
         return np.bincount(cells, minlength=count)
 
+    def are_few(self, index: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        """A mask of the rows in small cells, from each row's."""
+        numbers = pd.factorize(cells)[0]
+        return (self.people_in(index, numbers) < self.least)[numbers]
+
     def count(self, index: np.ndarray) -> int:
         return int(self.people_in(index, np.zeros_like(index), 1)[0])
 
@@ -138,8 +142,8 @@ class Withholding:
         """The rows in small cells, and those in groups in which an outcome's cell is small."""
         in_small, spoilt = np.zeros((2, len(index)), bool)
         for cells in tables:
-            numbers = pd.factorize(cells.groups * (cells.levels.max() + 2) + cells.levels + 1)[0]
-            small = (self.people_in(index, numbers) < self.least)[numbers] & (cells.levels >= 0)
+            numbers = cells.groups * (cells.levels.max() + 2) + cells.levels + 1
+            small = self.are_few(index, numbers) & (cells.levels >= 0)
             is_outcome = np.isin(cells.levels, cells.outcomes)
             in_small |= small & ~is_outcome
             in_small |= (self.people_in(index, cells.groups) < self.least)[cells.groups]
