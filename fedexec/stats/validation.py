@@ -73,7 +73,7 @@ def validate(model: Model, cohort: Query) -> Validation:
     notes = [_OWN_ROWS] * is_own + [_WITHIN] * (_WITHIN in overall[1] and len(own) > 1)
     said = {name: part[1] for name, part in own.items()}
     if len(own) != 1:
-        said["overall"] = [note for note in overall[1] if note != _WITHIN]
+        said.setdefault("overall", []).extend(note for note in overall[1] if note != _WITHIN)
     notes += by_note(said)
     if left_out := not is_own and overall[0].get("left_out"):
         notes.append(f"Left out, for a missing value or a level new to the fit: {left_out:,} rows.")
