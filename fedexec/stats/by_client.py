@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import difflib
 from collections.abc import Callable, Mapping, Sequence
@@ -156,6 +157,8 @@ def _lacking(errors: pd.DataFrame) -> list[str]:
 
 def _partly(query: Query, design: Design, cov_type: str) -> Estimate:
     """With NaN for the terms that these rows cannot tell apart, such as a level that they lack."""
+    with contextlib.suppress(newton.CollinearTerms, DataError):  # Fewer terms may need fewer rows.
+        return models.estimate(query, design, cov_type)
     zeros = np.zeros((1, len(design.names)))
     (means,), (squares,) = query.sums(zeros, design=design.products).moments(zeros)
     kept = (means != 0) | (squares != 0)

@@ -200,7 +200,6 @@ def test_table1_is_shown_whole(federation):
 
 
 def test_latex_is_escaped(federation):
-    pytest.importorskip("jinja2")
     latex = Cohort(CLIENTS, COLUMNS).table1("sex").drop("dose").to_latex()
     assert latex.count("%") == latex.count(r"\%") == 4
     assert "multirow" not in latex
