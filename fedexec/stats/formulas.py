@@ -16,7 +16,7 @@ from patsy.parse_formula import parse_formula
 
 from fedexec.display import printable
 from fedexec.errors import ArgumentError, DataError
-from fedexec.site_stats.expressions import MAX_KNOTS, Expression
+from fedexec.site_stats.expressions import MAX_KNOTS, Expression, are_knots
 from fedexec.site_stats.request import MAX_LEVELS, MAX_TERMS, Factor, Product
 from fedexec.stats import parsing
 from fedexec.stats.columns import Kind
@@ -281,14 +281,7 @@ def _spline(node: ast.Call, kinds: Mapping[str, Kind]) -> _Factor:
     inner = given.pop("knots", None)
     lower, upper = ([given.pop(end)] if end in given else [] for end in _BOUNDS)
     knots = [*lower, *inner, *upper] if isinstance(inner, (list, tuple)) else []
-    sound = all(type(knot) in (int, float) and abs(knot) < 1e100 for knot in knots)
-    if (
-        given
-        or len(node.args) != 1
-        or not sound
-        or not 3 <= len(knots) <= MAX_KNOTS
-        or (knots != sorted(set(knots)))
-    ):
+    if given or len(node.args) != 1 or not are_knots(knots):
         raise ArgumentError(
             f"Write cr(age, knots=[40, 55, 70]), with 3 to {MAX_KNOTS} rising numbers. The first "
             "and the last are the outer knots. describe() gives quartiles to choose them by."

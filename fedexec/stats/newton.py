@@ -106,7 +106,7 @@ def maximise(
             raise _separated(np.abs(step) * np.sqrt(np.diag(usual)), names, header)
         before, left = left, point.step() @ point.gradient
         # A term whose rows have little weight may be far from settled when the likelihood is.
-        is_still = np.all(np.abs(step) <= 1e-6 * np.abs(best)) or not _ROUNDING < left < before
+        is_still = np.all(np.abs(step) <= 1e-7 * np.abs(best)) or not _ROUNDING < left < before
         if left <= _SETTLED and is_still:
             return best + step, point
         if _is_usable(tried := at(best + step)) and _is_higher(tried, point, step):

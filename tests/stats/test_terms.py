@@ -75,6 +75,7 @@ def test_a_spline_among_other_terms(cohort, terms, in_patsy):
         ("cr(age, df=4)", "Write cr"),
         ("cr(age, knots=[40, 60])", "3 to 20 rising numbers"),
         ("cr(age, knots=[60, 40, 80])", "3 to 20 rising numbers"),
+        ("cr(age, knots=[40, 'a', [80]])", "3 to 20 rising numbers"),
         ("cr(sex, knots=[0, 1, 2])", "sex is a category"),
         (f"log({SPLINE})", "only be a term of a formula"),
         ("fillna(weight)", r"Write fillna\(weight, 70\)"),

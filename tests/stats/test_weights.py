@@ -73,8 +73,10 @@ def test_very_uneven_counts_are_fine_but_not_as_weights_for_robust_errors(ward):
 
 
 def test_a_level_of_little_weight_is_fitted_as_closely(cohort):
-    fit = cohort.glm("I(age > 84) ~ 0 + sex", "binomial", weights="1e-13 if sex == 'male' else 1")
-    rows = ROWS.assign(old=1.0 * (ROWS.age > 84))
+    """The men's rare outcome takes more steps than the women's, and barely moves the likelihood."""
+    formula = "I(age > (87 if sex == 'male' else 50)) ~ 0 + sex"
+    fit = cohort.glm(formula, "binomial", weights="1e-13 if sex == 'male' else 1")
+    rows = ROWS.assign(old=1.0 * (ROWS.age > np.where(ROWS.sex == "male", 87, 50)))
     assert_same(fit, expected_glm("old ~ 0 + sex", "binomial", np.ones(len(rows)), "HC0", rows))
 
 
@@ -162,6 +164,7 @@ def test_extreme_weights_are_named(cohort):
         ({"weights": "0 * age"}, DataError, "a weight above 0"),
         ({"weights": "1 / visits"}, DataError, "'/' of visits is not a finite"),
         ({"weights": "exp(2 * age)"}, DataError, "A weight is over"),
+        ({"weights": "dose * 1e-160"}, DataError, "too small"),
         ({"weights": "dose ** 20"}, DataError, "so uneven"),
         ({"weights": "sex"}, ArgumentError, "sex is a category"),
         ({"weights": np.ones(540)}, ArgumentError, "cannot be an array"),
@@ -215,6 +218,8 @@ def test_propensity_weights(cohort):
     rows = rows.assign(w=1 / np.where(rows.ill, chances(rows), 1 - chances(rows)))
     curve = cohort.subset("age > 40").kaplan_meier(**FOLLOWED, weights=fit.propensity_weights())
     pooled.assert_is_kaplan_meier(curve, rows, robust=True)
+    with pytest.raises(ArgumentError, match="random="):
+        cohort.glm("days ~ ill", weights=weights, random="client")
     with pytest.raises(ArgumentError, match="needs the same clients"):
         Cohort(CLIENTS[::-1]).describe(weights=weights)
     for arguments, message in [(["atc"], "one of ate, att, overlap"), (["ate", 1.0], "True or")]:
