@@ -135,7 +135,11 @@ class Question:
         return Verdict(rows, header, self._few, grouped, self._hidden, self._left_out, run, groups)
 
     def _kept(self, index: np.ndarray) -> Rows:
-        return dataclasses.replace(self._rows, columns={})[index]
+        return dataclasses.replace(self._rows, columns={})[self._chosen(index)]
+
+    def _chosen(self, index: np.ndarray) -> np.ndarray | slice:
+        """Mostly it is everybody, and then nothing need be copied."""
+        return index if len(index) < len(self._rows) else slice(None)
 
     def _column(self, number: int, index: np.ndarray, weights: list[_Number]) -> np.ndarray:
         """One factor of a table, from which the site withholds without touching the others."""
@@ -292,7 +296,7 @@ class Question:
                 for row in some[np.unique(groups[some], return_index=True)[1]]
             ]
             if len(design) <= 2 * MAX_TERMS:
-                alone, rank = outliers.by_terms(rows[some], design, self._few)
+                alone, rank = outliers.by_terms(self._kept(some), design, self._few)
                 if self._withholding.count(some) >= PEOPLE_PER_TERM * rank:
                     return "stands_out", alone
             return "many_terms", np.ones(len(some), bool)
@@ -377,7 +381,7 @@ class Question:
         # Two predictions can single somebody out only by their difference on the same rows.
         same_rows, plain = self._withholding.secret.number(["predictions", len(index)]), set()
         for value, groups, is_outcome, in_prediction in numbers:
-            own, key = groups[index], (id(groups), is_outcome, in_prediction)
+            own, key = groups[self._chosen(index)], (id(groups), is_outcome, in_prediction)
             levels = outliers.unusual(values := self._values(value, index), own)
             if levels.any() or key not in plain:  # Most numbers only repeat their groups.
                 yield Cells(own, levels, [0, 1] * is_outcome, kind=same_rows * in_prediction)
@@ -422,7 +426,7 @@ class Question:
         return [by_weight, by_rare_weight, by_value] if self._is_weighted else [by_value]
 
     def _values(self, expression: Expression, index: np.ndarray) -> np.ndarray:
-        return value_of(expression, self._rows.columns, len(self._rows))[index]
+        return value_of(expression, self._rows.columns, len(self._rows))[self._chosen(index)]
 
     def _bound(self, before: np.ndarray, after: np.ndarray) -> int:
         """More than the people who were withheld. Their very number would undo that."""
