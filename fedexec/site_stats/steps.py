@@ -152,7 +152,8 @@ def step_of(request: Request) -> Step:
         # It is about whole clients and not the rows, so the site fills it in.
         "versions": Step(lambda *_: np.zeros(request.clients), 0, (request.clients,)),
     }[request.step]
-    if (size := max(math.prod(step.shape), step.parameters)) > MAX_RESULT:
+    # An empty result may still take work for each of `length`.
+    if (size := max(math.prod(step.shape), step.parameters, length)) > MAX_RESULT:
         advice = ', or strata="client"' * (request.statistic == "cox")
         raise ArgumentError(
             f"This {request.statistic} needs {size:,} numbers from each site, and the limit is "

@@ -191,6 +191,7 @@ def test_under_min_clients_no_figure_is_about_one_client(federation, sites):
         {"where": json.loads('["not", ' * 60 + "1" + "]" * 60)},
         {"columns": {"age": "text"}},
         {"length": 10**12},
+        {"statistic": "describe", "step": "ranks", "factors": [], "length": 10**9},
         {"length": "1"},
         {"code": "1"},
         {"holdout": 0.5, "held_out": [True, False]},
