@@ -143,7 +143,7 @@ class Request(Model):
             and (self.event is not None) == (statistic in OVER_TIME)
             and (self.outcome is not None or statistic not in (*MODELS, *OVER_TIME))
             and (not self.by_client or self.step not in BY_TIME)
-            and (self.robust or self.step not in ("scores", "shared_scores"))
+            and (self.step not in ("scores", "shared_scores") or (self.robust and self.design))
             and (statistic != "histogram" or len(self.factors) == 1)
             and (self._is_sound_model() if is_model else not self.terms and not self.design)
             and (is_model or all(self.levels(f.value) for f in self.factors if f.category))

@@ -201,6 +201,7 @@ def test_under_min_clients_no_figure_is_about_one_client(federation, sites):
         {"group": ["age"]},
         {"strata": "age"},
         {**LINE, "step": "scores"},
+        {**LINE, "step": "scores", "robust": True, "design": []},
         {"factors": [{"value": ["if", 1, 2]}]},
         {"offset": 1},
         {**LINE, "terms": []},

@@ -378,6 +378,7 @@ def test_no_step_that_the_sites_share_times_or_scores_in_runs(cohort, statistic,
     fields |= {} if statistic == "glm" else {"event": ["column", "died"]}
     if statistic != "kaplan_meier":
         fields |= {"factors": [Factor(value=["column", "age"])], "terms": [[0]]}
+        fields["design"] = [[(0, None)]]
     query = cohort._query(statistic).about(**fields)
     with pytest.raises(PolicyError, match="may not have sums for each time"):
         query.ask(step, [np.zeros(step_of(query.request(step)).parameters)])
