@@ -24,6 +24,7 @@ from fedexec.policy import contributions
 from fedexec.policy.analysis import reads_site
 from fedexec.policy.rules import refusal
 from fedexec.site_stats.request import STATISTIC_SERVICE
+from fedexec.site_stats.rows import count_people
 from fedexec.site_stats.service import Answer
 
 _WITH_HEADER = (".csv", ".tsv")
@@ -35,7 +36,7 @@ _Kept = weakref.WeakKeyDictionary[plan.Node, list[tuple[int, np.ndarray]]]
 
 def people_in(*parts: np.ndarray) -> int:
     """How many different people there are. Each part has the person of each of some rows."""
-    return len(pd.unique(np.concatenate([_NOBODY, *parts])))
+    return count_people(np.concatenate([_NOBODY, *parts]))
 
 
 def people_in_cells(cells: np.ndarray, people: np.ndarray) -> pd.Series:

@@ -21,7 +21,7 @@ def _present_values(rows: Rows, request: Request) -> Iterator[tuple[np.ndarray, 
     for number in range(request.groups):
         own = rows if request.groups == 1 else rows[groups.get(number, slice(0))]
         for product in products:
-            values = own.product(product)
+            (values,) = own.matrix([product])
             weights = own.factor_weights[product[0][0]] if own.factor_weights else own.weight
             known = ~np.isnan(values) if np.isnan(values).any() else slice(None)
             yield values[known], weights[known]

@@ -86,7 +86,7 @@ class Efron(NamedTuple):
 def _risks(rows: Rows, request: Request, parameters: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The centred terms, and the risks times the weights."""
     centres, coefficients = np.split(parameters[: 2 * len(request.design)], 2)
-    x = rows.matrix(request.design) - centres[:, None]
+    x = rows.matrix(request.design, centres)
     return x, rows.weight * np.exp(coefficients @ x)
 
 

@@ -38,8 +38,7 @@ def newton_sums(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndar
     centres, coefficients, (is_start,) = np.split(parameters, [terms, 2 * terms])
     likelihood, gradient, information = 0.0, np.zeros(terms), np.zeros((terms, terms))
     for chunk in rows.chunks(terms):
-        x = chunk.matrix(request.design)
-        x -= centres[:, None]
+        x = chunk.matrix(request.design, centres)
         y, offset, weight = chunk.outcome, chunk.offset, chunk.weight
         linear = _guess(family, y) if is_start else coefficients @ x + offset
         mean, variance, likelihoods = moments(family, y, linear)
@@ -60,8 +59,7 @@ def newton_sums(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndar
 def scores(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
     """Each row's part of the gradient. `parameters` is the centres, and the coefficients."""
     centres, coefficients = np.split(parameters, 2)
-    x = rows.matrix(request.design)
-    x -= centres[:, None]
+    x = rows.matrix(request.design, centres)
     mean, _, _ = moments(request.family, rows.outcome, coefficients @ x + rows.offset)
     x *= rows.weight * (rows.outcome - mean)
     return x
@@ -70,7 +68,7 @@ def scores(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
 def responses(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
     """The sums of each term by weight: alone, times the response, and times its prediction."""
     centres, coefficients = np.split(parameters, 2)
-    x = rows.matrix(request.design) - centres[:, None]
+    x = rows.matrix(request.design, centres)
     mean, _, _ = moments(request.family, rows.outcome, coefficients @ x + rows.offset)
     return np.array([x @ (rows.weight * each) for each in (1, rows.outcome, mean)])
 

@@ -24,7 +24,7 @@ def laplace(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
     centres, coefficients, (sd,) = np.split(parameters, [terms, 2 * terms])
     found = np.zeros(3 + terms + (1 + terms) ** 2)
     for own in map(rows.__getitem__, positions_by(rows.client)):
-        x = own.matrix(request.design) - centres[:, None]
+        x = own.matrix(request.design, centres)
         found += _of_client(request.family, x, coefficients @ x + own.offset, own, sd)
     return found
 

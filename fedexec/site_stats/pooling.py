@@ -11,7 +11,7 @@ import pandas as pd
 
 from fedexec.data.holdout import mixed
 from fedexec.site_stats.request import Request
-from fedexec.site_stats.rows import Rows, Selection, floats
+from fedexec.site_stats.rows import Rows, Selection, count_people, floats
 from fedexec.site_stats.service import Answer
 from fedexec.site_stats.steps import Header, step_of
 
@@ -19,11 +19,6 @@ _ODD = np.uint64(0xD6E8FEB86659FD93)
 # Fewer people than this may all lack a value by chance.
 _NO_CHANCE = 10
 _CHUNK = 2**15
-
-
-def header_of(rows: Rows, answers: Sequence[Answer]) -> Header:
-    """How the answer of a site begins that withholds nothing."""
-    return Header(sum(answer.selection.in_cohort.sum() for answer in answers), len(rows))
 
 
 def rows_of(answers: Sequence[Answer]) -> Rows:
@@ -45,30 +40,23 @@ def parameters_of(answers: Sequence[Answer]) -> np.ndarray:
     return parameters
 
 
-def completed(
-    header: Header, rows: Rows, answers: Sequence[Answer], least: int, key: bytes
-) -> Header:
-    """Adds what a header says of the `rows` that are used. Fewer than `least` people are none."""
-    request = answers[0].request
-    header = header._replace(
+def with_rows(header: Header, rows: Rows, answers: Sequence[Answer], key: bytes) -> Header:
+    """Adds what a header says of the `rows` that are used."""
+    request, clients = answers[0].request, [answer.client_id for answer in answers]
+    return header._replace(
         repeats=_has_repeats(rows, request),
         weight=rows.weight.sum(),
         weight_squares=rows.square.sum(),
+        # A histogram has only one step.
+        version=0 if request.statistic == "histogram" else _version(rows, request, clients, key),
     )
-    if request.event is not None:
-        header = header._replace(**_sides([answer.selection for answer in answers], least))
-    if request.statistic != "histogram":  # Which has only one step.
-        header = header._replace(
-            version=version(rows, request, [a.client_id for a in answers], key)
-        )
-    return header
 
 
 def _has_repeats(rows: Rows, request: Request) -> bool:
     people = rows.people
     if request.statistic == "kaplan_meier":  # Whose curves are each on their own.
         people = mixed(people) + rows.group.astype(np.uint64)
-    count = len(pd.unique(people))
+    count = count_people(people)
     if count == len(rows):
         return False
     if request.random:  # If each client is one person, the intercepts allow for their rows.
@@ -83,8 +71,14 @@ def _has_repeats(rows: Rows, request: Request) -> bool:
     return bool(np.any(overlaps & (people[before] == people[after])))
 
 
-def _sides(selections: Sequence[Selection], least: int) -> dict[str, bool]:
-    """Whether missing values take those with an event away, or those without."""
+def with_sides(header: Header, answers: Sequence[Answer], least: int) -> Header:
+    """Adds whether missing values take away those with an event, or those without.
+
+    Fewer than `least` people are none.
+    """
+    if answers[0].request.event is None:
+        return header
+    selections = [answer.selection for answer in answers]
     kept = [[each.rows.people[each.rows.event == side] for side in (0, 1)] for each in selections]
     gaps = [[each.everyone[gap] for gap in each.gaps] for each in selections]
     censored, ended, lost_censored, lost_ended, unknown = (
@@ -96,25 +90,23 @@ def _sides(selections: Sequence[Selection], least: int) -> dict[str, bool]:
         lost_ended * (ended < least),
         unknown * (unknown > used),
     )
-    return {
-        "censored": censored >= least,
-        "ended": ended >= least,
-        "lost_censored": lost_censored >= least,
-        "lost_ended": lost_ended >= least,
-        "lopsided": used >= least and max(losses) >= max(least, _NO_CHANCE),
-    }
+    return header._replace(
+        censored=censored >= least,
+        ended=ended >= least,
+        lost_censored=lost_censored >= least,
+        lost_ended=lost_ended >= least,
+        lopsided=used >= least and max(losses) >= max(least, _NO_CHANCE),
+    )
 
 
-def version(rows: Rows, request: Request, clients: Sequence[str], key: bytes) -> int:
+def _version(rows: Rows, request: Request, clients: Sequence[str], key: bytes) -> int:
     """Changes with the rows' values, but not with their order, which a loader may not keep.
 
     Without the secret `key`, no guess at the rows can be tested. It differs between questions, or
     it would show whether two have the same rows. Floats add a million sites' exactly.
     """
     own = [rows.outcome, rows.event, rows.offset, rows.group, rows.layer, rows.client]
-    own += [rows.entry] * (request.entry is not None) + [rows.weight] * (
-        request.weights is not None
-    )
+    own += [rows.entry, rows.weight]
     message = repr([request.question, clients, _summed([*rows.factors, *own], len(rows))]).encode()
     return int.from_bytes(hmac.digest(key, message, "sha256")[:4])
 
@@ -129,13 +121,20 @@ def client_versions(
     found = np.zeros(answers[0].request.clients)
     for answer in answers:
         table = answer.selection.table
-        if len(pd.unique(answer.selection.everyone)) >= least:
+        if count_people(answer.selection.everyone) >= least:
             columns = [floats(table[name]) for name in sorted(table)]
-            summed = _summed([np.nan_to_num(each, nan=np.inf) for each in columns], len(table))
+            summed = _summed(columns, len(table))
             # With the levels, or two orders of them would show whether any row has one.
             kinds = sorted(answer.request.columns.items())
             found[answer.place] = 1 + keyed([answer.client_id, kinds, summed]) % (2**48 - 1)
     return found
+
+
+def contents(selection: Selection) -> tuple[int, int]:
+    """Hashes of who is selected and of their values, which change with the rows' order too."""
+    places, columns = np.arange(float(len(selection.everyone))), selection.rows.columns.values()
+    chosen = [places, selection.everyone.view(float), selection.in_cohort, selection.used]
+    return _summed(chosen, len(places)), _summed([places, *columns], len(selection.rows))
 
 
 def _summed(columns: Sequence[np.ndarray], size: int) -> int:
@@ -144,7 +143,7 @@ def _summed(columns: Sequence[np.ndarray], size: int) -> int:
     for start in range(0, size, _CHUNK):
         hashes = np.ones(min(_CHUNK, size - start), np.uint64)
         for values in columns:
-            hashes ^= np.asarray(values[start : start + _CHUNK], float).view(np.uint64)
+            hashes ^= np.asarray(values[start : start + len(hashes)], float).view(np.uint64)
             hashes *= _ODD
             hashes ^= hashes >> 32
         summed += int(mixed(hashes).sum())

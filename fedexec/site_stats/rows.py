@@ -96,17 +96,16 @@ class Rows:
         """Each row's number among all pairs of a group and a stratum."""
         return self.group * request.layers + self.layer
 
-    def product(self, product: Product) -> np.ndarray:
-        cancellation.current().check()
-        result = np.ones(len(self))
-        for index, level in product:
-            factor = self.factors[index]
-            result *= factor if level is None else (factor == level) + 0 * factor  # Keeps NaN.
-        return result
-
-    def matrix(self, products: Sequence[Product]) -> np.ndarray:
-        """A row for each product."""
-        return np.array(list(map(self.product, products))).reshape(len(products), len(self))
+    def matrix(self, products: Sequence[Product], centres: Any = 0) -> np.ndarray:
+        """A row for each product, less its centre."""
+        found = np.ones((len(products), len(self)))
+        for row, product in zip(found, products):
+            cancellation.current().check()
+            for index, level in product:
+                factor = self.factors[index]
+                row *= factor if level is None else (factor == level) + 0 * factor  # Keeps NaN.
+        found -= np.reshape(centres, (-1, 1))
+        return found
 
     def chunks(self, width: int) -> Iterator[Rows]:
         """Parts of which a matrix of that many products is small."""
@@ -122,6 +121,11 @@ def _combined(combine: Callable[[Sequence[np.ndarray]], np.ndarray], parts: Sequ
         list(map(combine, zip(*weights))),
         *map(combine, others),
     )
+
+
+def count_people(people: np.ndarray) -> int:
+    """From each row's. Sorting is faster than a hash table."""
+    return int(np.count_nonzero(np.diff(np.sort(people)))) + bool(len(people))
 
 
 def positions_by(numbers: np.ndarray) -> list[np.ndarray]:
@@ -172,7 +176,7 @@ def select(table: pd.DataFrame, request: Request, client_id: str = "", place: in
     used, gaps = in_cohort.copy(), []
     for expression in request.needed:
         value = evaluate(expression, columns)
-        used &= ~np.isnan(value) & (value != 0 if expression is request.weights else True)
+        used &= np.abs(value) > 0 if expression is request.weights else ~np.isnan(value)
     chosen = slice(None) if used.all() else used
     rows = Rows.of(
         {name: v[chosen] for name, v in columns.items()}, everyone[chosen], request, place

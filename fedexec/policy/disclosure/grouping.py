@@ -110,7 +110,7 @@ def with_responses(
     withhold such groups would leave out just those in which the model is tested hardest.
     """
     centres, coefficients = np.split(parameters, 2)
-    linear = coefficients @ (rows.matrix(request.design) - centres[:, None]) + rows.offset
+    linear = coefficients @ rows.matrix(request.design, centres) + rows.offset
     with np.errstate(all="ignore"):
         means, variances, _ = moments(request.family, rows.outcome, linear)
     levels = [each for each, factor in zip(rows.factors, request.factors) if factor.category]

@@ -28,7 +28,7 @@ from fedexec.cache import Cache
 from fedexec.data.holdout import mixed
 from fedexec.errors import PolicyError, facts
 from fedexec.limits import Limits
-from fedexec.site_stats.rows import Rows
+from fedexec.site_stats.rows import Rows, count_people
 
 
 class _Sized(Protocol):
@@ -132,6 +132,8 @@ class Secret:
 
 def numbered(names: np.ndarray) -> np.ndarray:
     """A number for each row, from its name and from how many rows before it have that name."""
+    if count_people(names) == len(names):
+        return mixed(names)
     return mixed(names) + pd.Series(names).groupby(names, sort=False).cumcount().to_numpy(np.uint64)
 
 
@@ -139,7 +141,7 @@ def content_ids(rows: Rows) -> np.ndarray:
     """A number for each row, from its values alone."""
     hashes = np.zeros(len(rows), np.uint64)
     for name in sorted(rows.columns):
-        hashes = mixed(hashes ^ np.nan_to_num(rows.columns[name], nan=np.inf).view(np.uint64))
+        hashes = mixed(hashes ^ np.fmin(rows.columns[name], np.inf).view(np.uint64))
     return numbered(hashes)
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import sparse, special
+from scipy import sparse
 
 from fedexec.site_stats import residuals
 from fedexec.site_stats.request import Product, Request
@@ -79,7 +79,7 @@ def by_terms(rows: Rows, design: list[Product], few: Few) -> tuple[np.ndarray, i
     centres = sum(chunk.matrix(design).sum(1) for chunk in rows.chunks(size)) / len(rows)
 
     def centred(some: Rows) -> np.ndarray:
-        return some.matrix(design) - np.reshape(centres, (-1, 1))
+        return some.matrix(design, centres)
 
     products = sum((x @ x.T for x in map(centred, rows.chunks(size))), np.zeros((size, size)))
     scales = np.sqrt(np.maximum(np.diag(products), 1e-300))
@@ -153,28 +153,32 @@ def weight_on_few(
         return False
     centres, coefficients = np.split(parameters[: 2 * size], 2)
     with np.errstate(all="ignore"):
-        parts = [
-            coefficients @ (c.matrix(request.design) - centres[:, None]) for c in rows.chunks(size)
-        ]
+        parts = [coefficients @ c.matrix(request.design, centres) for c in rows.chunks(size)]
         linear = np.concatenate(parts) + rows.offset
     if not np.isfinite(linear).all():
         return True
     logarithms = [linear]
     if is_glm and request.family == "binomial":
-        yes, no = special.log_expit(linear), special.log_expit(-linear)
+        rest = np.log1p(np.exp(-np.abs(linear)))
+        yes, no = np.minimum(linear, 0) - rest, np.minimum(-linear, 0) - rest
         logarithms = [yes, no, yes + no]
-        of_yes, of_no, of_both = (special.logsumexp(x) - np.log(len(x)) for x in logarithms)
+        of_yes, of_no, of_both = (np.log(_relative(x).mean()) + x.max() for x in logarithms)
         if of_both < np.log(_LEAST_DOUBT) + of_yes + of_no:
             return True
     if request.weights is not None:
-        logarithms = [each + np.log(rows.weight) for each in logarithms]
-    checked = [(np.arange(len(rows)), _OF_WEIGHTS)]
+        logarithms = list(np.array(logarithms) + np.log(rows.weight))
+    checked: list[tuple[np.ndarray | slice, tuple[float, float]]] = [(slice(None), _OF_WEIGHTS)]
     checked += [(own, _OF_VALUES) for numbers in cells for own in positions_by(numbers)]
     return any(
-        _heaviest(np.exp(each[own] - each[own].max()), rows.people[own], few, shares)
+        _heaviest(_relative(each[own]), rows.people[own], few, shares)
         for each in logarithms
         for own, shares in checked
     )
+
+
+def _relative(logarithms: np.ndarray) -> np.ndarray:
+    """The numbers themselves, over the largest."""
+    return np.exp(logarithms - logarithms.max())
 
 
 def _parts(groups: np.ndarray) -> Sequence[np.ndarray | slice]:

@@ -21,7 +21,7 @@ from fedexec.site_stats.expressions import Expression, columns_in, value_of
 from fedexec.site_stats.request import MODELS, Request
 from fedexec.site_stats.rows import Rows, Selection
 from fedexec.site_stats.service import Answer
-from fedexec.site_stats.steps import REASONS, Marks, step_of
+from fedexec.site_stats.steps import REASONS, Header, Marks, step_of
 
 
 class Disclosure:
@@ -42,8 +42,9 @@ class Disclosure:
         step = step_of(request)
         if least is None:
             rows = pooling.rows_of(answers)
-            header = pooling.header_of(rows, answers)
-            header = pooling.completed(header, rows, answers, 1, self._versions_key)
+            header = Header(sum(each.selection.in_cohort.sum() for each in answers), len(rows))
+            header = pooling.with_rows(header, rows, answers, self._versions_key)
+            header = pooling.with_sides(header, answers, 1)
             return step.pack(header, self._run(rows, answers, parameters, 1)), []
         if len(answers) < asked:
             raise refusal("min_people", "a statistic must ask each client once")
@@ -54,7 +55,7 @@ class Disclosure:
             self.check_features(answers, least)
         verdict = self._verdict(answers, researcher, least)
         rows = verdict.rows
-        header = pooling.completed(verdict.header, rows, answers, least, self._versions_key)
+        header = pooling.with_sides(verdict.header, answers, least)
         if request.step in ("ranks", "event_times", "at_times"):
             rows = verdict.grouped
         elif request.step in ("glm", "laplace", "responses", "own_cox", "scores"):
@@ -112,20 +113,21 @@ class Disclosure:
             least,
             clients,
             *places,
+            *map(pooling.contents, selections),
         ]
-        digest = hashlib.sha256(repr(asked).encode())
-        for each in selections:
-            for array in (each.everyone, each.in_cohort, each.used, *each.rows.columns.values()):
-                digest.update(np.ascontiguousarray(array).data)
 
         def decide(secret: Secret, known: Sketches) -> Verdict:
             rows = pooling.rows_of(answers)
             people = _of_cohort(selections, [each.everyone for each in selections])
             ids = _of_cohort(selections, [numbered(each.everyone) for each in selections])
             withholding = Withholding(people, ids, least, secret, known)
-            return Question(request, rows, withholding, clients).decide(len(people), edges)
+            found = Question(request, rows, withholding, clients).decide(len(people), edges)
+            found.header = pooling.with_rows(found.header, found.rows, answers, self._versions_key)
+            return found
 
-        return self._memory.answer(researcher, digest.digest(), decide)
+        return self._memory.answer(
+            researcher, hashlib.sha256(repr(asked).encode()).digest(), decide
+        )
 
 
 def _marks(verdict: Verdict, request: Request, shape: tuple[int, int]) -> Marks:
