@@ -18,6 +18,7 @@ from fedexec.stats.notes import (
     label,
     noted,
     rows_counted,
+    rows_left_out,
     uneven_weights,
     why_withheld,
 )
@@ -38,7 +39,11 @@ _GROUPED = (
 def describe(query: Query, by: str | None) -> pd.DataFrame:
     group = query.divided(by)[1].fixed.get("group")
     found = described(query, by, {n: k for n, k in query.kinds.items() if ["column", n] != group})
-    notes, dropped = found.notes, ["weight"] * (query.fixed.get("weights") is None)
+    notes, dropped = found.notes, []
+    if query.fixed.get("weights") is None:
+        dropped.append("weight")
+    else:
+        notes += rows_left_out(found.header, "a weight above 0" + " or a group" * bool(group))
     tables = {name: table.iloc[1:] for name, table in found.tables.items()}
     if any(table["withheld"].any() for table in tables.values()):
         notes.append(

@@ -44,6 +44,14 @@ def rows_counted(header: Header) -> list[str]:
     return ["Some people have several rows, and these figures count each."] * bool(header.repeats)
 
 
+def rows_left_out(header: Header, lacking: str) -> list[str]:
+    """A site that withholds anybody does not say how many rows lack a value."""
+    if header.uncounted:
+        return [f"Any rows without {lacking} are left out too. The sites do not say how many."]
+    count = header.rows - header.used
+    return [f"Left out, for lack of {lacking}: {count:,} rows."] * bool(count)
+
+
 def why_withheld(header: Header) -> str:
     return ", or ".join(_WHY[reason] for reason in REASONS if getattr(header, reason))
 

@@ -192,6 +192,13 @@ class _Translator:
             return Value(["and", *(self._compare(*link, depth + 1) for link in links)], "boolean")
         if isinstance(node, ast.Call) and function_name(node) == "fillna":
             return self._filled(node, depth + 1)
+        if isinstance(node, ast.Attribute):
+            raise ArgumentError(f'Write a name with a dot as Q("{ast.unparse(node)[:200]}").')
+        if function_name(node) in ("C", "strata"):
+            raise ArgumentError(
+                f"Cannot use {ast.unparse(node)[:200]} here. To divide rows by a column, give it a "
+                "list of levels in the cohort's columns, and pass its name as by= or strata=."
+            )
         if function_name(node) == "cr":
             raise ArgumentError("cr makes several columns, so it can only be a term of a formula.")
         if isinstance(node, ast.Call) and len(node.args) == 1 and not node.keywords:

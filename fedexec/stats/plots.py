@@ -47,7 +47,10 @@ def plot_survival(
     # With late entry the clock may be age, and nobody is at risk in its first decades.
     first = min(curve["at_risk"].gt(0).idxmax() for curve in curves.values())
     ticks = ticks[max(np.searchsorted(ticks, first, "right") - 1, 0) :]
-    ticks = ticks[:: -(-len(ticks) // _MOST_TICKS)]
+    gap, spaced = (ticks[-1] - ticks[0]) / _MOST_TICKS, [ticks[0]]
+    for tick in ticks[1:]:  # Or their numbers would overprint.
+        spaced += [tick] * bool(tick - spaced[-1] >= gap)
+    ticks = np.array(spaced)
     width = 5.4 + _LETTER * max(map(len, names)) * (1 if is_few else 2)
     with _drawing(axes, width, 4 + 0.17 * len(curves), notes) as axes:
         write_notes(axes, notes, _LINE * len(curves) + 24 + _LINE * (by is not None))

@@ -18,7 +18,7 @@ from fedexec.privacy import settings
 from fedexec.privacy.person_graph import for_each_person
 from fedexec.site_stats import distinct
 from fedexec.site_stats.columns import Sums
-from fedexec.site_stats.expressions import CLIENT, Expression, columns_in
+from fedexec.site_stats.expressions import CLIENT, Expression, columns_in, operators_in
 from fedexec.site_stats.request import MODELS, STATISTIC_SERVICE, Request
 from fedexec.site_stats.steps import Header, Marks, step_of
 from fedexec.stats import parsing
@@ -231,6 +231,8 @@ def _require_rows(header: Header, request: Request) -> None:
         )
     needs = label(", ".join(name for name in columns_in(request.needed) if name != CLIENT))
     needs += " and a weight above 0" * (request.weights is not None)
+    if any("given" in operators_in(tree) for tree in request.needed):
+        needs += ", with levels that the fit has seen. A term for client fits no other client"
     if header.uncounted:
         raise DataError(f"The cohort is empty: none of its rows has {needs}.")
     if header.rows:

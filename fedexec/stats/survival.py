@@ -13,7 +13,16 @@ from fedexec.errors import ArgumentError, DataError
 from fedexec.site_stats.steps import Header
 from fedexec.site_stats.survival import at_risk, log_rank_sums
 from fedexec.stats import units
-from fedexec.stats.notes import NotedFrame, as_text, label, noted, people_withheld, uneven_weights
+from fedexec.stats.notes import (
+    NotedFrame,
+    as_text,
+    label,
+    listed,
+    noted,
+    people_withheld,
+    rows_left_out,
+    uneven_weights,
+)
 from fedexec.stats.query import Query, grid_of
 
 if TYPE_CHECKING:
@@ -23,7 +32,11 @@ if TYPE_CHECKING:
 _GROUPED = "The sites grouped people's times, so that none shows, and {}."
 _WITHIN_SITES = "People are compared only within each site, since one has a group with few events."
 _NOT_REACHED = "NaN is a time that was not reached: that curve, or its limit, stays above a half."
-_MOST_TICKS = 7
+_THIN_START = (
+    "Only a few had entered by the first events, so all of the curve and its interval rest on "
+    'them. Start later, as with where="age_out > 50" and entry="age_in if age_in > 50 else 50".'
+)
+_MOST_TICKS, _FEW_AT_RISK = 7, 10
 _NO_INTERVALS = (
     "Some people have several rows in a curve. It counts each, and has no intervals, which would "
     'be too narrow. To keep one row each, pass where=, as in "visit == 1".'
@@ -185,13 +198,24 @@ def kaplan_meier(query: Query, by: str | None, times: Any) -> SurvivalCurves:
     table = curves[None] if by is None else pd.concat(curves, names=[label(by)])
     allowance = ". The intervals allow for that" * (not header.repeats)
     notes = _notes(header, f"the curves and their counts are approximate{allowance}")
-    if header.left_out and (lost := [str(name) for name in labels if name not in curves]):
-        notes += [f"Nobody is left for {', '.join(lost)}."]
+    is_late, lost = query.fixed.get("entry") is not None, [str(n) for n in labels if n not in whole]
+    if lost and header.left_out:
+        notes += [f"Nobody is left for {listed(lost)}."]
+    elif lost and is_late:
+        notes += [f"Nobody is at risk at any of the curves' times for {listed(lost)}."]
+    notes += [_THIN_START] * (is_late and any(map(_starts_thin, whole.values())))
+    if query.fixed.get("weights") is not None:
+        notes += rows_left_out(header, "a value or a weight above 0")
     notes += uneven_weights(header) + [_NO_INTERVALS] * bool(header.repeats)
     result = SurvivalCurves(table)
     result.attrs = {"notes": notes} if notes else {}
     result._whole, result._ticks, result._is_read = whole, ticks, times is not None
     return result
+
+
+def _starts_thin(curve: pd.DataFrame) -> bool:
+    early = curve.loc[: curve["at_risk"].idxmax()].iloc[:-1]
+    return bool(((early["events"] > 0) & (early["at_risk"] < _FEW_AT_RISK)).any())
 
 
 def _hazards(cells: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

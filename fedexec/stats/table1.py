@@ -11,7 +11,7 @@ import pandas as pd
 
 from fedexec.stats.columns import Kind
 from fedexec.stats.description import Described, described
-from fedexec.stats.notes import WholeFrame, label, listed, noted, why_withheld
+from fedexec.stats.notes import WholeFrame, label, listed, noted, rows_left_out, why_withheld
 from fedexec.stats.query import Query
 
 # What stands for a figure that a site withheld, or that has no value.
@@ -56,10 +56,8 @@ def table1(query: Query, by: str | None) -> pd.DataFrame:
             notes.append(
                 f"The sites withheld some people {where}, because {why}. Fewer than: {most}."
             )
-    header = (parts or whole).header
-    if lacking := header.rows - header.used:
-        needs = [label(by)] * (by not in (None, "client")) + ["a weight above 0"] * is_weighted
-        notes.append(f"Left out, for lack of {' or of '.join(needs)}: {lacking:,} rows.")
+    if needs := [label(by)] * (by not in (None, "client")) + ["a weight above 0"] * is_weighted:
+        notes += rows_left_out((parts or whole).header, " or ".join(needs))
     return noted(table, list(dict.fromkeys(notes)))
 
 

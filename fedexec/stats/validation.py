@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -20,7 +20,7 @@ from fedexec.stats.by_client import at_each, attempt, by_note, cause_in
 from fedexec.stats.description import as_counts
 from fedexec.stats.formulas import INTERCEPT, Design
 from fedexec.stats.models import Model
-from fedexec.stats.notes import WholeFrame, noted, people_withheld, rows_counted
+from fedexec.stats.notes import WholeFrame, noted, people_withheld, rows_counted, rows_left_out
 from fedexec.stats.query import Query, grid_of
 
 if TYPE_CHECKING:
@@ -75,8 +75,6 @@ def validate(model: Model, cohort: Query) -> Validation:
     if len(own) != 1:
         said.setdefault("overall", []).extend(note for note in overall[1] if note != _WITHIN)
     notes += by_note(said)
-    if left_out := not is_own and overall[0].get("left_out"):
-        notes.append(f"Left out, for a missing value or a level new to the fit: {left_out:,} rows.")
     groups = attempt(query, _in_groups, model, len(own)) if model.family else None
     if isinstance(groups, str):
         notes.append(f"There is no calibration curve. {cause_in(groups)}")
@@ -90,15 +88,17 @@ def _figures(model: Model, query: Query) -> _Part:
     """One that has no answer spoils no other."""
     figures: dict[str, float] = {}
     notes = []
-    methods = {"concordance": _concordance, "slope": _slope, "intercept": _in_the_large}
+    methods = {"concordance": _concordance, "slope": _slope, "intercept": _intercept}
+    methods["observed mean"] = _means
     failed: dict[str, list[str]] = {}
-    for name, method in list(methods.items())[: 3 if model.family else 2]:
+    for name, method in list(methods.items())[: None if model.family else 2]:
         if isinstance(found := attempt(query, method, model), str):
             failed.setdefault(cause_in(found), []).append(name)
         else:
             figures |= found[0]
             notes += found[1]
-    notes += [f"No {' or '.join(names)}. {cause}" for cause, names in failed.items()]
+    for cause, names in failed.items():
+        notes.append(f"No {' or '.join(names) if figures else 'figures'}. {cause}")
     return figures, notes
 
 
@@ -119,7 +119,10 @@ def _concordance(query: Query, model: Model) -> _Part:
         else:
             concordant, comparable = _shared_pairs(query)
     figures: dict[str, float] = {"rows": header.used}
-    figures["left_out"] = 0 if header.uncounted else header.rows - header.used
+    if (model.query.clients, model.query.where) != (query.clients, query.where):
+        notes += rows_left_out(header, "a value or a level that the fit has seen")
+    if model.family == "poisson" and model.query.fixed["offset"] != 0:
+        return figures, [*notes, "Counts over different exposures have no concordance."]
     if comparable <= 1e-12 * header.weight_squares:
         return figures, [*notes, "No two rows can be compared by their outcomes."]
     return figures | {"concordance": concordant / comparable}, notes
@@ -136,28 +139,32 @@ def _shared_pairs(query: Query) -> tuple[float, float]:
     return weight @ lower, weight @ every
 
 
-def _last_term(query: Query, design: Design, name: str) -> tuple[dict[str, float], Any]:
-    found = models.estimate(query, design, None)
+def _last_term(query: Query, model: Model, design: Design, name: str) -> _Part:
+    # With weights, a fit's errors are plain only where those are numbers of trials.
+    has_trials = query.fixed.get("weights") is not None and model.estimate.cov_type == "nonrobust"
+    found = models.estimate(query, design, "nonrobust" if has_trials else None)
     value, reach = found.coefficients[-1], stats.norm.ppf(0.975) * found.errors[-1]
-    value = (
-        0.0 if abs(value) < 1e-7 * reach else value
-    )  # As on the fit's own rows, but for rounding.
+    if abs(value) < 1e-7 * reach:  # As on the fit's own rows, but for rounding.
+        value = 0.0
     figures = {f"{name}_lower": value - reach, f"{name}_upper": value + reach}
-    return {f"calibration_{name}": value, **figures}, found
+    return {f"calibration_{name}": value, **figures}, people_withheld(found.header)
 
 
 def _slope(query: Query, model: Model) -> _Part:
     design = Design([INTERCEPT, "the score"], [[], [(0, None)]], ["", ""])
     design = design.only([model.family is not None, True])
-    figures, found = _last_term(_on_score(query, model, offset=False), design, "slope")
-    return figures, people_withheld(found.header)
+    return _last_term(_on_score(query, model, offset=False), model, design, "slope")
 
 
-def _in_the_large(query: Query, model: Model) -> _Part:
+def _intercept(query: Query, model: Model) -> _Part:
     query = query.about(factors=[], terms=[[]], offset=model.score())
-    figures, found = _last_term(query, Design([INTERCEPT], [[]], [""]), "intercept")
-    figures |= _responses(query, [[]]).iloc[0][["observed", "expected"]].to_dict()
-    return figures, people_withheld(found.header)
+    return _last_term(query, model, Design([INTERCEPT], [[]], [""]), "intercept")
+
+
+def _means(query: Query, model: Model) -> _Part:
+    query = query.about(factors=[], terms=[[]], offset=model.score())
+    figures = _responses(query, [[]]).iloc[0][["observed", "expected"]].to_dict()
+    return figures, people_withheld(query.header)
 
 
 def _responses(query: Query, groups: list[Product]) -> pd.DataFrame:

@@ -70,9 +70,12 @@ def weighted(query: Query, weights: Any) -> Query:
     if not isinstance(weights, str):
         raise ArgumentError(
             'weights must be an expression, such as "1 / chance", or a fit\'s '
-            "propensity_weights(). The rows stay at their sites, so it cannot be an array."
+            "propensity_weights(). The rows stay at their sites, so each works its weights "
+            "out itself."
         )
     value = parsing.parse(weights, query.names, "weights")
+    if value.kind == "date":
+        raise ArgumentError(f"weights must be a number, but {label(weights)} is a date.")
     return query.about(weights=parsing.as_number(value, "weights"))
 
 

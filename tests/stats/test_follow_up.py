@@ -215,3 +215,13 @@ def test_results_can_be_pickled_and_copied(cohort):
         pd.testing.assert_series_equal(again(fit).predict(TRIAL), fit.predict(TRIAL))
         pd.testing.assert_frame_equal(again(curves).median_survival(), medians)
     pd.testing.assert_frame_equal(again(fit).check_ph(), check)
+
+
+def test_late_entry_names_a_thin_start_and_a_group_that_is_never_at_risk(ward):
+    start = np.array([0.5, 0.5, *[5] * 30, 6.1])
+    rows = pd.DataFrame({"start": start, "stop": [1, *range(7, 38), 6.2], "died": start < 6})
+    cohort = ward(rows.assign(arm=["a"] * 32 + ["b"]))
+    notes = " ".join(cohort.kaplan_meier(**IN_PIECES, by="arm").attrs["notes"])
+    assert "Only a few had entered" in notes
+    assert "Nobody is at risk at any of the curves' times for b." in notes
+    assert not cohort.subset("stop > 5").kaplan_meier(**IN_PIECES).attrs

@@ -27,6 +27,12 @@ def assert_legible(figure):
     assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
 
 
+def test_close_times_do_not_overprint(cohort):
+    axes = cohort.kaplan_meier("days", "died", times=[5, 10, 20, 500, 1000]).plot()
+    assert axes.get_xticks().tolist() == [0, 500, 1000]
+    assert_legible(axes.figure)
+
+
 def test_numbers_at_risk_stand_below_their_ticks(cohort):
     curves = cohort.kaplan_meier("days + 900", "died", by="sex", entry="days / 2 + 900")
     axes = curves.plot()

@@ -83,6 +83,8 @@ def test_a_spline_among_other_terms(cohort, terms, in_patsy):
         ("fillna(seen, 0)", "a date in only some rows"),
         ("fillna(client, 'none')", "never missing"),
         ("I(client == 'ed')", "client has no level 'ed'"),
+        ("ecog.ps", r'with a dot as Q\("ecog.ps"\)'),
+        ("age + strata(sex)", "as by= or strata="),
         ("I(client + 1)", "client is a category"),
     ],
 )

@@ -6,7 +6,7 @@ import pytest
 import statsmodels.api as sm
 from sklearn.metrics import roc_auc_score
 
-from fedexec import ArgumentError
+from fedexec import ArgumentError, DataError
 from fedexec.stats import Cohort
 from tests.stats.study import CLIENTS, HOLDERS, TRIAL
 
@@ -85,14 +85,14 @@ def test_a_glm_on_other_clients(federation, family, y, weights):
     table, rows = fit.validate(Cohort(CLIENTS[2:])), ROWS[ROWS.client.isin(CLIENTS[2:])]
     link, weight = FAMILIES[family].link, weights or "one"
     rows = rows.assign(score=link(fit.predict(rows)), y=rows[y] * 1.0, falling=rows[y] * -1.0)
-    assert not table.attrs["notes"]
+    assert len(table.attrs["notes"]) == ("different exposures" in str(table)) == (y == "visits")
     for name, own in parts(rows).items():
         row, offset = table.loc[name], np.log(own.dose) * (family == "poisson")
         if family == "binomial":
             expected = roc_auc_score(own.y, own.score, sample_weight=own[weight])
         else:
-            expected = concordance(own, "falling", "one")
-        assert row.concordance == pytest.approx(expected)
+            expected = np.nan if family == "poisson" else concordance(own, "falling", "one")
+        assert row.concordance == pytest.approx(expected, nan_ok=True)
         means = np.average([own.y, link.inverse(own.score)], axis=1, weights=own[weight])
         np.testing.assert_allclose(row[["observed", "expected"]], means)
         designs = {"slope": ([own.one, own.score - offset], offset)}
@@ -116,12 +116,32 @@ def test_a_level_that_the_fit_has_not_seen_is_left_out_and_counted(federation):
         [roc_auc_score(rows.ill, fit.predict(rows))] * 2
     )
     assert table.attrs["notes"] == [
-        f"Left out, for a missing value or a level new to the fit: {len(own) - len(rows)} rows."
+        "cy: Left out, for lack of a value or a level that the fit has seen: "
+        f"{len(own) - len(rows)} rows."
     ]
+    everybody = Cohort(CLIENTS)
+    adjusted = everybody.subset("client != 'di'").glm("ill ~ age + client", "binomial")
+    with pytest.raises(DataError, match="levels that the fit has seen"):
+        adjusted.validate(everybody.subset("client == 'di'"))
     with pytest.raises(ArgumentError, match="needs the column"):
         fit.validate(Cohort(["cy"], {"age": float}))
     with pytest.raises(ArgumentError, match="use predict"):
         fit.validate(own)
+
+
+def test_weights_that_are_trials_stay_so(federation):
+    cohort, rows = Cohort(["cy"]), TRIAL[TRIAL.client == "cy"]
+    fit = cohort.glm("ill ~ age", "binomial", weights="centre", cov_type="nonrobust")
+    x = sm.add_constant(FAMILIES["binomial"].link(fit.predict(rows)))
+    expected = sm.GLM(rows.ill * 1.0, x, FAMILIES["binomial"], var_weights=rows.centre).fit()
+    assert_figures(fit.validate().loc["cy"], "slope", expected)
+
+
+def test_a_client_without_cases_still_has_its_means(federation):
+    fit, rows = Cohort(["cy"]).glm("ill ~ age", "binomial"), TRIAL.query("client == 'di' and ~ill")
+    row = fit.validate(Cohort(["di"], where="not ill")).loc["di"]
+    assert [row.observed, row.expected] == pytest.approx([0, fit.predict(rows).mean()])
+    assert row[["concordance", "calibration_intercept"]].isna().all()
 
 
 def test_closed_sites_compare_people_only_within_each(sites, cohort):
@@ -139,7 +159,7 @@ def test_a_site_that_answers_for_no_single_client_is_in_the_overall_row(sites, f
     fit = Cohort(CLIENTS[:2]).cox("age + dose", duration="months", event="died")
     table = fit.validate()
     assert table.rows.isna().tolist() == [True, True, False]
-    assert "ada, bo: No concordance or slope." in str(table)
+    assert "ada, bo: No figures." in str(table)
     assert "min_clients" in str(table)
 
 
@@ -160,5 +180,6 @@ def test_leaving_one_closed_site_out_with_a_client_too_small_to_tell(sites, spre
         assert table.concordance[name] == pytest.approx(roc_auc_score(own.y, score))
         assert_figures(table.loc[name], "slope", sm.Logit(own.y, sm.add_constant(score)).fit())
     assert table.loc[third].isna().all()
-    assert f"{third}: No concordance or slope or intercept." in str(table)
+    assert f"{third}: No figures." in str(table)
+    assert "overall: Any rows without a value" in str(table)
     assert f"{second},300," in table.to_csv()

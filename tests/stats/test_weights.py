@@ -148,6 +148,9 @@ def test_a_row_without_weight_is_left_out(cohort):
     expected = smf.wls("days ~ age", rows, weights=rows.visits * rows.weight).fit(cov_type="HC1")
     assert_same(fit, expected)
     assert f"{len(ROWS) - len(rows)} left out for missing values or a weight of 0" in repr(fit)
+    options = {"weights": "visits * weight"}
+    for result in (cohort.describe(**options), cohort.kaplan_meier(**FOLLOWED, **options)):
+        assert f"a weight above 0: {len(ROWS) - len(rows)} rows" in repr(result)
 
 
 def test_extreme_weights_are_named(cohort):
@@ -167,7 +170,8 @@ def test_extreme_weights_are_named(cohort):
         ({"weights": "dose * 1e-160"}, DataError, "too small"),
         ({"weights": "dose ** 20"}, DataError, "so uneven"),
         ({"weights": "sex"}, ArgumentError, "sex is a category"),
-        ({"weights": np.ones(540)}, ArgumentError, "cannot be an array"),
+        ({"weights": np.ones(540)}, ArgumentError, "must be an expression"),
+        ({"weights": "seen"}, ArgumentError, "is a date"),
         ({"cov_type": "HC3"}, ArgumentError, "one of nonrobust, HC0, HC1, cluster"),
     ],
 )
