@@ -88,7 +88,7 @@ def measure(case: Case, table: pd.DataFrame, cohort: fedexec.stats.Cohort, repea
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1_000_000)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
     table = make_table(arguments.rows)
     print("| Model | Sites | First, s | Again, s | statsmodels, s | Ratio, first | Ratio, again |")
