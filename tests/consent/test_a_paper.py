@@ -8,6 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 from fedexec.stats import Cohort
 from tests.consent.sites import COLUMNS, PATIENTS, refusal, shown
+from tests.stats.study import forget_answers
 
 WARDS = ["ward", "annex"]
 ROWS = PATIENTS.assign(client=np.repeat(WARDS, [250, 150]), y=1 * PATIENTS.died)
@@ -18,7 +19,7 @@ FOLLOWED = {"duration": "days", "event": "died"}
 
 @pytest.fixture
 def cohort(clinic, connect):
-    (clinic.state / "answers.sqlite").unlink(missing_ok=True)
+    forget_answers(clinic.state)
     clinic.hold(PATIENTS[:250])
     PATIENTS[250:].to_csv(clinic.data / "annex.csv", index=False)
     connect(clinic)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import fedexec
-from tests.stats.study import CLIENTS, HOLDERS, Site, declared
+from tests.stats.study import CLIENTS, HOLDERS, Site, declared, forget_answers
 
 _numbers = itertools.count()
 
@@ -25,7 +25,7 @@ def sites(running_sites):
         site.rule()
         site.declare()
         site.log.unlink(missing_ok=True)
-        (site.state / "answers.sqlite").unlink(missing_ok=True)
+        forget_answers(site.state)
     return running_sites
 
 

@@ -1,10 +1,14 @@
 """A made-up trial, cut into three unequal sites whose rules and dictionaries a test can change."""
 
+import contextlib
 import json
+import sqlite3
 
 import numpy as np
 import pandas as pd
 
+from fedexec.limits import WorkerLimits
+from fedexec.policy.disclosure.memory import Memory
 from harness.workers import Worker
 
 NUMBERS = ["age", "dose", "weight", "visits", "days", "months", "centre", "stamp"]
@@ -56,6 +60,14 @@ def declared(kind):
     if isinstance(kind, list):
         return {"type": "category", "levels": kind}
     return {"type": {float: "number", bool: "boolean"}[kind]}
+
+
+def forget_answers(state):
+    """Leaves a site an empty record with a fixed key, so that it draws the same people."""
+    (path := state / "answers.sqlite").unlink(missing_ok=True)
+    Memory(str(state), WorkerLimits()).secret()
+    with contextlib.closing(sqlite3.connect(path)) as store, store:
+        store.execute("UPDATE secret SET key = ?", [state.name.encode()])
 
 
 class Site(Worker):
