@@ -7,6 +7,7 @@ fail on non-ASCII text, on empty lists of clients and on datasets over 100 MiB.
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from typing import Any
 
@@ -130,6 +131,8 @@ class _Line:
     def __init__(self, channel: grpc.Channel) -> None:
         self.channel, self.lost = channel, cancellation.Cancellation()
         self.stubs: set[TffStub] = set()
+        # Held while a stub takes its leave, or the channel could close before it has said so.
+        self.leaving = threading.RLock()
         self._told: set[Any] = set()  # gRPC cancels a request that nothing refers to.
 
     def tell(self, method: str, request: Any, timeout: float) -> None:
@@ -139,8 +142,9 @@ class _Line:
             future.add_done_callback(self._told.discard)
 
     def end(self, politely: bool) -> None:
-        for stub in list(self.stubs):
-            stub.dispose_executor(None)
+        with self.leaving:
+            for stub in list(self.stubs):
+                stub.dispose_executor(None)
         self.lost.cancel()
         deadline = time.monotonic() + _GOODBYE_SECONDS
         for future in list(self._told) if politely else ():
@@ -232,7 +236,7 @@ class TffStub(Stub):
 
     def dispose_executor(self, request: Any) -> executor_pb2.DisposeExecutorResponse:
         """Acts once, whether the call or the closing connection comes first."""
-        with contextlib.suppress(KeyError):
+        with self._line.leaving, contextlib.suppress(KeyError):
             self._line.stubs.remove(self)
             timeout = self._connection.timeout
             # TFF's worker shares an executor between coordinators, so values are disposed of too.

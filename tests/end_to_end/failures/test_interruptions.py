@@ -12,6 +12,7 @@ import tensorflow_federated as tff
 
 import fedexec
 from fedexec.concurrency.threads import start_thread
+from fedexec.transport.tff_protocol import TffConnection, _Line
 from harness.processes import PATIENCE, wait_for
 from tests.end_to_end.failures.programs import deviation, expected, summarise
 
@@ -103,6 +104,31 @@ def test_close_ends_a_call_at_once_and_later_calls_raise(
     assert time.monotonic() - started < PATIENCE / 4
     if worker_is == "working":
         north.wait_until(streams=0, calls=0, executors=0)
+
+
+def test_close_waits_for_a_call_that_is_giving_up_its_executor(
+    sites, connect, gate, in_background, monkeypatch
+):
+    north, has_begun = sites[0], threading.Event()
+    federation = connect(north, rpc_mode="REQUEST_REPLY")
+    tell, begin_closing = _Line.tell, TffConnection.begin_closing
+
+    def tell_slowly(*arguments):
+        has_begun.set()
+        time.sleep(0.3)
+        tell(*arguments)
+
+    monkeypatch.setattr(_Line, "tell", tell_slowly)
+    monkeypatch.setattr(
+        TffConnection, "begin_closing", lambda own: (has_begun.wait(PATIENCE), begin_closing(own))
+    )
+    gate.hold("ann")
+    call = in_background(federation, summarise, gate.path, ["ann"])
+    gate.wait_for_arrival(north, "ann")
+    federation.close()
+    with pytest.raises(fedexec.FedexecError, match="This federation is closed"):
+        call()
+    north.wait_until(calls=0, executors=0)
 
 
 @pytest.mark.parametrize(
