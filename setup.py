@@ -53,6 +53,7 @@ setup(
         "tensorflow==2.21.*",
         "tf-keras==2.21.*",  # Keras 2. TensorFlow itself brings Keras 3.
         "threadpoolctl>=3.5",
+        "websockets>=16",
         *TFF_REQUIREMENTS,
     ],
     extras_require={
@@ -61,6 +62,7 @@ setup(
         "notebook": ["ipykernel>=6", "jinja2>=3.1.2", "matplotlib>=3.9"],
         "ray": ["ray>=2.52"],  # Before that, Ray takes no token.
         "readstat": ["pyreadstat>=1.2.7"],
+        "sql": ["psycopg[binary]>=3.2", "sqlalchemy>=2.0.36"],
     },
     entry_points={"console_scripts": ["fedexec = fedexec.cli.main:main"]},
 )

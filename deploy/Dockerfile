@@ -5,7 +5,7 @@ COPY README.md pyproject.toml setup.py requirements/current.txt ./
 COPY bundling bundling
 COPY fedexec fedexec
 RUN python -m venv /opt/fedexec \
-    && /opt/fedexec/bin/pip install --no-cache-dir --constraint current.txt ".[excel,imaging,readstat]"
+    && /opt/fedexec/bin/pip install --no-cache-dir --constraint current.txt ".[excel,imaging,readstat,sql]"
 
 FROM python:3.13-slim-trixie
 COPY --from=build /opt/fedexec /opt/fedexec

@@ -1,0 +1,14 @@
+"""Finds the servers that some tests start. `.ci/run` installs them, and `make test` does not."""
+
+import os
+import shutil
+
+import pytest
+
+
+def program(name, *folders):
+    found = shutil.which(name, path=os.pathsep.join([*map(str, folders), *os.get_exec_path()]))
+    if found is None:
+        stop = pytest.fail if os.environ.get("FEDEXEC_TEST_SERVERS") else pytest.skip
+        stop(f"{name} is not installed. `.ci/run` has the command.")
+    return found
