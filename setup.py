@@ -53,7 +53,7 @@ setup(
         "tensorflow==2.21.*",
         "tf-keras==2.21.*",  # Keras 2. TensorFlow itself brings Keras 3.
         "threadpoolctl>=3.5",
-        "websockets>=16",
+        "websockets>=17,<18",
         *TFF_REQUIREMENTS,
     ],
     extras_require={

@@ -201,6 +201,10 @@ def _number(kind: type, convert: Callable[[Any], Any]) -> BeforeValidator:
 
 Whole = Annotated[int, _number(numbers.Integral, int), must_be("a whole number")]
 Count = Annotated[Whole, Field(ge=1), must_be("a whole number from 1")]
+Port = Annotated[Whole, must_be("from 0 to 65535", lambda port: 0 <= port < 2**16)]
+MetricsPort = Annotated[
+    str, must_be("[HOST:]PORT", lambda text: 0 <= int(text.rpartition(":")[2]) < 2**16)
+]
 Number = Annotated[float, _number(numbers.Real, float), must_be("a number")]
 PathText = Annotated[str, _converts(os.PathLike, os.fspath), must_be("a path")]
 # Given as a list.

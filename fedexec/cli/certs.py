@@ -14,7 +14,7 @@ from fedexec.pki.certificates import (
     AUTHORITY_FILE,
     CERTIFICATE_FILE,
     COORDINATOR,
-    WORKER,
+    ROLES,
     Certificate,
 )
 from fedexec.pki.revocations import LIST_FILE
@@ -40,7 +40,7 @@ def register(subparsers: Any) -> None:
     sign = commands.add_parser("sign", help="answer a request with a certificate")
     sign.add_argument("authority", metavar="AUTHORITY_DIR", type=user_path)
     sign.add_argument("request", metavar="REQUEST", type=user_path, help="the member's request.pem")
-    sign.add_argument("--role", required=True, choices=(WORKER, COORDINATOR))
+    sign.add_argument("--role", required=True, choices=ROLES)
     sign.add_argument("--name", help="in place of the name that the request asks for")
     sign.add_argument(
         "--host", action="append", help="in place of the hosts that it asks for; may be repeated"
@@ -58,7 +58,7 @@ def register(subparsers: Any) -> None:
     issue = commands.add_parser("issue", help="make a key and its certificate in one step")
     issue.add_argument("authority", metavar="AUTHORITY_DIR", type=user_path)
     issue.add_argument("name", metavar="NAME", help=_NAME)
-    issue.add_argument("--role", required=True, choices=(WORKER, COORDINATOR))
+    issue.add_argument("--role", required=True, choices=ROLES)
     issue.add_argument("--host", action="append", default=[], help=_HOST)
     issue.add_argument("--out", required=True, metavar="DIR", type=user_path, help="a new folder")
     issue.set_defaults(run=run_issue)
@@ -146,6 +146,6 @@ def run_revoke(arguments: argparse.Namespace) -> int:
 def run_issue(arguments: argparse.Namespace) -> int:
     name, role, out = arguments.name, arguments.role, arguments.out
     authority.issue(arguments.authority, name, role, arguments.host, out)
-    use = "--certs" if role == WORKER else "certs="
+    use = "certs=" if role == COORDINATOR else "--certs"
     print(f"Wrote {out} for the {role} {name}, valid for two years. Pass it as {use}.")
     return 0

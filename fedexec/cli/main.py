@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedexec._version import __version__
-from fedexec.cli import certs, data, demo, doctor, review, status
+from fedexec.cli import certs, data, demo, doctor, hub, review, status
 from fedexec.cli.flags import add_flags, read_flags
 from fedexec.errors import ArgumentError, FedexecError
 from fedexec.worker.worker_options import WorkerOptions
 
 # Each has `register(subparsers)`, which sets the default `run`. None imports TensorFlow until it
 # runs, so that --help is quick.
-COMMANDS = (demo, status, data, certs, review, doctor)
+COMMANDS = (hub, demo, status, data, certs, review, doctor)
 
 
 class _Once(argparse.Action):

@@ -14,7 +14,7 @@ import grpc
 
 from fedexec.errors import ArgumentError, FedexecError, WorkerUnavailableError, facts
 from fedexec.pki.folders import Credentials
-from fedexec.transport.channels import addresses, tls
+from fedexec.transport.channels import addresses, proxies, tls
 from fedexec.transport.channels.endpoints import Endpoint
 
 _START_SECONDS = 600.0
@@ -37,7 +37,7 @@ class MovingEndpoint(Endpoint):
         )
 
     def advice(self) -> str:
-        return self.outlook + addresses.proxy_hint(self.address)
+        return self.outlook + proxies.hint(self.address)
 
 
 class RayWorker:

@@ -90,6 +90,26 @@ def finish(coroutine: Coroutine[Any, Any, T]) -> T:
             loops.append(loop)
 
 
+class BackgroundLoop:
+    """An event loop with a thread of its own, until it is closed."""
+
+    def __init__(self, name: str) -> None:
+        self._loop, self._closing = asyncio.new_event_loop(), asyncio.Event()
+        self._job = start_thread(self._run, name=name)
+
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+
+    def close(self) -> None:
+        """Cancels what is running."""
+        self._loop.call_soon_threadsafe(self._closing.set)
+        self._job.join(5)
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._closing.wait())
+
+
 def finish_without_loop(coroutine: Coroutine[Any, Any, T]) -> T:
     """Runs a coroutine that blocks instead of suspending. It may itself call `finish`."""
     try:

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, model_validator
 from fedexec.errors import ArgumentError
 from fedexec.executors.remote import DEFAULT_TIMEOUT
 from fedexec.limits import CoordinatorLimits
+from fedexec.transport.dial_out.route import Route
 from fedexec.validation import Count, Model, Number, PathText, Whole, must_be
 
 # Options of TFF's own remote context.
@@ -26,6 +27,7 @@ _Limits = Annotated[CoordinatorLimits, BeforeValidator(lambda given: given or {}
 class Options(Model):
     noun = "option"
 
+    via: str | None = None
     certs: PathText | None = None
     insecure: bool = False
     timeout: _Seconds = DEFAULT_TIMEOUT
@@ -46,4 +48,6 @@ class Options(Model):
     def _check_network(self) -> Self:
         if self.insecure and self.certs is not None:
             raise ArgumentError("Pass certs or insecure, not both.")
+        if self.via is not None and Route.to_hub(self.via, "via") and self.certs is None:
+            raise ArgumentError("A hub admits only members. Pass certs= as well as via=.")
         return self

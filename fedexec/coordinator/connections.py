@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
 import warnings
 from collections.abc import Iterable, Sequence
@@ -16,17 +17,20 @@ from fedexec.pki.certificates import COORDINATOR
 from fedexec.pki.folders import MemberFolder
 from fedexec.transport.channels import addresses
 from fedexec.transport.channels.endpoints import Endpoint, endpoint_of
-from fedexec.transport.channels.listener import Listener
 from fedexec.transport.connection import Connection
+from fedexec.transport.dial_out.lines import AtHub, Via, check_name
+from fedexec.transport.dial_out.listener import Listener
+from fedexec.transport.dial_out.route import Route
 
 
 class Connections:
     """Connections to distinct workers, which have answered unless `min_clients` excuses them."""
 
     def __init__(
-        self, endpoints: Sequence[Endpoint], options: Options, listener: Listener | None = None
+        self, endpoints: Sequence[Endpoint], options: Options, routes: contextlib.ExitStack
     ) -> None:
-        self.options, self._listener = options, listener
+        """Takes over `routes`, which closes what the endpoints rest on."""
+        self.options, self._routes = options, routes.pop_all()
         self.limits = options.limits
         kind = connection_class(options.rpc_mode)
         namesakes: dict[str, set[str]] = {}
@@ -43,8 +47,8 @@ class Connections:
     @classmethod
     def dial(cls, targets: Sequence[str | grpc.Channel], options: Options) -> Connections:
         _check_targets(targets, options)
-        credentials = _credentials(options)
-        return cls([endpoint_of(target, credentials) for target in targets], options)
+        with contextlib.ExitStack() as routes:
+            return cls(_endpoints(targets, options, _credentials(options), routes), options, routes)
 
     @classmethod
     def listen(
@@ -57,22 +61,24 @@ class Connections:
             raise ArgumentError(f"workers is how many to wait for, from 1, not {workers!r}.")
         if address in dial:
             raise ArgumentError(f"dial lists {address}, where we listen. List workers' addresses.")
+        if options.via is not None and not dial:
+            raise ArgumentError("via is for the workers in dial. Name some, or leave it out.")
         _check_targets(dial, options, others=workers)
         credentials = _credentials(options)
-        dialled = [endpoint_of(target, credentials) for target in dial]
-        listener = Listener(address, workers, credentials)
-        connections = cls([*dialled, *listener.slots], options, listener)
+        with contextlib.ExitStack() as routes:
+            dialled = _endpoints(dial, options, credentials, routes)
+            routes.callback((listener := Listener(address, workers, credentials)).close)
+            connections = cls([*dialled, *listener.slots], options, routes)
         # Aggregates are merged in this order, which must not depend on who dialled first.
         connections.workers.sort(key=lambda worker: worker.name)
         return connections
 
     def close(self) -> None:
-        if self._listener is not None:
-            self._listener.close()
         for worker in self.workers:
             worker.begin_closing()
         for worker in self.workers:
             worker.close()
+        self._routes.close()
 
     def _wait(self) -> None:
         started, failures = time.monotonic(), []
@@ -122,12 +128,26 @@ def _check_targets(
     count = len(targets) + others
     options.limits.check("workers", count, "The number of workers")
     for index, target in enumerate(targets):
-        if isinstance(target, str):
+        if options.via is not None:
+            check_name(target)
+        elif isinstance(target, str):
             addresses.check(target, options.insecure or options.certs is not None)
         elif options.certs is not None:
             raise ArgumentError("certs cannot secure a grpc.Channel. Pass its address instead.")
         if target in targets[:index]:
             raise ArgumentError(f"The worker {target} is listed twice. List it once.")
+
+
+def _endpoints(
+    targets: Sequence[Any],
+    options: Options,
+    credentials: MemberFolder | None,
+    routes: contextlib.ExitStack,
+) -> list[Endpoint]:
+    if options.via is None or credentials is None:
+        return [endpoint_of(target, credentials) for target in targets]
+    routes.callback((via := Via(Route.to_hub(options.via, "via"), credentials)).close)
+    return [AtHub(via, name) for name in targets]
 
 
 def _credentials(options: Options) -> MemberFolder | None:

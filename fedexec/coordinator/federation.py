@@ -27,6 +27,7 @@ from fedexec.errors import FedexecError
 def connect(
     workers: Iterable[str | grpc.Channel],
     *,
+    via: str | None = None,
     certs: str | os.PathLike | None = None,
     insecure: bool = False,
     timeout: float = 30.0,
@@ -39,7 +40,8 @@ def connect(
     """Connects to workers, and makes them TFF's default context on this thread.
 
     Args:
-        workers: Addresses such as "clinic-a:8470", or `grpc.Channel`s.
+        workers: Addresses such as "clinic-a:8470", or `grpc.Channel`s. With `via`, their names.
+        via: The URL of a hub that the workers have joined, such as "wss://hub.example/fedexec".
         certs: A coordinator's folder of certificates, for mutual TLS.
         insecure: Allows addresses beyond this machine, without encryption or authentication.
         timeout: Seconds for which a worker may be unreachable or silent.
@@ -58,6 +60,7 @@ def connect(
         PolicyError: If a site does not admit this coordinator.
     """
     options = {
+        "via": via,
         "certs": certs,
         "insecure": insecure,
         "timeout": timeout,

@@ -1,7 +1,7 @@
 """A certificate and its chain, and what is wrong with them.
 
 TLS decides whom to let in. The checks here explain its refusals, which gRPC does not. They stand in
-for it with the peers of a secure sum, and with a worker whose certificate a channel is pinned to.
+for it at a hub, with the peers of a secure sum, and with a worker that a channel is pinned to.
 """
 
 from __future__ import annotations
@@ -14,12 +14,12 @@ from typing import Any
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
-from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519, padding, rsa
 from OpenSSL import crypto
 
 AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.pem", "cert.pem", "key.pem"
-WORKER, COORDINATOR = "worker", "coordinator"
+WORKER, COORDINATOR, HUB = ROLES = "worker", "coordinator", "hub"
 # An alternative name. Its version is that of everything fedexec puts into a certificate.
 ROLE_PREFIX = "urn:fedexec:v1:"
 # How long before it is signed a certificate of ours begins, since sites' clocks differ.
@@ -78,6 +78,15 @@ class Certificate:
         spellings = (host, "*." + host.partition(".")[2])
         return any(name.lower() in spellings for name in self.hosts or [self.name])
 
+    def has_signed(self, message: bytes, signature: bytes) -> bool:
+        """For one without a `fault`, whose key is then of a kind that signs."""
+        key: Any = self.leaf.public_key()
+        try:
+            key.verify(signature, message, *signature_scheme(key))
+        except InvalidSignature:
+            return False
+        return True
+
     def issuers(self, authority: Certificate) -> list[x509.Certificate]:
         """Those that lead from it to the authority, which is the last."""
         return (_path_to(self.chain, authority.chain) or [])[1:]
@@ -102,7 +111,7 @@ class Certificate:
         for each in [self.leaf, *path[1:-1]]:
             uses = extension(each, x509.ExtendedKeyUsage)
             if uses is not None and TLS_USES[role] not in uses:
-                side = "server" if role == WORKER else "client"
+                side = "client" if role == COORDINATOR else "server"
                 return f"is not for a TLS {side}, which a {role} is, whichever end dials"
         for index, each in enumerate(path):
             if not _suits_tls(each, issues=index > 0):
@@ -120,7 +129,14 @@ class Certificate:
 TLS_USES = {
     WORKER: x509.ExtendedKeyUsageOID.SERVER_AUTH,
     COORDINATOR: x509.ExtendedKeyUsageOID.CLIENT_AUTH,
+    HUB: x509.ExtendedKeyUsageOID.SERVER_AUTH,
 }
+
+
+def signature_scheme(key: Any) -> tuple[Any, ...]:
+    if isinstance(key, rsa.RSAPublicKey):
+        return padding.PSS(padding.MGF1(hashes.SHA256()), 32), hashes.SHA256()
+    return (ec.ECDSA(hashes.SHA256()),) if isinstance(key, ec.EllipticCurvePublicKey) else ()
 
 
 def _date_fault(certificate: x509.Certificate) -> str | None:

@@ -122,7 +122,7 @@ def _read(path: Path) -> bytes:
 
 @dataclasses.dataclass(frozen=True)
 class Credentials:
-    """What a worker or a coordinator proves itself with, and whom it trusts."""
+    """What a member proves itself with, and whom it trusts."""
 
     folder: Path
     authority: Certificate
@@ -143,6 +143,10 @@ class Credentials:
     @functools.cached_property
     def key_pem(self) -> bytes:
         return key_to_pem(self.key)
+
+    def sign(self, message: bytes) -> bytes:
+        """The message must begin with its purpose, so that the signature serves no other."""
+        return self.key.sign(message, *certificates.signature_scheme(self.key.public_key()))
 
     def expiry_warning(self) -> str | None:
         latest_root = max(root.not_valid_after_utc for root in self.authority.chain)

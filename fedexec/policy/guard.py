@@ -33,7 +33,7 @@ from fedexec.policy import plan_rules
 from fedexec.policy.audit import Entry
 from fedexec.policy.ledger import Ledger
 from fedexec.policy.rules import Policy, PolicyFile, refusal
-from fedexec.transport.channels import addresses
+from fedexec.transport.dial_out.route import Route
 
 if TYPE_CHECKING:
     import grpc
@@ -61,7 +61,7 @@ class Setup:
     certs: str | None = None
     policy: str | None = None
     state_dir: str | None = None
-    join: str | None = None
+    routes: tuple[Route, ...] = ()
     closed: bool = False
     knows_people: bool = True
     is_replica: bool = False
@@ -105,7 +105,8 @@ class Guard:
 
     def identify(self, context: grpc.ServicerContext) -> Caller:
         proven = context.auth_context().get("x509_pem_cert") if self.credentials else None
-        return Caller(self.setup.join or context.peer(), proven and _certificate(proven[0]))
+        joined = " or ".join(route.text for route in self.setup.routes)
+        return Caller(joined or context.peer(), proven and _certificate(proven[0]))
 
     def admit(self, caller: Caller) -> Policy:
         """The rules for a request. Asked every time, since connections outlive certificates."""
@@ -123,14 +124,13 @@ class Guard:
             raise PolicyError(f"The coordinator's certificate {fault}. Issue a new one.")
         if certificate.role not in (None, COORDINATOR):
             raise PolicyError(f"A certificate with the role {certificate.role!r} cannot command.")
-        if self.setup.join and certificate.hosts:
-            host = addresses.split(self.setup.join)[0]
-            if not certificate.names_host(host):
-                raise PolicyError(
-                    f"The coordinator's certificate is wrongly named: it is for "
-                    f"{certificate.hosts}, and the worker dialled {host!r}. Issue it again with "
-                    "that --host."
-                )
+        routes = self.setup.routes
+        dialled = any(route.is_hub or certificate.names_host(route.host) for route in routes)
+        if routes and certificate.hosts and not dialled:
+            raise PolicyError(
+                f"The coordinator's certificate is wrongly named: it is for {certificate.hosts}, "
+                f"and the worker dialled {routes[0].host!r}. Issue it again with that --host."
+            )
         if policy.coordinators is None and certificate.role is None:
             reason = f"the certificate of {caller.name!r} has no role, so the policy must name it"
             raise refusal("coordinators", reason)

@@ -99,8 +99,8 @@ class Connection(abc.ABC):
     @property
     def name(self) -> str:
         """Its `--name`; or else its certificate's, unless that is shared; or else its address."""
-        if self.hello.name:
-            return self.hello.name
+        if name := self._endpoint.required_name or self.hello.name:
+            return name
         certified = self._endpoint.certified_name
         usable = certified.isprintable() and "/" not in certified
         if usable and self._namesakes.get(certified) == {self.address}:

@@ -14,9 +14,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
-from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa, x25519
+from cryptography.hazmat.primitives.asymmetric import x25519
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
@@ -50,8 +49,7 @@ class Masker:
         fields = {"key": public, "certificate": b"", "signature": b""}
         if self._credentials is not None:
             own = self._credentials.current().own
-            signature = own.key.sign(_LABEL + public, *_scheme(own.key.public_key()))
-            fields.update(certificate=own.certificate.pem, signature=signature)
+            fields.update(certificate=own.certificate.pem, signature=own.sign(_LABEL + public))
         encoded = {name: base64.b64encode(value).decode() for name, value in fields.items()}
         return json.dumps({"version": VERSION, **encoded}).encode()
 
@@ -106,17 +104,11 @@ def _verify(offer: bytes, member: Membership | None) -> tuple[bytes, str]:
             raise PolicyError(
                 f"A secure sum lists {certificate.name!r}, whose certificate {fault}."
             )
-        signer: Any = certificate.leaf.public_key()
-        signer.verify(signature, _LABEL + public, *_scheme(signer))
-        return public, certificate.name
-    except (ValueError, KeyError, TypeError, RecursionError, InvalidSignature):
-        raise PolicyError("A secure sum lists a key that no worker has signed.") from None
-
-
-def _scheme(key: Any) -> tuple[Any, ...]:
-    if isinstance(key, rsa.RSAPublicKey):
-        return padding.PSS(padding.MGF1(hashes.SHA256()), 32), hashes.SHA256()
-    return (ec.ECDSA(hashes.SHA256()),) if isinstance(key, ec.EllipticCurvePublicKey) else ()
+        if certificate.has_signed(_LABEL + public, signature):
+            return public, certificate.name
+    except (ValueError, KeyError, TypeError, RecursionError):
+        pass
+    raise PolicyError("A secure sum lists a key that no worker has signed.")
 
 
 def _uniform(stream: Any, count: int, modulus: int) -> np.ndarray:

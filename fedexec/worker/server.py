@@ -21,15 +21,15 @@ from absl import flags, logging
 from grpc_health.v1 import health, health_pb2_grpc
 
 from fedexec.compat import for_workers
-from fedexec.concurrency.threads import start_thread
 from fedexec.data.data_options import person_column
 from fedexec.display import printable
 from fedexec.errors import ArgumentError
 from fedexec.pki.folders import MemberFolder
 from fedexec.policy.guard import Guard, Setup
 from fedexec.policy.rules import WHO_IS_A_PERSON, Policy, PolicyFile
-from fedexec.transport.channels import addresses, sockets, tls, tunnel
+from fedexec.transport.channels import addresses, tls
 from fedexec.transport.channels.addresses import PrivateSocket
+from fedexec.transport.dial_out.joining import Joining
 from fedexec.transport.streaming import framing
 from fedexec.worker import state_folders
 from fedexec.worker.records import Metrics, Records
@@ -43,8 +43,6 @@ GRACE_SECONDS = 25.0
 _RELEASE_MEMORY_AFTER_SECONDS = 10.0
 _LAST_WORDS_SECONDS = 1.0
 _DAY = 24 * 60 * 60
-_DIAL_SECONDS = 10.0
-_LONGEST_PAUSE = 2.0
 
 
 def serve(options: WorkerOptions, *, cluster_name: str | None = None) -> NoReturn:
@@ -80,6 +78,9 @@ class _Worker:
                 addresses.stuck_write_option(limits.idle_seconds or framing.IDLE_SECONDS),
             ],
         )
+        name = options.name or cluster_name or ""
+        if options.join:
+            name = _joining_name(options, self._guard.credentials)
         self._private = PrivateSocket() if options.join else None
         address = self._bind(options)
 
@@ -104,9 +105,6 @@ class _Worker:
         )
         for speedup, reason in speedups.probe_all().items():
             logging.info("The speed-up of %s is off: %s.", speedup, reason)
-        name = options.name or cluster_name or ""
-        if options.join is not None:
-            name = _joining_name(options, self._guard.credentials)
         self._streaming = StreamingService(self._runtime, name)
         self._tff = TffService(self._runtime)
         self._health = health.HealthServicer()
@@ -119,9 +117,11 @@ class _Worker:
             logging.info("%s", printable(line, keep=""))
         process.on_crash(self._last_words)
         self._server.start()
-        if options.join and self._private:
-            self._join(options.join, name, self._private.path)
-        print(f"joining {options.join}" if options.join else f"listening on {address}", flush=True)
+        self._joining = self._private and Joining(
+            options.routes, name, self._guard.credentials, self._private.path, limits.coordinators
+        )
+        joined = [f"joining {text}" for text in options.join]
+        print(*joined or [f"listening on {address}"], sep="\n", flush=True)
 
     def tend(self) -> None:
         calls = self._runtime.calls
@@ -138,18 +138,23 @@ class _Worker:
     def drain(self) -> None:
         self._stopping.set()
         self._health.enter_graceful_shutdown()
+        if self._joining:
+            self._joining.leave()
         # The port closes first, so that a coordinator that is turned away waits for our successor.
         stopped, end = self._server.stop(GRACE_SECONDS), time.monotonic() + GRACE_SECONDS
         self._runtime.calls.drain(GRACE_SECONDS, self._streaming.has_open_calls)
         self._streaming.say_goodbye()
         stopped.wait(max(1, end - time.monotonic()))
-        if self._private:
+        if self._joining and self._private:
+            self._joining.flush(max(1, end - time.monotonic()))
             self._private.close()
 
     def _last_words(self) -> None:
         self._runtime.calls.report_crash()
         self._streaming.say_goodbye()
         self._server.stop(_LAST_WORDS_SECONDS).wait(_LAST_WORDS_SECONDS)
+        if self._joining:
+            self._joining.flush(_LAST_WORDS_SECONDS)
 
     def _bind(self, options: WorkerOptions) -> str:
         host = self._private.address if self._private else options.host
@@ -175,12 +180,8 @@ class _Worker:
             ) from None
         return address if addresses.is_unix(host) else f"{host}:{port}"
 
-    def _join(self, coordinator: str, name: str, own_socket: str) -> None:
-        arguments = coordinator, name, self._guard.credentials, own_socket, self._stopping
-        start_thread(_keep_joined, *arguments, name="join")
-
     def _serve_metrics(self, metrics: Metrics, options: WorkerOptions) -> None:
-        if (wanted := options.metrics_address()) is None:
+        if options.metrics_port is None:
             return
         runtime = self._runtime
         metrics.watch("running_calls", "Calls that are running", lambda: runtime.calls.load[0])
@@ -188,8 +189,7 @@ class _Worker:
         metrics.watch("coordinators", "Open streams", self._streaming.count_coordinators)
         metrics.watch("clients", "Clients whose data is here", runtime.count_clients)
         metrics.watch_budget(self._guard.balance)
-        port = metrics.serve(*wanted, self._stopping)
-        logging.info("Metrics are at http://%s:%d/metrics", wanted[0], port)
+        metrics.serve(options.metrics_port, self._stopping)
 
     def _warn_of_expiry(self) -> None:
         if self._guard.credentials is not None and time.time() > self._next_warning:
@@ -256,7 +256,7 @@ def _setup(options: WorkerOptions, knows_people: bool) -> Setup:
         certs=options.certs,
         policy=options.policy,
         state_dir=options.state_dir,
-        join=options.join,
+        routes=tuple(options.routes),
         closed=options.closed,
         knows_people=knows_people,
         is_replica=options.shared,
@@ -269,41 +269,13 @@ def _setup(options: WorkerOptions, knows_people: bool) -> Setup:
 
 def _joining_name(options: WorkerOptions, credentials: MemberFolder | None) -> str:
     """A coordinator knows a returning worker by this, so it should survive a restart."""
-    if options.name:
-        return options.name
-    if credentials is not None:
-        return credentials.current().own.certificate.name
+    certified = credentials.current().own.certificate.name if credentials else None
+    if options.name not in (None, certified) and any(route.is_hub for route in options.routes):
+        raise ArgumentError(
+            f"A hub knows a worker by its certificate, which is for {certified!r}. Drop --name, or "
+            f"get a certificate for {options.name!r}."
+        )
+    if name := options.name or certified:
+        return name
     source = os.path.abspath(options.data) if options.data else options.loader or str(os.getpid())
     return f"{socket.gethostname()}-{hashlib.sha256(os.fsencode(source)).hexdigest()[:6]}"
-
-
-def _keep_joined(
-    coordinator: str,
-    name: str,
-    credentials: MemberFolder | None,
-    own_socket: str,
-    stopping: threading.Event,
-) -> None:
-    """Dials the coordinator for ever, on behalf of a worker that opens no port."""
-    pause, last_failure = 0.05, ""
-    while not stopping.is_set():
-        started = time.monotonic()
-        try:
-            pem = credentials.current().own.certificate.pem.decode() if credentials else ""
-            with _dial(coordinator) as outer, socket.socket(socket.AF_UNIX) as inner:
-                tunnel.keep_watch(outer)
-                outer.sendall(tunnel.Greeting(name, pem).encode())
-                inner.connect(own_socket)
-                tunnel.splice(inner, outer)
-            failure = "it has hung up"
-        except Exception as error:  # Whatever it was, the site must not stop dialling.
-            failure = repr(error)
-        if failure != last_failure and not stopping.is_set():
-            logging.info("Waiting for the coordinator at %s: %s.", coordinator, failure)
-        lasted = time.monotonic() - started > _LONGEST_PAUSE
-        pause, last_failure = 0.05 if lasted else min(2 * pause, _LONGEST_PAUSE), failure
-        stopping.wait(pause)
-
-
-def _dial(address: str) -> socket.socket:
-    return sockets.dial(address, sockets.https_proxy(address), _DIAL_SECONDS)

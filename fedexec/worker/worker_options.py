@@ -11,10 +11,10 @@ from fedexec.data.data_options import FILE_OPTIONS, DataOptions, Filled, Place
 from fedexec.errors import ArgumentError
 from fedexec.machine import usable_cores
 from fedexec.transport.channels import addresses
-from fedexec.validation import Items, Whole, must_be, option
+from fedexec.transport.dial_out.route import Route
+from fedexec.validation import Items, MetricsPort, Port, Whole, must_be, option
 
 _HOST, _PORT = "127.0.0.1", 8470
-_Port = Annotated[Whole, must_be("from 0 to 65535", lambda port: 0 <= port < 2**16)]
 _Cores = Annotated[Whole, Field(ge=1)]
 _Name = Annotated[
     str, must_be("printable text without a slash", lambda t: t and t.isprintable() and "/" not in t)
@@ -28,14 +28,16 @@ class WorkerOptions(DataOptions):
     )
     keep_rounds: Whole | None = option(None, "keep each client's last N rounds there", "N")
     host: str = option(_HOST, "the address to listen on, or unix:PATH", "HOST")
-    port: _Port = option(_PORT, "the port to listen on; 0 picks a free one", "PORT")
+    port: Port = option(_PORT, "the port to listen on; 0 picks a free one", "PORT")
     name: _Name | None = option(None, "what coordinators call this worker", "NAME")
     certs: Place | None = option(
         None, "a worker's folder of certificates: see `fedexec certs`", "DIR"
     )
     insecure: bool = option(False, "go beyond this machine without TLS, open to all")
-    join: Filled | None = option(None, "dial this coordinator, and open no port", "HOST:PORT")
-    metrics_port: str | None = option(None, "serve /metrics and /healthz", "[HOST:]PORT")
+    join: Items[Filled] = option(
+        (), "dial a hub's URL or a coordinator's HOST:PORT, and open no port", "ADDRESS"
+    )
+    metrics_port: MetricsPort | None = option(None, "serve /metrics and /healthz", "[HOST:]PORT")
     allow_read: Items[Place] = option((), "a further folder that graphs may read", "DIR")
     allow_dataset_export: bool = option(False, "let datasets, and so raw examples, leave")
     share_schema: bool = option(False, "without a dictionary, show the columns and their levels")
@@ -61,22 +63,24 @@ class WorkerOptions(DataOptions):
                     raise ArgumentError(f"{self.spell(flag)} needs --data.")
         self._check_network()
         self._check_out_of_reach()
-        self.metrics_address()
         return self
 
     def _check_network(self) -> None:
         if self.insecure and self.certs:
             raise ArgumentError("Pass --certs or --insecure, not both.")
-        local, where = addresses.is_local_host(self.host), f"--host {self.host}"
-        if self.join is not None:
-            if not addresses.is_host_and_port(self.join):
-                raise ArgumentError(f"--join takes HOST:PORT, not {self.join!r}.")
-            if (self.host, self.port) != (_HOST, _PORT):
-                raise ArgumentError("With --join a worker opens no port: drop --host and --port.")
-            local, where = addresses.is_local(self.join), f"--join {self.join}"
-        if not (local or self.insecure or self.certs):
+        if self.join and (self.host, self.port) != (_HOST, _PORT):
+            raise ArgumentError("With --join a worker opens no port: drop --host and --port.")
+        afar = [] if addresses.is_local_host(self.host) else [f"--host {self.host}"]
+        for route in self.routes:
+            if self.join.count(route.text) > 1:
+                raise ArgumentError(f"--join is given twice for {route.text}. Keep one.")
+            if route.is_hub and not self.certs:
+                raise ArgumentError(f"A hub admits only members. Add --certs to join {route.text}.")
+            if not addresses.is_local(route.address):
+                afar.append(f"--join {route.text}")
+        if afar and not (self.insecure or self.certs):
             raise ArgumentError(
-                f"{where} would let anyone on the network run computations on this machine's "
+                f"{afar[0]} would let anyone on the network run computations on this machine's "
                 "data. Add --certs, or on a network that you trust, --insecure."
             )
 
@@ -93,13 +97,9 @@ class WorkerOptions(DataOptions):
                     "computation could read it. Move it out."
                 )
 
-    def metrics_address(self) -> tuple[str, int] | None:
-        if self.metrics_port is None:
-            return None
-        host, _, port = self.metrics_port.rpartition(":")
-        if not (port.isdecimal() and int(port) < 2**16):
-            raise ArgumentError(f"--metrics-port takes [HOST:]PORT, not {self.metrics_port!r}.")
-        return host.strip("[]") or "127.0.0.1", int(port)
+    @property
+    def routes(self) -> list[Route]:
+        return [Route.to_join(text) for text in self.join]
 
     @property
     def has_data(self) -> bool:

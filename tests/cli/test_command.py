@@ -49,7 +49,7 @@ def test_lists_add_up_from_flags_and_their_variable(monkeypatch):
     ("command", "flag"),
     [
         ("worker --policy a --policy b", "--policy"),
-        ("worker --join 127.0.0.1:1 --join 127.0.0.1:2", "--join"),
+        ("worker --join 127.0.0.1:1 --join 127.0.0.1:1", "--join"),
         ("worker --threads 1 --threads=2", "--threads"),
         ("worker --limit clients=1 --limit clients=2", "--limit clients"),
         ("data check . --sheet a --sheet b", "--sheet"),

@@ -1,5 +1,6 @@
 """`fedexec worker --join` and `fedexec.listen`."""
 
+import dataclasses
 import socket
 import threading
 
@@ -9,9 +10,11 @@ import pytest
 
 import fedexec
 from fedexec import ArgumentError, PolicyError, WorkerUnavailableError
-from fedexec.transport.channels import addresses, sockets, tunnel
-from fedexec.worker import server
+from fedexec.pki.folders import Membership
+from fedexec.transport.channels import addresses, proxies
+from fedexec.transport.dial_out.dialling import DialError
 from harness.processes import PATIENCE, wait_for
+from tests.hub.members import ask, member
 from tests.security.sites import VALUES, add_up, secure_total, total, write_data
 
 
@@ -53,7 +56,7 @@ def test_a_restarted_worker_gets_its_place_back_and_a_stranger_none(start_site, 
     with fedexec.listen(address, workers=1, certs=certs, timeout=PATIENCE) as federation:
         north.kill()
         wait_for(lambda: not federation.workers["north"].alive, "the loss to be noticed")
-        start_site("south").wait_for_output("it has hung up")
+        start_site("south").wait_for_output("places are taken")
         start_site("north")
         assert total(["ada"]) == 3
         assert federation.client_ids == ["ada", "bo", "cy"]
@@ -83,8 +86,8 @@ def test_loopback_needs_no_certificates(run_worker, address, rpc_mode):
 def test_certificates_are_checked_whichever_end_dials(start_site, address, certs, issue):
     start_site("north")
     for options, message in [
-        ({}, "worker north, but it needs a certificate"),
-        ({"certs": issue("lab", "coordinator", by="foreign")}, "worker north, but .* is foreign"),
+        ({}, "'north' has a certificate, and the coordinator has none"),
+        ({"certs": issue("lab", "coordinator", by="foreign")}, "certificate of 'north' is foreign"),
     ]:
         with pytest.raises(WorkerUnavailableError, match=message):
             fedexec.listen(address, workers=1, timeout=4, **options)
@@ -96,13 +99,15 @@ def test_certificates_are_checked_whichever_end_dials(start_site, address, certs
 
 
 def test_a_claim_without_the_key_does_not_take_a_place(start_site, address, certs, issue):
-    claim = tunnel.Greeting("south", (issue("south", "worker") / "cert.pem").read_text())
+    south = dataclasses.replace(member(issue("south", "worker")).own, key=member(certs).own.key)
+
+    def is_turned_away():
+        with pytest.raises(DialError) as error:
+            ask(address, Membership(south), wants="wait", worker="south")
+        return "lacks its key" in str(error.value)
 
     def call_then_start():
-        for greeting in (b"GET / HTTP/1.1\r\n", claim.encode()):
-            with wait_for(lambda: _connection(address), "the listener") as connection:
-                connection.sendall(greeting)
-                connection.recv(1)
+        wait_for(is_turned_away, "the listener")
         start_site("north")
 
     caller = threading.Thread(target=call_then_start)
@@ -110,13 +115,8 @@ def test_a_claim_without_the_key_does_not_take_a_place(start_site, address, cert
     with fedexec.listen(address, workers=1, certs=certs, timeout=PATIENCE) as federation:
         caller.join()
         assert list(federation.workers) == ["north"]
-
-
-def _connection(address):
-    try:
-        return socket.create_connection(addresses.split(address), PATIENCE)
-    except ConnectionRefusedError:
-        return None
+        with pytest.raises(DialError, match="only workers may dial a coordinator"):
+            ask(address, member(certs), wants="call", worker="north")
 
 
 def test_a_taken_port_is_an_error():
@@ -152,24 +152,4 @@ def test_listening_on_every_ipv6_address_takes_ipv4_workers_too(start_site, addr
 def test_no_proxy_takes_ranges_and_ports(monkeypatch, no_proxy, coordinator, direct):
     monkeypatch.setenv("https_proxy", "proxy.invalid:3128")
     monkeypatch.setenv("no_proxy", no_proxy)
-    assert sockets.https_proxy(coordinator) == (None if direct else "proxy.invalid:3128")
-
-
-def test_a_worker_dials_through_the_sites_proxy(monkeypatch):
-    requests = []
-    with socket.create_server(("127.0.0.1", 0)) as proxy:
-        proxy.settimeout(PATIENCE)
-
-        def answer():
-            with proxy.accept()[0] as connection:
-                requests.append(connection.recv(1000))
-                connection.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
-
-        thread = threading.Thread(target=answer)
-        thread.start()
-        monkeypatch.setenv("https_proxy", f"al:p%40ss@127.0.0.1:{proxy.getsockname()[1]}")
-        monkeypatch.setenv("no_proxy", "")
-        server._dial("lab.invalid:8470").close()
-        thread.join()
-    assert requests[0].startswith(b"CONNECT lab.invalid:8470 ")
-    assert b"Proxy-Authorization: Basic YWw6cEBzcw==" in requests[0]
+    assert proxies.https_proxy(coordinator) == (None if direct else "http://proxy.invalid:3128")

@@ -122,17 +122,6 @@ def closing(channel: grpc.Channel) -> Iterator[grpc.Channel]:
         start_thread(channel.close, name="close").join(0.2)
 
 
-def proxy_variable(address: str) -> str | None:
-    names = [name for name in ("grpc_proxy", "https_proxy", "http_proxy") if os.environ.get(name)]
-    return names[0] if names and not is_local(address) else None
-
-
-def proxy_hint(address: str) -> str:
-    if (name := proxy_variable(address)) is None:
-        return ""
-    return f" The connection goes through the proxy in ${name}, unless $no_proxy lists the host."
-
-
 def of_channel(channel: grpc.Channel) -> str:
     try:
         return channel._channel.target().decode().removeprefix("dns:///")

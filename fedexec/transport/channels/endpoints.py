@@ -11,7 +11,7 @@ import grpc
 
 from fedexec.pki.certificates import Certificate
 from fedexec.pki.folders import MemberFolder, Membership
-from fedexec.transport.channels import addresses, tls
+from fedexec.transport.channels import addresses, proxies, tls
 
 _PROBE_SECONDS = 2.0
 
@@ -29,12 +29,13 @@ class Endpoint(abc.ABC):
 
     Attributes:
         certified_name: The name in the worker's certificate, if it was seen before they met.
+        required_name: The name that its certificate must have, and so its only one.
     """
 
     address: str
-    certified_name = ""
+    certified_name = required_name = ""
     silence = "it has not answered"
-    _met = False
+    has_met = False
 
     @abc.abstractmethod
     def channel(
@@ -51,14 +52,14 @@ class Endpoint(abc.ABC):
 
     def met(self) -> None:
         """Notes that the worker has answered."""
-        self._met = True
+        self.has_met = True
 
     def diagnose(self) -> str | None:
         """After a failed attempt, the fault in the certificates, if that is the cause."""
         return None
 
     def advice(self) -> str:
-        return "Check that it is running, and its address." + addresses.proxy_hint(self.address)
+        return "Check that it is running, and its address." + proxies.hint(self.address)
 
 
 class Certified(Endpoint):
@@ -89,12 +90,10 @@ class Certified(Endpoint):
             raise NoChannel(f"our {trouble}", permanent=True)
         return member
 
-    def _secure(
-        self, member: Membership | None, worker: Certificate | None, host: str
-    ) -> grpc.ChannelCredentials | None:
-        """Under a list, the channel takes only the certificate that was checked against it."""
-        if member is None or member.listed is None:
-            return member and tls.for_channel(member.own)
+    def _pin(
+        self, member: Membership, worker: Certificate | None, host: str
+    ) -> grpc.ChannelCredentials:
+        """For a channel that takes only this certificate, which is checked here."""
         if fault := tls.mismatch(member, worker, host):
             raise NoChannel(fault, permanent=True)
         self._attempt = member, worker
@@ -113,12 +112,15 @@ class Dialled(Certified):
     ) -> contextlib.AbstractContextManager[grpc.Channel]:
         member = self._begin()
         worker = self._look(member, timeout) if member else None
-        secured = self._secure(member, worker, self._host)
+        if member and member.listed:
+            secured = self._pin(member, worker, self._host)
+        else:
+            secured = member and tls.for_channel(member.own)
         host = self._host if addresses.is_unix(self.address) else None
         return addresses.closing(addresses.open_channel(self.address, secured, host, timeout))
 
     def diagnose(self) -> str | None:
-        if addresses.proxy_hint(self.address) or (self._met and self._folder is None):
+        if proxies.grpc_proxy(self.address) or (self.has_met and self._folder is None):
             return None
         member = self._attempt[0]
         try:
@@ -129,7 +131,7 @@ class Dialled(Certified):
 
     def _look(self, member: Membership, timeout: float) -> Certificate | None:
         """The worker's certificate, where it is needed: for the list, or for a name."""
-        if self._met and member.listed is None:
+        if self.has_met and member.listed is None:
             return None
         seconds = min(timeout, 2 * _PROBE_SECONDS if member.listed else _PROBE_SECONDS)
         try:
@@ -139,7 +141,7 @@ class Dialled(Certified):
                 return None
             reason = f"it cannot be reached ({error.strerror or error})"
             raise NoChannel(reason, permanent=False) from None
-        if worker and not self._met and not tls.mismatch(member, worker, self._host):
+        if worker and not self.has_met and not tls.mismatch(member, worker, self._host):
             self.certified_name = worker.name
         return worker
 

@@ -3,15 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import socket
 import ssl
 
 import grpc
 from cryptography.hazmat.primitives.serialization import Encoding
+from websockets.exceptions import WebSocketException
+from websockets.proxy import parse_proxy
+from websockets.sync.client import connect_http_proxy
+from websockets.sync.utils import Deadline
+from websockets.uri import parse_uri
 
 from fedexec.pki import certificates
 from fedexec.pki.certificates import COORDINATOR, WORKER, Certificate
 from fedexec.pki.folders import Credentials, MemberFolder, Membership
-from fedexec.transport.channels import addresses, sockets
+from fedexec.transport.channels import addresses, proxies
 
 
 def for_server(folder: MemberFolder) -> grpc.ServerCredentials:
@@ -69,7 +75,7 @@ def certificate_at(address: str, own: Credentials | None, timeout: float) -> Cer
     host = None if addresses.is_unix(address) else addresses.split(address)[0]
     try:
         with (
-            sockets.dial(address, sockets.grpc_proxy(address), timeout) as plain,
+            _dial(address, timeout) as plain,
             context.wrap_socket(plain, server_hostname=host) as secured,
         ):
             # Before Python 3.13 only the private object gives the intermediates too.
@@ -81,3 +87,22 @@ def certificate_at(address: str, own: Credentials | None, timeout: float) -> Cer
         raise
     except ValueError as error:
         raise OSError(error) from None
+
+
+def _dial(address: str, timeout: float) -> socket.socket:
+    """The way that gRPC would go."""
+    if addresses.is_unix(address):
+        scheme, _, path = address.partition(":")
+        with socket.socket(socket.AF_UNIX) as connection:
+            connection.settimeout(timeout)
+            connection.connect(path if scheme == "unix" else f"\0{path}")
+            return connection.dup()
+    if (proxy := proxies.grpc_proxy(address)) is None:
+        return socket.create_connection(addresses.split(address), timeout)
+    try:
+        target = parse_uri(f"wss://{address}")
+        connection = connect_http_proxy(parse_proxy(proxy), target, Deadline(timeout))
+    except (WebSocketException, ValueError) as error:  # Its text may quote the password.
+        raise OSError(f"the proxy cannot be used: {type(error).__name__}") from None
+    connection.settimeout(timeout)
+    return connection
