@@ -1,4 +1,4 @@
-"""`fedexec doctor`: checks the installation, and says how to fix it."""
+"""`fedexec doctor`: checks the installation or a way to a hub, and says how to fix it."""
 
 from __future__ import annotations
 
@@ -18,12 +18,19 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import fedexec
 from fedexec._version import __version__
+from fedexec.cli.flags import user_path
 from fedexec.compat import for_workers
+from fedexec.concurrency.threads import finish
+from fedexec.errors import ArgumentError
 from fedexec.machine import usable_cores
+from fedexec.transport.dial_out.route import Route
+
+if TYPE_CHECKING:
+    from fedexec.pki.folders import Membership
 
 _PYTHONS = ((3, 11), (3, 12), (3, 13))
 _SHOWN = ("tensorflow", "keras", "tf-keras", "grpcio", "protobuf", "numpy")
@@ -59,22 +66,67 @@ def register(subparsers: Any) -> None:
         description="Checks Python, the platform, packages and devices, and then trains for one "
         "round on a local worker. The exit status is 1 if anything is wrong.",
     )
+    parser.add_argument(
+        "--join",
+        metavar="ADDRESS",
+        action="append",
+        help="in place of that, try each step of dialling this hub or coordinator",
+    )
+    parser.add_argument("--certs", metavar="DIR", help="the member's certificates, for --join")
     parser.set_defaults(run=run)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    faults = sum(map(_show, (_python(), _platform(), *_packages(), _temporary_folder())))
-    faults += sum(map(_show, _trial()))
+    if arguments.join:
+        routes = [Route.to_join(text) for text in arguments.join]
+        faults = sum(_show(each) for route in routes for each in _dial(route, arguments.certs))
+    elif arguments.certs is not None:
+        raise ArgumentError("--certs is for trying an address. Give that as --join.")
+    else:
+        faults = sum(map(_show, (_python(), _platform(), *_packages(), _temporary_folder())))
+        faults += sum(map(_show, _trial()))
     print(f"{faults} to fix." if faults else "All is well.")
     return int(faults > 0)
 
 
 def _show(finding: _Finding) -> bool:
     verdict = "ok" if finding.fix is None else "FAIL"
-    print(f"{verdict:5}{finding.subject:10}{finding.text}", flush=True)
+    print(f"{verdict:5}{finding.subject:12}{finding.text}", flush=True)
     if finding.fix is not None:
-        print(f"{'':15}{finding.fix}", flush=True)
+        print(f"{'':17}{finding.fix}", flush=True)
     return finding.fix is not None
+
+
+def _dial(route: Route, certs: str | None) -> Iterator[_Finding]:
+    """Takes no worker's place, so it can run beside the worker."""
+    from fedexec.transport.dial_out import dialling
+
+    try:
+        member = _member(route, certs)
+    except ArgumentError as error:
+        yield _Finding(dialling.CERTIFICATE, f"ours cannot be used for {route.text}", str(error))
+        return
+    failure = finish(dialling.try_out(route, member))
+    for step, done in dialling.steps(route).items():
+        if failure is not None and failure.step == step:
+            cause, _, fix = str(failure).partition(". ")
+            yield _Finding(step, cause, f"{fix or 'Tell whoever runs it'}.")
+            return
+        yield _Finding(step, done)
+
+
+def _member(route: Route, certs: str | None) -> Membership | None:
+    from fedexec.pki import certificates, folders
+
+    if certs is None:
+        if route.is_hub:
+            raise ArgumentError("A hub admits only members. Add --certs.")
+        return None
+    role = folders.read_certificate(user_path(certs) / certificates.CERTIFICATE_FILE).role
+    is_coordinator = role == certificates.COORDINATOR
+    return folders.MemberFolder(
+        certs, certificates.COORDINATOR if is_coordinator else certificates.WORKER
+    ).current()
 
 
 def _python() -> _Finding:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import json
 import sys
@@ -12,13 +13,16 @@ from typing import TYPE_CHECKING, Any
 
 from fedexec._version import __version__
 from fedexec.cli import format_table
+from fedexec.concurrency import alarms
 from fedexec.concurrency.threads import run_all
 from fedexec.display import printable
 from fedexec.errors import ArgumentError, WorkerUnavailableError
 from fedexec.pki.certificates import COORDINATOR
 from fedexec.transport.channels import addresses
+from fedexec.transport.dial_out.route import Route
 
 if TYPE_CHECKING:
+    from fedexec.pki.folders import MemberFolder
     from fedexec.transport.channels.endpoints import Endpoint
     from fedexec.transport.streaming.protocol_pb2 import Message
 
@@ -56,7 +60,13 @@ def register(subparsers: Any) -> None:
         description="Shows each worker's versions, clients and load. The exit status is 1 unless "
         "all are up.",
     )
-    parser.add_argument("addresses", metavar="ADDRESS", nargs="+", help="a worker, as HOST:PORT")
+    parser.add_argument(
+        "addresses",
+        metavar="ADDRESS",
+        nargs="*",
+        help="a worker's HOST:PORT, or with --via its name",
+    )
+    parser.add_argument("--via", metavar="URL", help="a hub: shows the workers that have joined it")
     parser.add_argument("--json", action="store_true", help="print JSON in place of a table")
     security = parser.add_mutually_exclusive_group()
     security.add_argument("--certs", metavar="DIR", help="a coordinator's certificates")
@@ -79,25 +89,53 @@ def run(arguments: argparse.Namespace) -> int:
 
     if not 0 < arguments.timeout < 1e6:
         raise ArgumentError(f"--timeout must be seconds above 0, not {arguments.timeout:g}.")
-    try:
-        for address in arguments.addresses:
-            addresses.check(address, arguments.insecure or arguments.certs is not None)
-    except ArgumentError as error:
-        raise ArgumentError(_with_flags(str(error))) from None
+    if arguments.via is None:
+        _check_addresses(arguments.addresses, arguments.insecure or arguments.certs is not None)
     own = None if arguments.certs is None else MemberFolder(arguments.certs, COORDINATOR)
     if own is not None and (warning := own.current().own.expiry_warning()):
         print(warning, file=sys.stderr)
-
-    def ask(address: str) -> _Status:
-        return _ask(Dialled(address, own), arguments.timeout)
-
-    statuses = run_all(ask, arguments.addresses, _AT_ONCE)
+    if arguments.via is None:
+        endpoints = [Dialled(address, own) for address in arguments.addresses]
+        statuses = _ask_all(endpoints, arguments.timeout)
+    else:
+        statuses = _ask_through_hub(arguments, own)
     if arguments.json:
         workers = [dataclasses.asdict(status) for status in statuses]
         print(json.dumps({"version": _JSON_VERSION, "workers": workers}, indent=2))
     else:
         print(_table(statuses))
-    return int(any(status.state != "up" for status in statuses))
+    if not statuses:
+        print("No worker has joined the hub.", file=sys.stderr)
+    return int({status.state for status in statuses} != {"up"})
+
+
+def _check_addresses(given: Sequence[str], may_be_far: bool) -> None:
+    if not given:
+        raise ArgumentError("Give the workers' addresses, or a hub's URL as --via.")
+    try:
+        for address in given:
+            addresses.check(address, may_be_far)
+    except ArgumentError as error:
+        raise ArgumentError(_with_flags(str(error))) from None
+
+
+def _ask_through_hub(arguments: argparse.Namespace, own: MemberFolder | None) -> list[_Status]:
+    from fedexec.transport.channels.endpoints import NoChannel
+    from fedexec.transport.dial_out.lines import AtHub, Via
+
+    route = Route.to_hub(arguments.via, "--via")
+    if own is None:
+        raise ArgumentError("A hub admits only members. Add a coordinator's --certs.")
+    with contextlib.closing(Via(route, own)) as via:
+        try:
+            names = arguments.addresses or via.names(arguments.timeout)
+        except NoChannel as error:
+            raise WorkerUnavailableError(f"Cannot ask who has joined: {error}.") from None
+        return _ask_all([AtHub(via, name) for name in names], arguments.timeout)
+
+
+def _ask_all(endpoints: Sequence[Endpoint], timeout: float) -> list[_Status]:
+    return run_all(lambda endpoint: _ask(endpoint, timeout), endpoints, _AT_ONCE)
 
 
 def _ask(endpoint: Endpoint, timeout: float) -> _Status:
@@ -120,7 +158,7 @@ def _ask(endpoint: Endpoint, timeout: float) -> _Status:
     status = _Status(
         endpoint.address,
         "up",
-        text(hello.name or endpoint.certified_name),
+        text(endpoint.required_name or hello.name or endpoint.certified_name),
         text(hello.version),
         text(hello.tensorflow_version),
         hello.clients,
@@ -143,8 +181,11 @@ def _greet(endpoint: Endpoint, timeout: float) -> Message:
     stream = framing.Link(Limits(value_bytes=2**20))
     hello = Hello(protocol=framing.PROTOCOL_VERSION, version=__version__, heartbeat_seconds=2)
     stream.send(Message(hello=hello))
-    with endpoint.channel(threading.Event(), timeout) as channel:
-        assert channel is not None
+    silence = f"It has not answered within {timeout:g} s. {endpoint.advice()}"
+    late = threading.Event()
+    with alarms.after(timeout, late.set), endpoint.channel(late, timeout) as channel:
+        if channel is None:
+            raise WorkerUnavailableError(silence)
         converse = channel.stream_stream(f"/{framing.SERVICE}/{framing.METHOD}")
         try:
             return next(stream.incoming(converse(stream.outgoing(), timeout=timeout))).message
@@ -156,7 +197,7 @@ def _greet(endpoint: Endpoint, timeout: float) -> Message:
             if error.code() == grpc.StatusCode.UNIMPLEMENTED:
                 reason = "It is a gRPC server, but not a fedexec worker. Check the address."
             elif error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
-                reason = f"It has not answered within {timeout:g} s. {endpoint.advice()}"
+                reason = silence
             elif fault := endpoint.diagnose():
                 reason = f"{fault[0].upper()}{fault[1:]}."
             else:

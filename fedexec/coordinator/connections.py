@@ -18,7 +18,7 @@ from fedexec.pki.folders import MemberFolder
 from fedexec.transport.channels import addresses
 from fedexec.transport.channels.endpoints import Endpoint, endpoint_of
 from fedexec.transport.connection import Connection
-from fedexec.transport.dial_out.lines import AtHub, Via, check_name
+from fedexec.transport.dial_out.lines import AtHub, Via
 from fedexec.transport.dial_out.listener import Listener
 from fedexec.transport.dial_out.route import Route
 
@@ -128,12 +128,10 @@ def _check_targets(
     count = len(targets) + others
     options.limits.check("workers", count, "The number of workers")
     for index, target in enumerate(targets):
-        if options.via is not None:
-            check_name(target)
-        elif isinstance(target, str):
-            addresses.check(target, options.insecure or options.certs is not None)
-        elif options.certs is not None:
+        if not isinstance(target, str) and options.certs is not None:
             raise ArgumentError("certs cannot secure a grpc.Channel. Pass its address instead.")
+        if isinstance(target, str) and options.via is None:
+            addresses.check(target, options.insecure or options.certs is not None)
         if target in targets[:index]:
             raise ArgumentError(f"The worker {target} is listed twice. List it once.")
 

@@ -14,7 +14,7 @@ from websockets import exceptions
 from websockets.asyncio.client import ClientConnection, connect
 
 from fedexec.display import printable
-from fedexec.pki.certificates import HUB, Certificate
+from fedexec.pki.certificates import COORDINATOR, HUB, Certificate
 from fedexec.pki.folders import Membership
 from fedexec.transport.channels import proxies
 from fedexec.transport.channels.endpoints import NoChannel
@@ -35,10 +35,25 @@ class DialError(NoChannel):
         self.step = step
 
 
-def steps(route: Route) -> list[str]:
-    """In order. A proxy looks the name up itself."""
-    reaching = [PROXY] if proxies.https_proxy(route.address) else [NAME, CONNECTION]
-    return [*reaching, *[OUTER_TLS] * route.has_outer_tls, WEBSOCKET, CERTIFICATE]
+def steps(route: Route) -> dict[str, str]:
+    """In order, with what each shows when it passes. A proxy looks the name up itself."""
+    if proxies.https_proxy(route.address):
+        passed = {PROXY: f"the proxy in $https_proxy connects us to {route.address}"}
+    else:
+        passed = {NAME: f"{route.host} is found", CONNECTION: f"{route.address} is open, directly"}
+    if route.has_outer_tls:
+        passed[OUTER_TLS] = f"the outer certificate of {route.host} is trusted"
+    return {**passed, WEBSOCKET: f"{route} answers", CERTIFICATE: "we are admitted"}
+
+
+async def try_out(route: Route, member: Membership | None) -> DialError | None:
+    own = member.own.certificate if member else None
+    wants: Any = "list" if own and own.role == COORDINATOR else "try"
+    try:
+        async with dial(route, member, Request(wants=wants, worker=own.name if own else "")):
+            return None
+    except DialError as error:
+        return error
 
 
 @contextlib.asynccontextmanager

@@ -16,7 +16,7 @@ from websockets.exceptions import ConnectionClosed
 from fedexec.concurrency.threads import BackgroundLoop
 from fedexec.pki.folders import MemberFolder
 from fedexec.transport.dial_out.dialling import DialError, dial
-from fedexec.transport.dial_out.messages import Request
+from fedexec.transport.dial_out.messages import LONGEST_NAME, Request
 from fedexec.transport.dial_out.route import Route
 from fedexec.transport.dial_out.splice import OwnSocket, splice
 
@@ -34,7 +34,7 @@ class Joining:
         own_socket: str,
         most_lines: int,
     ) -> None:
-        self._name, self._folder, self._own_socket = name, folder, own_socket
+        self._name, self._folder, self._own_socket = name[:LONGEST_NAME], folder, own_socket
         self._most_lines = most_lines
         self._lines: dict[Route, set[concurrent.futures.Future]] = {each: set() for each in routes}
         self._loop = BackgroundLoop("join")

@@ -19,7 +19,7 @@ from fedexec.pki.folders import MemberFolder, Membership
 from fedexec.transport.channels import addresses
 from fedexec.transport.channels.endpoints import Certified, NoChannel
 from fedexec.transport.dial_out.dialling import dial
-from fedexec.transport.dial_out.messages import Request
+from fedexec.transport.dial_out.messages import LONGEST_NAME, Request
 from fedexec.transport.dial_out.route import Route
 from fedexec.transport.dial_out.splice import End, OwnSocket, splice
 
@@ -76,15 +76,6 @@ class OverLine(Certified):
                 await splice(line, OwnSocket(inner))
 
 
-def check_name(name: object) -> None:
-    is_name = isinstance(name, str) and 0 < len(name) <= 200 and name.isprintable()
-    if not is_name or addresses.is_host_and_port(str(name)):
-        raise ArgumentError(
-            f"Through a hub, a worker goes by the name in its certificate, as in clinic-a, not by "
-            f"{name!r}."
-        )
-
-
 class Via:
     """A coordinator's use of one hub."""
 
@@ -110,6 +101,12 @@ class Via:
 
 class AtHub(OverLine):
     def __init__(self, via: Via, name: str) -> None:
+        is_name = isinstance(name, str) and 0 < len(name) <= LONGEST_NAME and name.isprintable()
+        if not is_name or addresses.is_host_and_port(name):
+            raise ArgumentError(
+                "Through a hub, a worker goes by the name in its certificate, as in clinic-a, not "
+                f"by {name!r}."
+            )
         super().__init__(via.folder, via.loop)
         self._route, self.required_name = via.route, name
         self.address = f"{name}@{via.route.host}"

@@ -14,6 +14,7 @@ from fedexec.validation import Model
 
 SUBPROTOCOL = Subprotocol("fedexec.1")
 MESSAGE_BYTES = 2**20
+LONGEST_NAME = 200
 # For both ends. TLS leaves nothing to compress, and failures are reported in our own words.
 SETTINGS: dict[str, Any] = {
     "subprotocols": [SUBPROTOCOL],
@@ -48,7 +49,7 @@ class Request(Model):
     """
 
     wants: Literal["wait", "answer", "try", "call", "list"]
-    worker: str = Field(default="", max_length=200)
+    worker: str = Field(default="", max_length=LONGEST_NAME)
     token: str = ""
     nonce: str = Field(default_factory=_nonce)
     certificate: str = ""

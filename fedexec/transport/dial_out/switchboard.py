@@ -153,7 +153,7 @@ class Switchboard(abc.ABC):
                 raise Refusal(reason, permanent=False)
             self.members[caller.key[0]].add(caller)
             self.door.admit(caller)
-            if request.wants in ("wait", "try"):
+            if request.wants == "wait":
                 await self._check_twin(caller.key)
                 self._check_worker(caller.key)
         except Refusal as refusal:
@@ -172,7 +172,7 @@ class Switchboard(abc.ABC):
             signature = bytes.fromhex(request.signature)
         except ValueError:
             raise Refusal("the request is not one of this version of fedexec") from None
-        name = (certificate.name if certificate else request.worker)[:200]
+        name = (certificate.name if certificate else request.worker)[: messages.LONGEST_NAME]
         if member is None and certificate:
             raise Refusal(f"{name!r} has a certificate, and {self.title} has none. Pass certs=")
         if member is not None:
