@@ -84,12 +84,13 @@ def nginx(program, folder, hub_port, certs):
 
 
 @contextlib.contextmanager
-def tinyproxy(program, folder, login, connect_port):
-    """Yields the port of a proxy that wants that login, and connects only to that port."""
+def tinyproxy(program, folder, login, *connect_ports):
+    """Yields the port of a proxy that wants that login, and connects only to those ports."""
     port, settings = portpicker.pick_unused_port(), Path(folder, "tinyproxy.conf")
     settings.write_text(
         f"Listen 127.0.0.1\nPort {port}\nTimeout 600\nBasicAuth {login.replace(':', ' ')}\n"
-        f'ConnectPort {connect_port}\nLogFile "{folder}/tinyproxy.log"\nLogLevel Connect\n'
+        f'LogFile "{folder}/tinyproxy.log"\nLogLevel Connect\n'
+        + "".join(f"ConnectPort {allowed}\n" for allowed in connect_ports)
     )
     with _serving([program, "-d", "-c", settings], port):
         yield port

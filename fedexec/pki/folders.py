@@ -120,7 +120,7 @@ def _read(path: Path) -> bytes:
         ) from None
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Credentials:
     """What a member proves itself with, and whom it trusts."""
 

@@ -1,10 +1,13 @@
 """Members that speak to a switchboard by hand, without a worker or a federation behind them."""
 
 import asyncio
+import contextlib
+
+import pytest
 
 from fedexec.pki.certificates import CERTIFICATE_FILE
 from fedexec.pki.folders import MemberFolder, read_certificate
-from fedexec.transport.dial_out.dialling import dial
+from fedexec.transport.dial_out.dialling import DialError, dial
 from fedexec.transport.dial_out.messages import Request
 from fedexec.transport.dial_out.route import Route
 from harness.processes import PATIENCE
@@ -28,3 +31,22 @@ def ask(address, membership, **request):
             return answer
 
     return run(reply())
+
+
+def refusal(address, membership, **request):
+    with pytest.raises(DialError) as error:
+        ask(address, membership, **request)
+    return str(error.value)
+
+
+@contextlib.asynccontextmanager
+async def line(url, coordinator, worker, rung):
+    """Both ends of a line to a worker that waits on `rung`."""
+    name = worker.own.certificate.name
+    async with contextlib.AsyncExitStack() as ends:
+        calling = asyncio.create_task(
+            ends.enter_async_context(dialled(url, coordinator, wants="call", worker=name))
+        )
+        answer = dialled(url, worker, wants="answer", worker=name, token=await rung.recv())
+        far, _ = await ends.enter_async_context(answer)
+        yield (await calling)[0], far

@@ -1,5 +1,6 @@
 """`fedexec worker --join` and `fedexec.listen`."""
 
+import contextlib
 import dataclasses
 import socket
 import threading
@@ -7,14 +8,18 @@ import threading
 import portpicker
 import psutil
 import pytest
+from websockets.asyncio.client import connect
+from websockets.exceptions import InvalidStatus
 
 import fedexec
 from fedexec import ArgumentError, PolicyError, WorkerUnavailableError
 from fedexec.pki.folders import Membership
 from fedexec.transport.channels import addresses, proxies
 from fedexec.transport.dial_out.dialling import DialError
+from fedexec.transport.dial_out.listener import Listener
+from fedexec.transport.dial_out.messages import SETTINGS
 from harness.processes import PATIENCE, wait_for
-from tests.hub.members import ask, member
+from tests.hub.members import ask, member, run
 from tests.security.sites import VALUES, add_up, secure_total, total, write_data
 
 
@@ -117,6 +122,14 @@ def test_a_claim_without_the_key_does_not_take_a_place(start_site, address, cert
         assert list(federation.workers) == ["north"]
         with pytest.raises(DialError, match="only workers may dial a coordinator"):
             ask(address, member(certs), wants="call", worker="north")
+
+
+def test_a_web_page_cannot_join(address):
+    async def dial():
+        await connect(f"ws://{address}", origin="https://page.invalid", proxy=None, **SETTINGS)
+
+    with contextlib.closing(Listener(address, 1, None)), pytest.raises(InvalidStatus, match="403"):
+        run(dial())
 
 
 def test_a_taken_port_is_an_error():

@@ -186,6 +186,32 @@ def test_a_site_dials_out_with_every_rule(start_as_written, tmp_path):
             add_up([1, 2])
 
 
+def test_the_hub(start_as_written, run_worker, launcher, tmp_path, cleanup, capsys):
+    port = portpicker.pick_unused_port()
+    changes = {"wss://hub.example/": f"wss://localhost:{port}/", "hub.example": "localhost"}
+    for command in commands("docs/hub.md", "certs"):
+        assert main([with_changes(word, changes) for word in command]) == 0
+    (tmp_path / "hub-certs/crl.pem").unlink()  # The page of certificates has revoked the clinic.
+    (command,) = commands("docs/hub.md", "hub")
+    argv = [with_changes(word, {"0.0.0.0": "127.0.0.1", "8480": str(port)}) for word in command]
+    hub = launcher.start(
+        "tests.service.launchers:with_variables", argv, {}, str(tmp_path), log=tmp_path / "hub.log"
+    )
+    cleanup.callback(hub.kill)
+    hub.wait_for_output(f"listening on 127.0.0.1:{port}\n")
+    start_as_written("docs/hub.md", "clinic-a", changes=changes).wait_for_output("Joined the hub")
+    for start in ("doctor", "status"):
+        words, shown = session("docs/hub.md", start)
+        capsys.readouterr()
+        assert main([with_changes(word, changes) for word in words]) == 0
+        shown = with_changes(shown, {**changes, ":443": f":{port}"})
+        assert capsys.readouterr().out.split() == shown.split()
+    names = {"fedexec": fedexec}
+    exec(with_changes(*blocks("docs/hub.md", "python"), changes), names)
+    with names["federation"] as federation:
+        assert federation.client_ids == ["clinic-a-first", "clinic-a-second"]
+
+
 def prose(page):
     """A page without its blocks of code, where a comment would pass for a heading."""
     return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)

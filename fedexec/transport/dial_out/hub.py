@@ -11,7 +11,7 @@ from absl import logging
 
 from fedexec.monitoring import Monitor
 from fedexec.pki.certificates import CERTIFICATE_FILE, KEY_FILE
-from fedexec.pki.folders import MemberFolder, Membership
+from fedexec.pki.folders import Credentials, MemberFolder, Membership
 from fedexec.transport.dial_out.callers import Caller, Key
 from fedexec.transport.dial_out.messages import Challenge, Reply, Request
 from fedexec.transport.dial_out.splice import splice
@@ -45,7 +45,7 @@ class Hub(Switchboard):
         super().turn_away(peer, reason)
 
     def _outer_tls(self) -> ssl.SSLContext:
-        return _context(self.folder.current())
+        return _context(self.folder.current().own)
 
     def _challenge(self, member: Membership | None) -> Challenge:
         return Challenge(certificate=self.folder.current().own.certificate.pem.decode())
@@ -76,6 +76,7 @@ class Hub(Switchboard):
                 logging.info("The coordinator %r is connected to %r.", *caller.key)
                 await caller.reply(reply.replace(certificate=line.certificate.pem.decode()))
                 await splice(caller, line, self._relayed.inc)
+                caller.hang_up()
         finally:
             self._lines[caller.key] -= 1
 
@@ -89,7 +90,8 @@ class Hub(Switchboard):
 
 
 @functools.lru_cache(maxsize=1)
-def _context(member: Membership) -> ssl.SSLContext:
+def _context(own: Credentials) -> ssl.SSLContext:
+    """The files are read only just after they were found to fit together."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(member.own.folder / CERTIFICATE_FILE, member.own.folder / KEY_FILE)
+    context.load_cert_chain(own.folder / CERTIFICATE_FILE, own.folder / KEY_FILE)
     return context

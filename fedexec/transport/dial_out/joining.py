@@ -24,7 +24,7 @@ _LONGEST_PAUSE = 2.0
 
 
 class Joining:
-    """Dials each of the routes from now on, and keeps at most `most_lines` to each."""
+    """Dials each of the routes from now on."""
 
     def __init__(
         self,
@@ -32,10 +32,11 @@ class Joining:
         name: str,
         folder: MemberFolder | None,
         own_socket: str,
-        most_lines: int,
+        coordinators: int,
     ) -> None:
         self._name, self._folder, self._own_socket = name[:LONGEST_NAME], folder, own_socket
-        self._most_lines = most_lines
+        # More than the worker serves, so that it can tell the next coordinator of its limit.
+        self._most_lines = 2 * coordinators
         self._lines: dict[Route, set[concurrent.futures.Future]] = {each: set() for each in routes}
         self._loop = BackgroundLoop("join")
         self._waits = [self._loop.submit(self._keep_waiting(route)) for route in routes]

@@ -77,6 +77,9 @@ class Switchboard(abc.ABC):
         """Until it is cancelled."""
         receive: Any = self._receive  # The door makes each connection a `Caller`.
         options: dict[str, Any] = {"create_connection": self.door.open, **messages.SETTINGS}
+        options["origins"] = [
+            None
+        ]  # Or a page in a browser could join one that has no certificates.
         async with serve(receive, sock=port, backlog=1024, server_header=None, **options):
             try:
                 while True:

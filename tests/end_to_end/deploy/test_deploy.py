@@ -17,7 +17,9 @@ import pytest
 import yaml
 
 import fedexec
+from fedexec.cli.hub import HubOptions
 from fedexec.cli.main import main
+from fedexec.pki import authority
 from fedexec.worker.server import GRACE_SECONDS
 from fedexec.worker.worker_options import WorkerOptions
 from harness.processes import PATIENCE, wait_for
@@ -36,8 +38,8 @@ def instruction(name):
     return re.findall(rf"^{name} (.*)", DOCKERFILE, re.MULTILINE)[-1]
 
 
-def settings(name):
-    return re.findall(rf"^{name}=(.*)", UNIT, re.MULTILINE)
+def settings(name, unit=UNIT):
+    return re.findall(rf"^{name}=(.*)", unit, re.MULTILINE)
 
 
 def assignments(pairs):
@@ -121,6 +123,39 @@ def test_the_worker_starts_serves_answers_its_probe_and_stops(
     assert subprocess.run([sys.executable, *check], timeout=PATIENCE).returncode == 0
     worker.signal(signal.SIGTERM)
     assert worker.wait() == 0
+
+
+@pytest.mark.parametrize("name", ["compose", "systemd"])
+def test_the_hub_starts_answers_and_stops(name, launcher, tmp_path, cleanup):
+    unit = (DEPLOY / "hub/fedexec-hub.service").read_text()
+    service = yaml.safe_load((DEPLOY / "hub/compose.yaml").read_text())["services"]["hub"]
+    assert service["image"] == f"fedexec:{fedexec.__version__}"
+    assert service["ports"] == [f"443:{HubOptions().port}"]
+    assert f"127.0.0.1:{HubOptions().port};" in (DEPLOY / "hub/nginx.conf").read_text()
+    command, variables = service["command"], IMAGE
+    certs = service["volumes"][0].split(":")[1]
+    if name == "systemd":
+        command = settings("ExecStart", unit)[0].split()[1:]
+        variables, certs = assignments(settings("Environment", unit)), command[-1]
+
+    def moved(value):
+        value = re.sub("94[78]0", "0", value.replace("0.0.0.0", "127.0.0.1"))
+        return f"{tmp_path}{value}" if value.startswith("/") else value
+
+    authority.create(tmp_path / "authority")
+    authority.issue(tmp_path / "authority", "hub", "hub", [], Path(moved(certs)))
+    argv, variables = (
+        [*map(moved, command), "--port", "0"],
+        {k: moved(v) for k, v in variables.items()},
+    )
+    hub = launcher.start(
+        "tests.service.launchers:with_variables", argv, variables, log=tmp_path / "log"
+    )
+    cleanup.callback(hub.kill)
+    hub.wait_for_output("listening on")
+    assert get(metrics_port(hub), "/healthz")[0] == 200
+    hub.signal(signal.SIGTERM)
+    assert hub.wait() == 0
 
 
 def test_ports_versions_and_grace_agree_with_the_worker():
