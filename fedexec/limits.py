@@ -39,6 +39,7 @@ class Limits(Model):
     expanded_bytes: Count = GIB
     image_pixels: Count = 2**27
     json_depth: Count = 100
+    query_seconds: Count = 600
     model_bytes: Count = 4 * GIB
     proposal_bytes: Count = 256 * 2**20
     pending_studies: Count = 32

@@ -68,17 +68,28 @@ def _register_split(commands: Any) -> None:
 
 def run_check(arguments: argparse.Namespace) -> int:
     from fedexec.data.schema import SiteSchema
-    from fedexec.data.sources.choose import choose_source
+    from fedexec.data.sources.tables import Tables
     from fedexec.data.survey import Survey
 
     options = read_flags(arguments, DataOptions)
-    if arguments.write_dictionary is not None and options.dictionary is not None:
+    if arguments.write_dictionary is not None and options.dictionary:
         raise ArgumentError("--write-dictionary drafts a new one, so leave out --dictionary.")
-    cache_bytes = options.limits().data_cache_bytes
-    source = choose_source(options, name=arguments.name, cache_bytes=cache_bytes)
-    survey = Survey(source, options)
-    declared = SiteSchema(source, options).columns() if options.dictionary else ()
-    types = {column.name: column.type for column in declared}
+    tables = Tables(options, name=arguments.name, cache_bytes=options.limits().data_cache_bytes)
+    surveys: dict[str | None, Survey] = {}
+    for name, table in tables.each.items():
+        if name is not None:
+            print("\n" * bool(surveys) + f"Table {_printable(name)}\n")
+        surveys[name] = Survey(*table)
+        declared = SiteSchema(*table).columns() if options.dictionary else ()
+        _print_survey(surveys[name], {column.name: column.type for column in declared})
+    if len(surveys) > 1:
+        _print_people(surveys)
+    if arguments.write_dictionary is not None:
+        _write_dictionary(surveys[None], options, arguments.write_dictionary)
+    return 1 if any(survey.problems for survey in surveys.values()) else 0
+
+
+def _print_survey(survey: Survey, types: Mapping[str, str]) -> None:
     _print_table(("client", "split", "rows", "missing values", "file"), _split_rows(survey))
     _print_table(("file", "read with"), _settled_rows(survey))
     _print_table(("column", "type", "missing", "found in"), _column_rows(survey, types))
@@ -93,9 +104,25 @@ def run_check(arguments: argparse.Namespace) -> int:
     if survey.unread:
         counts.append(f"{_count(survey.unread, 'file')} not read in full")
     print(f"{', '.join(counts)}.")
-    if arguments.write_dictionary is not None:
-        _write_dictionary(survey, options, arguments.write_dictionary)
-    return 1 if survey.problems else 0
+
+
+def _print_people(surveys: Mapping[str | None, Survey]) -> None:
+    """Only the operator can tell whether two tables write one person's ID in different ways."""
+    import numpy as np
+
+    people = {name: found for name, each in surveys.items() if len(found := each.people())}
+    rows = []
+    for name, own in people.items():
+        others = [own[:0], *(found for other, found in people.items() if other != name)]
+        rows.append((name, len(own), np.isin(own, np.concatenate(others)).sum()))
+    if len(rows) > 1:
+        print()
+        _print_table(("table", "people", "also in another table"), rows)
+        for name in (name for name, _, shared in rows if not shared):
+            print(
+                f"Note: nobody in {_printable(repr(name))} is in another table. If some should "
+                "be, write their IDs the same in all, or the site's rules count them twice."
+            )
 
 
 def _write_dictionary(survey: Survey, options: DataOptions, path: str) -> None:

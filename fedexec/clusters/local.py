@@ -34,11 +34,13 @@ class LocalCluster(Cluster):
     the cluster any more, or when this process dies. What they print is printed here too.
 
     Args:
-        data: A list of paths, one for each worker; or one path that all of them share.
+        data: A list of paths, one for each worker; or one path that all of them share. A site
+            whose tables are all queries has None.
         workers: How many to start, unless `data` is a list. The default is one.
         **worker_options: The flags of `fedexec worker`, as in `threads=2`. With
             `unrestricted=False` the workers are closed, as real sites are. Unless `state_dir` is
-            given, their approvals end with the cluster.
+            given, their approvals end with the cluster. `dictionary` may be a list with an entry
+            for each worker: a path, a list of paths for several tables, or None.
 
     Attributes:
         workers: The processes, each with `pid`, `log_path`, `state_dir` and `restart()`.

@@ -14,7 +14,7 @@ from fedexec.validation import Count, Model, must_be
 from fedexec.worker.worker_options import WorkerOptions
 
 _Path = str | os.PathLike
-Data = _Path | Sequence[_Path] | None
+Data = _Path | Sequence[_Path | None] | None
 _NETWORK_OPTIONS = ("host", "port", "insecure", "join")
 _MOST = Limits().workers
 
@@ -38,7 +38,11 @@ def plan_workers(
     settings.setdefault("share_errors", True)
     settings.setdefault("share_schema", data is not None or "loader" in settings)
     settings.setdefault("threads", -(-usable_cores() // len(paths)) if here else 1)
-    one_source = isinstance(data, (str, os.PathLike)) or (data is None and "loader" in settings)
+    same_queries = bool(dictionaries[0]) and len(set(dictionaries)) == 1
+    has_sites = data is not None or any(dictionaries)
+    one_source = isinstance(data, (str, os.PathLike)) or (
+        data is None and ("loader" in settings or same_queries)
+    )
     if len(paths) > 1 and one_source:
         settings.setdefault("shared", True)
     if settings.get("shared") and len(set(dictionaries)) > 1:
@@ -50,7 +54,7 @@ def plan_workers(
     planned = {}
     for path, name, dictionary in zip(paths, _names(paths), dictionaries):
         own = WorkerOptions(**{**settings, "data": path, "dictionary": dictionary})
-        if own.state_dir is not None and data is not None and not (one_source or own.shared):
+        if own.state_dir is not None and has_sites and not (one_source or own.shared):
             # Two sites may each have a client of the same name.
             own = own.replace(state_dir=os.path.join(own.state_dir, name))
         planned[settings.get("name", name)] = own
@@ -64,7 +68,7 @@ def _paths(data: Any, workers: int | None) -> list[str | None]:
     try:
         single = isinstance(data, (str, os.PathLike))
         paths = [
-            os.path.abspath(os.path.expanduser(path))
+            None if path is None else os.path.abspath(os.path.expanduser(path))
             for path in ([data] * (workers or 1) if single else data)
         ]
     except TypeError:
@@ -77,15 +81,22 @@ def _paths(data: Any, workers: int | None) -> list[str | None]:
     return list(paths)
 
 
-def _dictionaries(given: Any, workers: int) -> list[str | None]:
-    each = list(given) if isinstance(given, (list, tuple)) else [given] * workers
-    are_paths = all(path is None or isinstance(path, (str, os.PathLike)) for path in each)
+def _dictionaries(given: Any, workers: int) -> list[tuple[str, ...]]:
+    """Those of each worker's tables."""
+
+    def is_list(value: Any) -> bool:
+        return isinstance(value, (list, tuple))
+
+    each = list(given) if is_list(given) else [given] * workers
+    each = [each] if workers == 1 and len(each) > 1 else each
+    each = [own if is_list(own) else [own] * (own is not None) for own in each]
+    are_paths = all(isinstance(path, (str, os.PathLike)) and path for own in each for path in own)
     if len(each) != workers or not are_paths:
         raise ArgumentError(
-            f"dictionary must be a file's path, or a list with a path or None for each of the "
-            f"{workers} workers, not {given!r}."
+            f"dictionary must be a file's path, or a list with a path, a list of paths or None for "
+            f"each of the {workers} workers, not {given!r}."
         )
-    return [path and os.path.abspath(os.path.expanduser(path)) for path in each]
+    return [tuple(os.path.abspath(os.path.expanduser(path)) for path in own) for own in each]
 
 
 def _names(paths: Sequence[str | None]) -> list[str]:

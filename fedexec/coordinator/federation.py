@@ -137,7 +137,7 @@ class Federation:
         return self._factory.last_call
 
     def schema(self) -> pd.DataFrame:
-        """A row for each column that a site shows: `worker`, `column`, `type`, `unit`, `levels`.
+        """For each column that a site shows: `worker`, `table`, `column`, `type`, `unit`, `levels`.
 
         A site that shows nothing, or cannot be reached, is named in a `RuntimeWarning`.
 

@@ -37,8 +37,8 @@ _HANDS_OUT_DATASETS = (
 class Cohort(Protocol):
     """`fedexec.stats.Cohort`, which this package may not import."""
 
-    def _asks_for(self) -> tuple[dict[str, Any], Any]:
-        """Its columns and its `where`, as a request has them."""
+    def _asks_for(self) -> tuple[dict[str, Any], Any, str | None]:
+        """Its columns, its `where` and its table, as a request has them."""
 
 
 async def add_programs(proposal: Proposal, programs: Any, statistics: Any) -> list[Any]:
@@ -46,7 +46,8 @@ async def add_programs(proposal: Proposal, programs: Any, statistics: Any) -> li
     encoder, asked = encoding.Encoder(), methods(STATISTICS if statistics is None else statistics)
     for name, program in _computations(programs, ()):
         if isinstance(program, Cohort):
-            proposal.cohorts.add(name=name, scope=Scope(*program._asks_for(), asked).to_json())
+            columns, where, table = program._asks_for()
+            proposal.cohorts.add(name=name, scope=Scope(columns, where, asked, table).to_json())
         elif stages := await _stages(program, name or "This program", encoder):
             proposal.calls.add(name=name, stages=stages)
     if statistics is not None and not proposal.cohorts:

@@ -33,13 +33,21 @@ def ask_schema(catalogue: Catalogue, only: Sequence[Connection] = ()) -> pd.Data
             left_out.setdefault(answer, []).append(worker.name)
         else:
             rows += [
-                (worker.name, c.name, c.type or None, c.unit or None, list(c.levels) or None)
+                (
+                    worker.name,
+                    c.table or None,
+                    c.name,
+                    c.type or None,
+                    c.unit or None,
+                    list(c.levels) or None,
+                )
                 for c in answer
             ]
     for message, names in left_out.items():
         warnings.warn(message.format(", ".join(names)), RuntimeWarning, stacklevel=3)
     # As objects, or pandas would put NaN for None.
-    return SiteFrame(rows, columns=["worker", "column", "type", "unit", "levels"], dtype=object)
+    header = ["worker", "table", "column", "type", "unit", "levels"]
+    return SiteFrame(rows, columns=header, dtype=object)
 
 
 def _columns(worker: StreamingConnection) -> Sequence[SchemaColumn] | str:

@@ -66,6 +66,7 @@ def client_dataset(
     holdout: float | None = None,
     seed: int = 0,
     holdout_by: str | None = None,
+    table: str | None = None,
 ) -> tff.Computation:
     """Returns a computation from a client's ID to its examples, unbatched and in stored order.
 
@@ -83,13 +84,15 @@ def client_dataset(
         holdout: Makes `test` this share of the stored `train`, and `train` the rest.
         seed: Fixes who is held out: people, where the site's dictionary names them, or else rows.
         holdout_by: A column. Rows that have the same value in it stay on one side.
+        table: Which of the site's tables to read. A site's only table needs no name.
 
     Raises:
         ArgumentError: If the spec or an option is wrong.
     """
     structure, fields = example_fields(element_spec, columns, classes)
     sides = {"holdout": holdout, "seed": seed, "holdout_by": holdout_by}
-    request = Request.of({"fields": fields, "split": split, "missing": missing, **sides}).to_json()
+    rows = {"table": table, "split": split, "missing": missing}
+    request = Request.of({"fields": fields, **rows, **sides}).to_json()
 
     @_SiteComputation
     def client_dataset(client_id: tf.Tensor) -> tf.data.Dataset:

@@ -7,7 +7,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, model_validator
+from pydantic import AfterValidator, BeforeValidator, model_validator
 
 from fedexec.errors import ArgumentError
 from fedexec.limits import WorkerLimits
@@ -56,6 +56,10 @@ def _absolute(path: str) -> str:
 
 Filled = Annotated[str, AfterValidator(_not_empty)]
 Place = Annotated[PathText, AfterValidator(_not_empty), AfterValidator(_absolute)]
+_Places = Annotated[
+    Items[Place],
+    BeforeValidator(lambda v: v if isinstance(v, (list, tuple)) else (v,) * (v is not None)),
+]
 _Encoding = Annotated[str, must_be("the name of an encoding, such as cp1250", _is_encoding)]
 _Separator = Annotated[
     str,
@@ -104,8 +108,10 @@ class DataOptions(Flags):
     image_folders: Literal["labels", "columns"] | None = option(
         None, "what folders of images are: classes, or the parts of an example", "labels|columns"
     )
-    dictionary: Place | None = option(
-        None, "what the columns mean and which of them can be read, as JSON", "FILE"
+    dictionary: _Places = option(
+        (),
+        "what a table's columns mean and which can be read, as JSON; once for each table",
+        "FILE",
     )
     person: Filled | None = option(
         None, "who a person is: each row, each client, or a column's IDs", "row|client|COLUMN"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
@@ -11,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     ValidationInfo,
+    create_model,
     field_validator,
     model_validator,
 )
@@ -18,8 +20,9 @@ from pydantic import (
 from fedexec.data.batches import name_key
 from fedexec.data.convert.dates import is_whole_date
 from fedexec.data.convert.levels import first_twins, level_key
-from fedexec.data.data_options import person_column
+from fedexec.data.data_options import CLIENT, FILE_OPTIONS, ROW, DataOptions, person_column
 from fedexec.data.images.grid import IMAGE, MASK
+from fedexec.data.request import TableName
 from fedexec.errors import PolicyError
 from fedexec.operator_file import OperatorFile, once_each, parse_versioned
 from fedexec.validation import Items, Model, Number, must_be
@@ -35,6 +38,10 @@ _KEYS = {
     IMAGE: (),
     MASK: (),
 }
+# The worker's flags that are keys too.
+LAYOUT = ("client_column", *FILE_OPTIONS)
+# The keys that say which rows a table has. Approvals rest on them, so they hold until a restart.
+_FIXED = ("table", "file", "sql", "database", "refresh_seconds", *LAYOUT)
 _CLOSED = "The site's dictionary is wrong, so none of its data can be read until it is fixed."
 
 
@@ -45,6 +52,12 @@ def _is_text(text: Any) -> bool:
 def _spelled(value: Any) -> Any:
     # JSON can spell half of a character, which could not be sent.
     return str(value).encode().decode() if type(value) in (str, int, float) else value
+
+
+def _as_one_text(lines: Any) -> Any:
+    """JSON has no line breaks in text."""
+    is_lines = isinstance(lines, list) and all(isinstance(line, str) for line in lines)
+    return "\n".join(lines) if is_lines else lines
 
 
 # The key may be left out, but not be null.
@@ -119,11 +132,29 @@ class Column(Model):
         return self
 
 
-class Dictionary(Model):
+_FLAGS: dict[str, Any] = {
+    key: (field.annotation, field)
+    for key, field in DataOptions.model_fields.items()
+    if key in LAYOUT
+}
+_Layout: Any = create_model("_Layout", __base__=Model, **_FLAGS)
+
+
+class Dictionary(_Layout):
     """`columns` has each under the `name_key` of its name."""
 
+    table: TableName = None
+    file: _Text = None
+    sql: Annotated[_Text, BeforeValidator(_as_one_text)] = None
+    database: str | None = None
+    refresh_seconds: Annotated[Number, Field(ge=0)] = 0
     person: _Text = None
     columns: dict[str, Column] = Field({}, validate_default=True)
+
+    @property
+    def is_located(self) -> bool:
+        """Whether it says where its table is. Otherwise that is all of the worker's data."""
+        return self.file is not None or self.sql is not None
 
     @property
     def images(self) -> list[Column]:
@@ -133,6 +164,27 @@ class Dictionary(Model):
     def parse(cls, content: bytes) -> Dictionary:
         """Raises `ValueError`, with what to fix."""
         return parse_versioned(cls, content, VERSION)
+
+    @field_validator("database", mode="before")
+    @classmethod
+    def _names_a_variable(cls, name: Any) -> str:
+        """The value is not quoted, since it may be the URL with its password."""
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ValueError('give the name of the variable that holds the URL, as "CLINIC_URL"')
+        return name
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        given = self.model_fields_set
+        if self.is_located and self.table is None:
+            raise ValueError('with a file or a query it needs a name, as in "table": "visits"')
+        if self.sql is None and (stray := given & {"database", "refresh_seconds"}):
+            raise ValueError(f"{min(stray)} is for a query: add sql, or remove it")
+        if self.sql is not None and self.database is None:
+            raise ValueError("sql needs database, the name of the variable that holds the URL")
+        if self.sql is not None and (stray := given & {"file", *FILE_OPTIONS}):
+            raise ValueError(f"{min(stray)} is for a file, and the table is a query: remove one")
+        return self
 
     @field_validator("columns")
     @classmethod
@@ -166,12 +218,21 @@ def is_person_column(name: str | None, person: str | None) -> bool:
 
 
 class DictionaryFile(OperatorFile[Dictionary]):
-    """`person` is the worker's `--person`, which a dictionary without its own takes over."""
+    """A dictionary without its own `person` takes over the worker's `--person`.
 
-    def __init__(self, path: str, client_column: str | None, person: str | None) -> None:
-        self._client_column, self._person, self._named_one = client_column, person, False
-        self._names_images = False
+    Attributes:
+        first: As it was at the start.
+        options: The worker's, with those that the dictionary gives for its table.
+    """
+
+    def __init__(self, path: str, options: DataOptions) -> None:
+        self.path, self._flags, self._person = path, options, options.person
+        self._named_one = self._names_images = False
+        self._fixed: dict[str, Any] = {}
         super().__init__(path, self._checked, "dictionary", _CLOSED)
+        self.first = self.current()
+        own = {key: value for key in LAYOUT if (value := getattr(self.first, key))}
+        self.options = options.replace(**own)
 
     def still_is(self, dictionary: Dictionary) -> bool:
         try:
@@ -186,10 +247,31 @@ class DictionaryFile(OperatorFile[Dictionary]):
         return self._names_images
 
     def _checked(self, content: bytes) -> Dictionary:
-        dictionary = Dictionary.parse(content)
-        if name_key(self._client_column or "") in (name_key(c.source) for c in dictionary.images):
+        dictionary = self._with_person(Dictionary.parse(content))
+        for key in LAYOUT:
+            own, flag = getattr(dictionary, key), getattr(self._flags, key)
+            if own and flag and own != flag:
+                raise ValueError(
+                    f"its {key} is not that of {self._flags.spell(key)}: give only one"
+                )
+        fixed = {key: getattr(dictionary, key) for key in _FIXED}
+        if len(self._flags.dictionary) > 1:
+            fixed["person"] = _person_among_tables(dictionary)
+        if changed := [key for key, value in self._fixed.items() if fixed[key] != value]:
+            raise ValueError(f"its {changed[0]} has changed: start the worker again, or undo that")
+        self._fixed, self._named_one = fixed, "person" in dictionary.model_fields_set
+        return dictionary
+
+    def _with_person(self, dictionary: Dictionary) -> Dictionary:
+        client_column = dictionary.client_column or self._flags.client_column
+        if name_key(client_column or "") in (name_key(c.source) for c in dictionary.images):
             raise ValueError("the --client-column holds paths, which coordinators would see")
         own, given = dictionary.person, self._person
+        if is_person_column(client_column, own or given):
+            raise ValueError(
+                "its person is the --client-column, whose values coordinators see: cut the file "
+                'by another column, or make the person "client"'
+            )
         if own is None and given is not None:
             for column in dictionary.columns.values():
                 _check_is_no_id(column.name, column.source, given)
@@ -199,10 +281,16 @@ class DictionaryFile(OperatorFile[Dictionary]):
             raise ValueError(f"its person is {own!r}, and --person is {given!r}: give only one")
         if own is None and self._named_one:
             raise ValueError('it no longer has a person: name the column, or "row" or "client"')
-        if is_person_column(self._client_column, own):
-            raise ValueError(
-                "its person is the --client-column, whose values coordinators see: cut the file "
-                'by another column, or make the person "client"'
-            )
-        self._named_one = own is not None
         return dictionary
+
+
+def _person_among_tables(dictionary: Dictionary) -> str | None:
+    """What all of a site's tables must agree on, or one person would count as two."""
+    person = dictionary.person
+    # A dictionary's own "client" names a column in those files that have one, and not in others.
+    if person == ROW or (person == CLIENT and "person" in dictionary.model_fields_set):
+        raise ValueError(
+            f"the person {person!r} cannot be told in another table: name the column of people's "
+            "IDs in each dictionary, or leave person out and pass --person client"
+        )
+    return "column" if person_column(person) else person

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 import math
+import re
+from collections.abc import Collection
 from typing import Annotated, Literal, Self
 
 import numpy as np
 from pydantic import model_validator
 
-from fedexec.errors import ArgumentError
+from fedexec.errors import ArgumentError, DataError
 from fedexec.validation import Count, Items, Model, Number, Whole, must_be
 
 DATASET_SERVICE = "data/1"
@@ -23,6 +25,32 @@ DTYPES = ("bool", *INTEGERS, *FLOATS, "string")
 KERAS_NAMES = ("x", "y", "sample_weight")
 
 Share = Annotated[Number, must_be("a fraction between 0 and 1", lambda share: 0 < share < 1)]
+TableName = Annotated[
+    str | None,
+    must_be(
+        'a name of up to 64 letters, digits, _ and -, such as "visits"',
+        lambda name: name is None or re.fullmatch(r"[\w-]{1,64}", name),
+    ),
+]
+
+
+def table_meant(name: str | None, tables: Collection[str | None]) -> str | None:
+    """Which of a site's tables a request means. Its only one may have the name None.
+
+    Raises:
+        DataError: It lists them. Only dictionaries name tables, so the schema shows as much.
+    """
+    if name is None and len(tables) == 1:
+        return next(iter(tables))
+    if name in tables:
+        return name
+    if None in tables:
+        raise DataError(f"The site has no table {name!r}, only one without a name. Drop table=.")
+    trouble = "several tables" if name is None else f"no table {name!r}"
+    raise DataError(
+        f"The site has {trouble}. Choose from {', '.join(sorted(map(repr, tables)))} with table=, "
+        "in client_dataset or Cohort."
+    )
 
 
 class Field(Model):
@@ -79,6 +107,7 @@ class Request(Model):
     holdout: Share | None = None
     seed: Whole = 0
     holdout_by: Annotated[str, must_be("text that names one column", len)] | None = None
+    table: TableName = None
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -104,8 +133,9 @@ class Request(Model):
         return (*self.fields, Field.any(self.holdout_by))
 
     def to_json(self) -> str:
-        """Fingerprints cover this text, so it names holdout_by only where that is used."""
-        return json.dumps(self.model_dump(exclude=None if self.holdout_by else {"holdout_by"}))
+        """Fingerprints cover this text, so it leaves out a holdout_by or table that is None."""
+        unused = {key for key in ("holdout_by", "table") if getattr(self, key) is None}
+        return json.dumps(self.model_dump(exclude=unused))
 
     @classmethod
     def from_json(cls, text: bytes) -> Request:

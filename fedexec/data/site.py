@@ -30,10 +30,11 @@ from fedexec.data.faults import Fault, located
 from fedexec.data.readable_rows import PeopleRows, readable_columns, readable_examples
 from fedexec.data.request import DATASET_SERVICE, METADATA_SERVICE, Request
 from fedexec.data.schema import SiteSchema
-from fedexec.data.sources.choose import choose_source, data_path
+from fedexec.data.sources.choose import data_path
 from fedexec.data.sources.described import DescribedSource
-from fedexec.data.sources.people import PeopleSource, column_lacking
+from fedexec.data.sources.people import column_lacking
 from fedexec.data.sources.source import Catalogue, Table
+from fedexec.data.sources.tables import Tables
 from fedexec.errors import ArgumentError
 from fedexec.graphs.failures import carried
 from fedexec.graphs.safety import reads
@@ -74,22 +75,37 @@ class Site:
 
     Args:
         name: The ID of the only client, if the data is a single file.
+        known_as: As for `Tables`.
         cache_bytes: The most memory that parsed data may keep between calls.
 
     Attributes:
         root: Where users' own relative paths open: the folder, or the single file itself.
         services: What the worker binds a graph's requests to.
-        schema: The columns that it can show to coordinators.
+        schemas: For each table, the columns that it can show to coordinators.
     """
 
-    def __init__(self, options: DataOptions, *, name: str | None, cache_bytes: int) -> None:
+    def __init__(
+        self,
+        options: DataOptions,
+        *,
+        name: str | None,
+        cache_bytes: int,
+        known_as: str | None = None,
+    ) -> None:
         path = data_path(options)
         self.root: Path | None = path.resolve() if path else None
-        self._source = choose_source(options, name=name, cache_bytes=cache_bytes)
+        self.tables = Tables(
+            options,
+            name=name,
+            cache_bytes=cache_bytes,
+            known_as=known_as,
+            pins=lambda: reads.current_observer().pins,
+        )
         self._person = options.person
-        self.schema = SiteSchema(self._source, options)
-        if options.client_column is not None:
-            cache_bytes -= cache_bytes // 2  # The source keeps the parsed file in the other half.
+        self.schemas = {name: SiteSchema(*table) for name, table in self.tables.each.items()}
+        # For what all the tables have in common: who a person is, and whether there is metadata.
+        self._first = next(iter(self.tables.each.values())).source
+        cache_bytes -= self.tables.own_bytes
         # Loading holds up to three copies of a client, which should fit the bound as well.
         self._largest_client = cache_bytes // 3
         self._answers: Cache[_Answer] = Cache(cache_bytes)
@@ -106,20 +122,21 @@ class Site:
 
     def catalogue(self) -> Catalogue:
         """The clients as they are now. It costs one `stat` unless they have changed."""
-        return self._source.catalogue()
+        return self.tables.catalogue()
 
-    def table(self, client_id: str, columns: Kinds) -> pd.DataFrame:
+    def table(self, client_id: str, columns: Kinds, name: str | None = None) -> pd.DataFrame:
         """The rows of a client's split `train`, indexed by person. Its values are read-only.
 
         Args:
             columns: From a name to "number", "date" or "boolean", which give float64 with NaN for
                 a missing value, or to the levels of a category.
+            name: The table's.
 
         Raises:
             DataError: If a column is absent, or a cell does not fit.
         """
         wanted = _wanted(columns)
-        key = ("table", client_id)
+        key = ("table", name, client_id)
         kept = self._recall(key)
         if kept and all(column in kept.value.arrays for column in wanted):
             return kept.value.frame(wanted)
@@ -134,7 +151,7 @@ class Site:
                 found = Columns(new.people, {column: found.arrays[column] for column in wanted})
             return _Answer(found, table.is_current, _overhead(table) + found.nbytes)
 
-        find = functools.partial(self._source.table, client_id, "train")
+        find = functools.partial(self.tables.find, name, client_id, "train")
         return self._keep(key, read_steadily(client_id, find, load)).frame(wanted)
 
     def people(
@@ -157,18 +174,20 @@ class Site:
             return people
 
         text, split = (asked.to_json(), asked.stored_split) if asked else ("", "train")
-        return self._read_once(f"people {each_row} {text}", client_id, split, read)
+        name = asked.table if asked else None
+        return self._read_once(f"people {each_row} {text}", name, client_id, split, read)
 
     def person_lacking(self) -> str | None:
         """Says so if a first look at the data does not find the column that `--person` names."""
-        source, column = self._source, person_column(self._person)
-        if column is None or not isinstance(source, (DescribedSource, PeopleSource)):
+        if (column := person_column(self._person)) is None:
             return None
-        return column_lacking(source.stored, column)
+        # A query is left to its first call, since the database may be down.
+        files = (each for each in self.tables.stored if each not in self.tables.queries)
+        return next(filter(None, (column_lacking(each, column) for each in files)), None)
 
     def names_people(self) -> bool:
         """Whether a person is more than a row's position."""
-        source = self._source
+        source = self._first
         if isinstance(source, DescribedSource):
             return source.file.current().person not in (None, ROW)
         return self._person not in (None, ROW)
@@ -176,28 +195,31 @@ class Site:
     def readable_examples(self, client_id: str, request: Request) -> PeopleRows:
         """A request's examples and their people, without the rows that cannot be read."""
         read = functools.partial(readable_examples, request=request, client_id=client_id)
-        return self._read_once(request.to_json(), client_id, request.stored_split, read)
+        split = request.stored_split
+        return self._read_once(request.to_json(), request.table, client_id, split, read)
 
-    def readable_table(self, client_id: str, columns: Kinds) -> pd.DataFrame:
+    def readable_table(
+        self, client_id: str, columns: Kinds, name: str | None = None
+    ) -> pd.DataFrame:
         """`table`, without the rows that cannot be read."""
         wanted = _wanted(columns)
         read = functools.partial(readable_columns, wanted=wanted, client_id=client_id)
-        found = self._read_once(repr(wanted), client_id, "train", read)
+        found = self._read_once(repr(wanted), name, client_id, "train", read)
         return found.frame(wanted)
 
     def dataset_maker(self, request: Request) -> DatasetMaker:
         return self._plan(request.to_json().encode())[1]
 
     def _read_once(
-        self, what: str, client_id: str, split: str, read: Callable[[Table], Any]
+        self, what: str, name: str | None, client_id: str, split: str, read: Callable[[Table], Any]
     ) -> Any:
         def load(table: Table) -> _Answer:
             found = read(table)
             return _Answer(found, table.is_current, _overhead(table) + len(what) + found.nbytes)
 
-        if kept := self._recall(key := ("read", what, client_id)):
+        if kept := self._recall(key := ("read", what, name, client_id)):
             return kept.value
-        find = functools.partial(self._source.table, client_id, split)
+        find = functools.partial(self.tables.find, name, client_id, split)
         return self._keep(key, read_steadily(client_id, find, load))
 
     def _serve(
@@ -237,6 +259,10 @@ class Site:
     def _load_dataset(self, request_json: bytes, client_id: str) -> _Answer:
         request, maker = self._plan(request_json)
 
+        def in_table(dated: Mapping[str, bool]) -> dict[str, bool]:
+            """Two tables may each have a column of one name."""
+            return {".".join(filter(None, (request.table, n))): v for n, v in dated.items()}
+
         def load(table: Table) -> _Answer:
             overhead = _overhead(table) + len(request_json)
             parts, nbytes, dated = [], 0, dict[str, bool]()
@@ -246,22 +272,22 @@ class Site:
                 nbytes += sum(values.nbytes for values in part)
                 if nbytes > self._largest_client:
                     stream = maker.streamed(client_id)
-                    return _Answer([stream], table.is_current, overhead, maker, dated)
+                    return _Answer([stream], table.is_current, overhead, maker, in_table(dated))
             examples = [
                 Values.join(field, [part[index] for part in parts])
                 for index, field in enumerate(request.fields)
             ]
             parts.clear()  # Before TensorFlow makes its own copy.
             dataset = maker.in_memory(examples)
-            return _Answer([dataset], table.is_current, overhead + nbytes, None, dated)
+            return _Answer([dataset], table.is_current, overhead + nbytes, None, in_table(dated))
 
-        find = functools.partial(self._source.table, client_id, request.stored_split)
+        find = functools.partial(self.tables.find, request.table, client_id, request.stored_split)
         return read_steadily(client_id, find, load)
 
     def _stream(self, request: Request, client_id: str) -> Iterator[list[Values]]:
         with carried():
             with located(client_id):
-                table = self._source.table(client_id, request.stored_split)
+                table = self.tables.find(request.table, client_id, request.stored_split)
             with located(client_id, table.file):
                 examples = to_examples(table.read(request.stored_fields), request, client_id)
                 yield from while_unchanged(table, examples)
@@ -270,7 +296,7 @@ class Site:
         request, _ = self._plan(request_json)
 
         def find() -> Table:
-            table = self._source.metadata(client_id)
+            table = self._first.metadata(client_id)
             if table is None:
                 raise Fault(
                     "it has no metadata. That is a JSON file with the name of the client's own "

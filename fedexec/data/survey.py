@@ -58,6 +58,8 @@ class Split:
     columns: dict[str, Column] = field(default_factory=dict)
     repeated: set[str] = field(default_factory=set)
     broken: list[Fault] = field(default_factory=list)
+    # Those of each batch, where the site says who a person is.
+    people: list[np.ndarray] = field(default_factory=list)
     # How it is read: its sheet, its header and so on.
     settled: dict[str, None] = field(default_factory=dict)
 
@@ -76,7 +78,7 @@ class Survey:
 
     def __init__(self, source: Source, options: DataOptions) -> None:
         self._source, self._version = source, source.catalogue().version
-        self._is_described = options.dictionary is not None
+        self._is_described = bool(options.dictionary)
         self._id_key = name_key(options.client_column or "")
         self.client_ids = source.catalogue().ids
         self.splits: list[Split] = []
@@ -98,7 +100,8 @@ class Survey:
             )
         if not self.client_ids:
             where = options.loader or Path(options.data or "").name
-            self.problems.append(f"{where!r} has no clients. Check the path, or add data.")
+            where = repr(where) if where else "The table"
+            self.problems.append(f"{where} has no clients. Check the path, or add data.")
         for client_id in self.client_ids:
             self._visit(source, client_id)
         for split in self.splits:
@@ -112,6 +115,10 @@ class Survey:
         """Whether the same data would be found again. Where that cannot be known, it is not."""
         unchanged = all(split.is_current and split.is_current() for split in self.splits)
         return unchanged and not self.failures and self._source.catalogue().version == self._version
+
+    def people(self) -> np.ndarray:
+        parts = (part for split in self.splits for part in split.people)
+        return np.unique(np.concatenate([np.empty(0, np.uint64), *parts]))
 
     def _visit(self, source: Source, client_id: str) -> None:
         try:
@@ -186,6 +193,8 @@ def _read_split(client_id: str, name: str, table: Table) -> Split:
             if name and name not in split.repeated:
                 _note(split, name, batch, position)
         split.rows += len(batch.rows)
+        if batch.people is not None:
+            split.people.append(np.unique(batch.people))
     for column in split.columns.values():
         # Where rows name their own keys, some batches may lack one.
         column.profile.counts["missing"] += max(0, split.rows - column.rows)

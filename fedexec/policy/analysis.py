@@ -20,7 +20,7 @@ from fedexec.graphs import site_calls
 from fedexec.graphs.nodes import GraphDef, all_nodes, producer
 from fedexec.graphs.safety import check
 from fedexec.language import syntax, values
-from fedexec.policy.fingerprints import dataset_graphs, digest
+from fedexec.policy.fingerprints import dataset_graphs, digest, with_tables
 from fedexec.policy.outputs import Outputs, is_reading_dataset, outputs_of
 from fedexec.privacy.mechanism import private_sum
 from fedexec.privacy.person_graph import STITCHES, person_graph
@@ -46,6 +46,9 @@ class Analysis:
 
     Attributes:
         given: The nodes that are there already: arguments, functions and earlier stages' values.
+        tables: The names of those that it may read, once `at_site` has said.
+        default_table: The name of the site's only table, if it has one.
+        as_asked: The fingerprint that it came with, if `at_site` has changed that.
     """
 
     def __init__(self, roots: Sequence[plan.Node], fingerprint: str) -> None:
@@ -53,6 +56,19 @@ class Analysis:
         self._uses = [*(source for node in self._nodes for source in node.inputs), *roots]
         self._sinks = [node for node in self._nodes if isinstance(node, plan.Sink)]
         self.given = [node for node in dict.fromkeys(self._uses) if node.done]
+        self.tables: list[str] = []
+        self.default_table: str | None = None
+        self.as_asked: str | None = None
+
+    def at_site(self, named: set[str], filled_in: set[str], default: str | None) -> None:
+        """Notes the tables that it names, and those that it can read without naming them.
+
+        The latter become part of its fingerprint, so that an approval opens no others later.
+        """
+        self.tables, self.default_table = sorted(named | filled_in), default
+        if filled_in:
+            self.as_asked = self.fingerprint
+            self.fingerprint = with_tables(self.fingerprint, sorted(filled_in))
 
     def outputs(self) -> Outputs:
         # A fingerprint knows an earlier stage's value by its origin, and not by its type.
@@ -111,7 +127,7 @@ class Analysis:
         request = asked.graph.request if asked else None
         if not isinstance(request, Request) or self.reads_plainly():
             return None
-        return request if self._stands_alone() else None
+        return self._in_table(request) if self._stands_alone() else None
 
     @functools.cached_property
     def statistic(self) -> Request | None:
@@ -135,7 +151,11 @@ class Analysis:
         if sum(f.reads_site for node in self._uses if node.done for f in node.functions) != 1:
             return None
         outputs = self.outputs()
-        return None if outputs.leaves is None or outputs.lists_values else asks.request
+        is_plain_sum = outputs.leaves is not None and not outputs.lists_values
+        return self._in_table(asks.request) if is_plain_sum else None
+
+    def _in_table(self, request: Request) -> Request:
+        return request.in_table(request.table or self.default_table)
 
     def step(self) -> str:
         """Tells a statistic's step from another with other numbers, whichever its clients are."""

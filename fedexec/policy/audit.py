@@ -56,6 +56,7 @@ class Entry:
     outcome: str = "ok"
     error: str | None = None
     rule: str | None = None
+    tables: list[str] | None = None
     statistic: str | None = None
     columns: list[str] | None = None
     question: Question | None = None
@@ -120,7 +121,7 @@ class AuditLog:
             del fields["statistic"], fields["columns"]
         if entry.epsilon_spent is None:
             del fields["epsilon_spent"]
-        for name in ("study", "decision", "withheld"):
+        for name in ("tables", "study", "decision", "withheld"):
             if fields[name] is None:
                 del fields[name]
         try:

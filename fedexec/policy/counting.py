@@ -153,7 +153,7 @@ class Counter:
 
     def watch(self) -> None:
         """Is told of this task's reads from now on."""
-        self._observer.stop = cancellation.current()
+        self._observer.stop, self._observer.pins = cancellation.current(), {}
         reads.observer.set(self._observer.number)
 
     @contextlib.contextmanager

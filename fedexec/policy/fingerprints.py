@@ -63,6 +63,10 @@ class Fingerprints:
         return fingerprint
 
 
+def with_tables(fingerprint: str, tables: Sequence[str]) -> str:
+    return _PREFIX + digest(fingerprint, list(tables))
+
+
 def _operation(node: plan.Node) -> tuple[str, Any]:
     """Spelled out, so that renaming a class changes no fingerprint."""
     if isinstance(node, plan.Call):

@@ -6,6 +6,7 @@ stands. So this module loads no TensorFlow.
 
 from __future__ import annotations
 
+import dataclasses
 import json
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -68,7 +69,8 @@ def as_part(plan: Analysis, name: str = "", under: Policy | None = None) -> Part
     request = plan.statistic or plan.private_statistic
     scope = Scope.needed_for(request) if request else None
     question = _question_of(plan.statistic) if plan.statistic else None
-    return Part(name, plan.fingerprint, reasons, statistics[0], statistics[1], scope, question)
+    plain, private = statistics
+    return Part(name, plan.fingerprint, reasons, plain, private, scope, question, plan.as_asked)
 
 
 def _question_of(request: Request) -> str:
@@ -79,9 +81,13 @@ def _question_of(request: Request) -> str:
     return QUESTION + checksum(asked)
 
 
-def cohort_part(scope: Scope, name: str) -> Part:
+def cohort_part(asked: Scope, name: str, default_table: str | None) -> Part:
+    scope = dataclasses.replace(asked, table=asked.table or default_table)
     reasons = {} if scope.statistics == ["histogram"] else {"budget": _ONLY_PRIVATE}
-    return Part(name, COHORT + checksum(vars(scope)), reasons, None, scope=scope)
+    own, as_asked = (COHORT + checksum(each.fields) for each in (scope, asked))
+    return Part(
+        name, own, reasons, None, scope=scope, as_asked=None if own == as_asked else as_asked
+    )
 
 
 def objections(policy: Policy, part: Part) -> list[tuple[str, str]]:
@@ -147,7 +153,7 @@ def check(plan: Analysis, policy: Policy, approvals: Approvals, entry: Entry) ->
 
 
 def _note_question(plan: Analysis, entry: Entry) -> None:
-    entry.question = None
+    entry.question, entry.tables = None, plan.tables or None
     if request := plan.statistic or plan.private_statistic:
         entry.statistic, entry.columns = request.statistic, sorted(request.columns)
         text = words.for_log(request, plan.bin_edges())

@@ -125,7 +125,7 @@ class Mechanism:
             edges = _checked_edges(graph, request, asked.tensors())
 
             def read(client_id: str) -> PeopleRows:
-                table = self._site.readable_table(client_id, request.columns)
+                table = self._site.readable_table(client_id, request.columns, request.table)
                 return _binned(table, request, edges, client_id)
 
             rows = _joined_bins(_draw(asked, read, permit))

@@ -126,7 +126,8 @@ def client_versions(
             summed = _summed(columns, len(table))
             # With the levels, or two orders of them would show whether any row has one.
             kinds = sorted(answer.request.columns.items())
-            found[answer.place] = 1 + keyed([answer.client_id, kinds, summed]) % (2**48 - 1)
+            whose = [answer.client_id, *filter(None, [answer.request.table])]
+            found[answer.place] = 1 + keyed([*whose, kinds, summed]) % (2**48 - 1)
     return found
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, Strict, model_validator
 
-from fedexec.data.request import Share
+from fedexec.data.request import Share, TableName
 from fedexec.errors import ArgumentError
 from fedexec.site_stats.expressions import CLIENT, Expression, columns_in, is_condition, is_filled
 from fedexec.validation import Count, Model, Whole, must_be
@@ -65,6 +65,7 @@ class Request(Model):
     Every step states the whole question, so that a site withholds the same people from each.
 
     Attributes:
+        table: None is the site's only one.
         columns: For each column that is read: "number", "date", "boolean", or its levels.
         factors: What is summed up, or what a model's terms are made of.
         terms: A model's, each as the positions of the factors that it multiplies.
@@ -92,6 +93,7 @@ class Request(Model):
     statistic: str
     step: str
     columns: dict[str, _Kind]
+    table: TableName = None
     where: Expression = None
     factors: list[Factor] = []
     terms: list[list[int]] = []
@@ -239,6 +241,10 @@ class Request(Model):
     def question(self) -> str:
         """As JSON, all that is the same in each of its steps."""
         return json.dumps(self.model_dump(exclude={*_OF_THE_STEP}, exclude_defaults=True))
+
+    def in_table(self, name: str | None) -> Request:
+        """With the name that the site has for the table that it means."""
+        return self if name == self.table else self.model_copy(update={"table": name})
 
     def to_json(self) -> str:
         """Without the defaults, so that a new field changes no program's fingerprint."""

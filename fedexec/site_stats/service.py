@@ -55,7 +55,9 @@ def services(site: Site) -> SiteServices:
             place, start, parameters = (
                 (0, 0, parameters) if is_features else _own_part(parameters, request)
             )
-            selection = select(site.table(client_id, request.columns), request, client_id, place)
+            request = request.in_table(site.tables.meant(request.table))
+            table = site.table(client_id, request.columns, request.table)
+            selection = select(table, request, client_id, place)
             if is_features:
                 tensors = list(map(tf.constant, _examples(selection, request, parameters)))
             else:

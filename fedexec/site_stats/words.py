@@ -73,6 +73,8 @@ def _clauses(request: Request, edges: Sequence[float] | None) -> Iterator[str]:
         yield f"{statistic} of {', '.join(expression(f.value, kinds) for f in request.factors)}"
     else:
         yield statistic
+    if request.table is not None:
+        yield f"in the table {request.table}"
     if edges is not None:
         yield f"with the bins [{', '.join(str(_whole(edge)) for edge in edges)}]"
     if request.outcome is not None and statistic != "glm":

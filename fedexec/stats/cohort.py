@@ -9,6 +9,7 @@ from typing import Any
 
 import pandas as pd
 
+from fedexec.data.request import TableName
 from fedexec.errors import ArgumentError
 from fedexec.privacy.settings import Privacy
 from fedexec.site_stats.expressions import CLIENT, Expression
@@ -19,9 +20,14 @@ from fedexec.stats.fit import Fit
 from fedexec.stats.notes import label
 from fedexec.stats.query import Query
 from fedexec.stats.weights import PropensityWeights, weighted
+from fedexec.validation import Model
 
 Weights = str | PropensityWeights | None
 Strata = str | Sequence[str] | None
+
+
+class _Named(Model):
+    table: TableName
 
 
 class Cohort:
@@ -44,6 +50,7 @@ class Cohort:
         columns: From a name to `float`, `bool`, `datetime.date` or a list of levels. By default,
             the columns that the clients' sites share.
         where: A condition on the rows, as "age >= 18 and stage in ['II', 'III']".
+        table: Which of the sites' tables has the rows. A site's only table needs no name.
 
     Raises:
         ArgumentError: If an argument is wrong.
@@ -59,6 +66,7 @@ class Cohort:
         columns: Mapping[str, Any] | None = None,
         *,
         where: str | None = None,
+        table: str | None = None,
     ) -> None:
         is_list = isinstance(clients, Iterable) and not isinstance(clients, str)
         self._clients = list(clients) if is_list else []
@@ -67,7 +75,8 @@ class Cohort:
         ((commonest, count),) = collections.Counter(self._clients).most_common(1)
         if count > 1:
             raise ArgumentError(f"clients lists {commonest!r} twice.")
-        self._kinds = settle(self._clients, columns)
+        self._table = _Named(table=table).table
+        self._kinds = settle(self._clients, columns, self._table)
         if CLIENT in self._kinds:
             raise ArgumentError(f"A column cannot be called {CLIENT}. Pass columns= without it.")
         self._where_text, self._where = where, None
@@ -219,15 +228,16 @@ class Cohort:
 
     def __repr__(self) -> str:
         where = "" if self._where_text is None else f" where {self._where_text}"
+        where = f" in {self._table}" * (self._table is not None) + where
         return label(f"<Cohort of {len(self._clients)} clients{where}: {', '.join(self._kinds)}>")
 
-    def _asks_for(self) -> tuple[dict[str, Any], Expression]:
+    def _asks_for(self) -> tuple[dict[str, Any], Expression, str | None]:
         """For `Federation.propose`."""
         kinds = {n: list(map(str, k)) if isinstance(k, list) else k for n, k in self._kinds.items()}
-        return kinds, self._where
+        return kinds, self._where, self._table
 
     def _query(self, statistic: str) -> Query:
-        return Query(statistic, self._clients, self._kinds, self._where)
+        return Query(statistic, self._clients, self._kinds, self._where, self._table)
 
     def _condition(self, where: str) -> Expression:
         value = parsing.parse(where, self._query("describe").names, "where")

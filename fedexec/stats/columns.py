@@ -14,6 +14,7 @@ from fedexec._tff import tff
 from fedexec.coordinator.factories import RemoteExecutorFactory
 from fedexec.coordinator.site_questions import ask_schema
 from fedexec.data.convert.levels import first_twins
+from fedexec.data.request import table_meant
 from fedexec.errors import ArgumentError, DataError
 from fedexec.site_stats.expressions import CLIENT
 from fedexec.site_stats.request import MAX_LEVELS
@@ -24,10 +25,10 @@ Kind = str | list
 _KINDS = {float: "number", int: "number", bool: "boolean", datetime.date: "date"}
 
 
-def settle(clients: Sequence[str], given: Any) -> dict[str, Kind]:
+def settle(clients: Sequence[str], given: Any, table: str | None = None) -> dict[str, Kind]:
     """Raises `DataError` if the clients' sites disagree about one of the columns."""
     if given is None:
-        return _shared(_schema(clients))
+        return _shared(_of_table(_schema(clients), table))
     if not isinstance(given, Mapping) or not given or not all(isinstance(n, str) for n in given):
         raise ArgumentError(
             'columns must map names to types, as in {"age": float, "sex": ["female", "male"]}.'
@@ -35,7 +36,7 @@ def settle(clients: Sequence[str], given: Any) -> dict[str, Kind]:
     kinds = {name: _kind(name, value) for name, value in given.items()}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "These sites share no schema")
-        schema = _schema(clients)
+        schema = _of_table(_schema(clients), table)
     _refuse([_difference(schema[schema["column"] == name], "unit") for name in kinds])
     return kinds
 
@@ -82,6 +83,15 @@ def _schema(clients: Sequence[str]) -> pd.DataFrame:
     holders = list(filter(held_by, catalogue.workers))
     # If nobody holds them, the first call says so, and names the nearest IDs.
     return ask_schema(catalogue, holders)
+
+
+def _of_table(schema: pd.DataFrame, table: str | None) -> pd.DataFrame:
+    for worker, rows in schema.groupby("worker", sort=False):
+        try:
+            table_meant(table, list(dict.fromkeys(rows["table"])))
+        except DataError as error:
+            raise DataError(f"At {worker}: {error}") from None
+    return schema if table is None else schema[schema["table"] == table]
 
 
 def _shared(schema: pd.DataFrame) -> dict[str, Kind]:

@@ -44,6 +44,7 @@ class Query:
     """The steps of one statistic, which must all see the same rows.
 
     Attributes:
+        table: None is each site's only one.
         fixed: The fields that all of its requests have.
         only: The one client who is asked, if not all are.
         header: Of the latest step, once one has run.
@@ -54,6 +55,7 @@ class Query:
     clients: Sequence[str]
     kinds: Mapping[str, Kind]
     where: Expression
+    table: str | None = None
     fixed: dict[str, Any] = dataclasses.field(default_factory=dict)
     only: str | None = None
     header: Header = Header()
@@ -67,7 +69,7 @@ class Query:
         raise DataError(
             f"The cohort's rows changed during {self.statistic}, in each of {_ATTEMPTS} attempts. "
             "Run it again once the sites' data is at rest. A --loader must give the same rows each "
-            "time."
+            "time, and a database that is never at rest needs refresh_seconds in its dictionary."
         )
 
     def about(self, **fixed: Any) -> Query:
@@ -142,9 +144,8 @@ class Query:
             for name in names
             if name != CLIENT
         }
-        return Request(
-            statistic=self.statistic, step=step, columns=kinds, where=self.where, **fields
-        )
+        rows = {"table": self.table, "columns": kinds, "where": self.where}
+        return Request(statistic=self.statistic, step=step, **rows, **fields)
 
     def ask(self, step: str, parameters: Iterable[Any] = (), **fields: Any) -> np.ndarray:
         """One round trip. Returns the sum over the sites.

@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from fedexec._tff import tff
 from fedexec.concurrency.threads import finish
+from fedexec.data.request import table_meant
 from fedexec.errors import PolicyError
 from fedexec.executors.strategies import plan
 from fedexec.executors.strategies.strategy import Stage
 from fedexec.language import syntax
 from fedexec.limits import Limits
 from fedexec.policy import plan_rules
-from fedexec.policy.analysis import Analysis
 from fedexec.policy.audit import Entry
 from fedexec.policy.consent import precedence
 from fedexec.policy.consent import study as states
 from fedexec.policy.consent.approvals import Approvals, note_for_researcher
-from fedexec.policy.consent.description import describe, describe_cohort
+from fedexec.policy.consent.description import analyse, describe, describe_cohort
 from fedexec.policy.consent.dry_run import DryExecutor, DryStrategy, blank, dry_stack, slices
 from fedexec.policy.consent.scope import Scope
 from fedexec.policy.consent.study import Part, Study
@@ -39,11 +39,15 @@ _TOLD = {
 }
 
 Load = Callable[[bytes, bytes], syntax.Function]
+# Takes a plan's roots and its fingerprint.
+_OnPlan = Callable[[Sequence[plan.Node], str], None]
 
 
 class Proposals:
-    def __init__(self, approvals: Approvals, limits: Limits, load: Load) -> None:
-        self._approvals, self._limits, self._load = approvals, limits, load
+    def __init__(
+        self, approvals: Approvals, limits: Limits, load: Load, tables: Collection[str | None]
+    ) -> None:
+        self._approvals, self._limits, self._load, self._tables = approvals, limits, load, tables
 
     def receive(self, received: Received, policy: Policy, entry: Entry) -> Decision:
         """Keeps a proposal, unless it is there already. No fingerprint is taken on trust."""
@@ -57,17 +61,20 @@ class Proposals:
         states.check_claims(proposal.title, proposal.purpose, names)
         found: dict[str, tuple[Part, dict[str, Any]]] = {}
 
-        def note(name: str, analysis: Analysis) -> None:
-            if analysis.fingerprint not in found:
-                found[analysis.fingerprint] = plan_rules.as_part(analysis, name), describe(analysis)
+        def note(name: str, roots: Sequence[plan.Node], fingerprint: str) -> None:
+            if fingerprint not in found:
+                analysis = analyse(roots, fingerprint, self._tables)
+                found[fingerprint] = plan_rules.as_part(analysis, name), describe(analysis)
 
         decoder = encoding.Decoder(received.blobs, self._limits, _Functions(self._load).get)
         for call in proposal.calls:
             finish(_plan_call(call.stages, decoder, functools.partial(note, call.name)))
         for cohort in proposal.cohorts:
             scope = Scope.from_json(cohort.scope.encode())
-            part = plan_rules.cohort_part(scope, cohort.name)
-            found.setdefault(part.fingerprint, (part, describe_cohort(scope)))
+            table = scope.table or table_meant(None, self._tables)
+            part = plan_rules.cohort_part(scope, cohort.name, table)
+            description = describe_cohort(part.scope or scope)
+            found.setdefault(part.as_asked or part.fingerprint, (part, description))
         parts, descriptions = zip(*found.values())
         study = self._approvals.keep(entry, proposal.title, proposal.purpose, parts, descriptions)
         entry.study = study.id
@@ -95,9 +102,7 @@ class Proposals:
         return Decision(id=study.id, status=status, note=note, fingerprints=study.fingerprints)
 
 
-async def _plan_call(
-    stages: Iterable[Batch], decoder: encoding.Decoder, on_plan: Callable[[Analysis], None]
-) -> None:
+async def _plan_call(stages: Iterable[Batch], decoder: encoding.Decoder, on_plan: _OnPlan) -> None:
     def read(operation: Operation) -> tuple[Any, tff.Type]:
         type_ = encoding.decode_type(operation.value.type)
         if isinstance(type_, tff.FunctionType):
@@ -113,12 +118,12 @@ async def _plan_call(
 class _Watched(DryStrategy):
     """Calls `on_plan` at the moment when the guard would see each plan."""
 
-    def __init__(self, on_plan: Callable[[Analysis], None]) -> None:
+    def __init__(self, on_plan: _OnPlan) -> None:
         super().__init__(DryExecutor(), DryExecutor(), ())
         self._fingerprints, self._on_plan = Fingerprints(), on_plan
 
     async def run(self, roots: Sequence[plan.Node]) -> None:
-        self._on_plan(Analysis(roots, self._fingerprints.of(roots)))
+        self._on_plan(roots, self._fingerprints.of(roots))
         await super().run(roots)
 
     async def run_stage(self, stage: Stage) -> dict[plan.Node, Any]:

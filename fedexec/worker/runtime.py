@@ -17,6 +17,7 @@ from fedexec._tff import tff
 from fedexec.cache import Cache
 from fedexec.concurrency.cancellation import Cancelled
 from fedexec.data.data_options import person_column
+from fedexec.data.readers.formats import is_inside
 from fedexec.data.site import Site
 from fedexec.display import printable
 from fedexec.errors import ArgumentError, ComputationError, FedexecError, facts
@@ -54,7 +55,10 @@ from fedexec.worker.worker_options import WorkerOptions
 
 
 class Runtime:
-    """With `trusted`, a worker without data reads whatever its user can, as TFF does."""
+    """With `trusted`, a worker without data reads whatever its user can, as TFF does.
+
+    `known_as` is what coordinators call it, if it has no `--name`.
+    """
 
     def __init__(
         self,
@@ -63,6 +67,7 @@ class Runtime:
         records: Records,
         *,
         trusted: bool = False,
+        known_as: str | None = None,
     ) -> None:
         self.options, self.limits = options, options.limits()
         self.guard, self.records = guard, records
@@ -77,10 +82,13 @@ class Runtime:
         self.site: Site | None = None
         services: dict[str, Any] = {}
         if options.has_data:
-            self.site = Site(options, name=options.name, cache_bytes=self.limits.data_cache_bytes)
+            room = self.limits.data_cache_bytes
+            self.site = Site(options, name=options.name, cache_bytes=room, known_as=known_as)
+            self._check_databases(self.site)
             if lacking := self.site.person_lacking():
                 raise ArgumentError(f"--person names a column, but {lacking} {WHO_IS_A_PERSON}.")
             services.update({**self.site.services, **summaries.services(self.site)})
+        self._tables = list(self.site.tables.each) if self.site else [None]
         if options.state_dir is not None:
             services.update(state_services(options.state_dir, options.keep_rounds))
             models = DeliveredModels(options.state_dir, self._client_ids, self.limits)
@@ -98,7 +106,20 @@ class Runtime:
             noted.update(closed=True, data=data_set(options))
         self._approvals = Approvals(options.state_dir, self.limits, self.count_clients, **noted)
         self._disclosure = Disclosure(options.state_dir, self.limits)
-        self.proposals = Proposals(self._approvals, self.limits, self.computation)
+        self.proposals = Proposals(self._approvals, self.limits, self.computation, self._tables)
+
+    def _check_databases(self, site: Site) -> None:
+        for query in site.tables.queries:
+            file, folders = (
+                query.database.file,
+                [Path(f).resolve() for f in self.options.allow_read],
+            )
+            if file and any(is_inside(file, folder) for folder in folders):
+                raise ArgumentError(
+                    f"The database {file} is inside --allow-read, where any computation could read "
+                    "all of it. Move it out."
+                )
+            query.warn_if_down()
 
     def _file_access(self) -> FileAccess:
         readable = [Path(folder) for folder in self.options.allow_read]
@@ -135,6 +156,7 @@ class Runtime:
             guard,
             counter,
             self._mechanism,
+            tables=self._tables,
             analysed=lambda: is_watched or self._approvals.has_decisions(),
             on_start=self.records.write_start,
         )

@@ -43,6 +43,8 @@ GRACE_SECONDS = 25.0
 _RELEASE_MEMORY_AFTER_SECONDS = 10.0
 _LAST_WORDS_SECONDS = 1.0
 _DAY = 24 * 60 * 60
+# Who a person is, in each table.
+_People = dict[str | None, str | None]
 
 
 def serve(options: WorkerOptions, *, cluster_name: str | None = None) -> NoReturn:
@@ -61,8 +63,8 @@ def serve(options: WorkerOptions, *, cluster_name: str | None = None) -> NoRetur
 
 class _Worker:
     def __init__(self, options: WorkerOptions, cluster_name: str | None) -> None:
-        person = _person(options)
-        knows_people = _knows_people(options, person, in_cluster=cluster_name is not None)
+        people = _people(options)
+        knows_people = _knows_people(options, people, in_cluster=cluster_name is not None)
         options = state_folders.with_state(options)
         self._guard, metrics = Guard(_setup(options, knows_people)), Metrics()
         policy = PolicyFile(options.policy, knows_callers=True, closed=options.closed).current()
@@ -100,8 +102,9 @@ class _Worker:
         process.tune_process(options.cores)
         self._release_memory, self._released, self._next_warning = process.release_memory, 0.0, 0.0
         _warn_of_other_data(options)
+        known_as = _known_as(options, cluster_name, self._guard.credentials)
         self._runtime: Runtime = Runtime(
-            options, self._guard, records, trusted=cluster_name is not None
+            options, self._guard, records, trusted=cluster_name is not None, known_as=known_as
         )
         for speedup, reason in speedups.probe_all().items():
             logging.info("The speed-up of %s is off: %s.", speedup, reason)
@@ -113,7 +116,7 @@ class _Worker:
         self._stopping = threading.Event()
         self._serve_metrics(metrics, options)
         self._warn_of_expiry()
-        for line in _terms(options, policy, person):
+        for line in _terms(options, policy, people):
             logging.info("%s", printable(line, keep=""))
         process.on_crash(self._last_words)
         self._server.start()
@@ -198,17 +201,16 @@ class _Worker:
                 logging.warning("%s", warning)
 
 
-def _person(options: WorkerOptions) -> str | None:
-    from fedexec.data.sources.choose import data_path, dictionary_file  # They load Arrow.
+def _people(options: WorkerOptions) -> _People:
+    from fedexec.data.sources.choose import dictionary_files  # It loads Arrow.
 
-    data_path(options)  # So that a mistyped path gets no state folder.
-    file = dictionary_file(options)
-    return (file.current() if file else options).person
+    files = dictionary_files(options)  # It checks --data, so a mistyped path gets no state folder.
+    return {file.first.table: file.first.person for file in files} or {None: options.person}
 
 
-def _knows_people(options: WorkerOptions, person: str | None, *, in_cluster: bool) -> bool:
-    """A closed worker has to. In a cluster each row is a person, unless it is told otherwise."""
-    if person or in_cluster or not options.has_data:
+def _knows_people(options: WorkerOptions, people: _People, *, in_cluster: bool) -> bool:
+    """A closed worker has to. In a cluster with one table, each row is a person by default."""
+    if all(people.values()) or (in_cluster and len(people) == 1) or not options.has_data:
         return True
     if options.closed:
         raise ArgumentError(
@@ -229,19 +231,21 @@ def _warn_of_other_data(options: WorkerOptions) -> None:
         )
 
 
-def _terms(options: WorkerOptions, policy: Policy, person: str | None) -> Iterator[str]:
+def _terms(options: WorkerOptions, policy: Policy, people: _People) -> Iterator[str]:
     """What the operator is told at the start."""
     if options.has_data or options.allow_read or options.has_rules:
         rules = policy.model_dump(mode="json", exclude_defaults=True)
         kind = "closed" if options.closed else "unrestricted"
         yield f"This worker is {kind}. Its rules: {json.dumps(rules) if rules else 'none'}"
-    if column := person_column(person):
-        yield f"Each ID in the column {column!r} is one person"
-    elif person:
-        # In a dictionary, these words name a column if there is one.
-        yield f"Each {person} is one person" + ", unless a column has that name" * (
-            options.person is None
-        )
+    for table, person in people.items():
+        each = "Each" if table is None else f"In the table {table!r}, each"
+        if column := person_column(person):
+            yield f"{each} ID in the column {column!r} is one person"
+        elif person:
+            # In a dictionary, these words name a column if there is one.
+            yield f"{each} {person} is one person" + ", unless a column has that name" * (
+                options.person is None
+            )
     if options.audit_log is not None:
         yield f"Its audit log is {options.audit_log}"
     if options.state_dir is not None:
@@ -261,10 +265,18 @@ def _setup(options: WorkerOptions, knows_people: bool) -> Setup:
         knows_people=knows_people,
         is_replica=options.shared,
         has_data=options.has_data,
-        has_dictionary=options.dictionary is not None,
+        has_dictionary=bool(options.dictionary),
         shares_schema=options.shares_schema,
         exports_datasets=options.allow_dataset_export or not (options.has_data or options.closed),
     )
+
+
+def _known_as(
+    options: WorkerOptions, cluster_name: str | None, credentials: MemberFolder | None
+) -> str | None:
+    """Replicas have names of their own, and must call their clients the same."""
+    certified = credentials.current().own.certificate.name if credentials else None
+    return None if options.shared else cluster_name or certified
 
 
 def _joining_name(options: WorkerOptions, credentials: MemberFolder | None) -> str:
@@ -277,5 +289,5 @@ def _joining_name(options: WorkerOptions, credentials: MemberFolder | None) -> s
         )
     if name := options.name or certified:
         return name
-    source = os.path.abspath(options.data) if options.data else options.loader or str(os.getpid())
+    source = options.data or options.loader or "".join(options.dictionary) or str(os.getpid())
     return f"{socket.gethostname()}-{hashlib.sha256(os.fsencode(source)).hexdigest()[:6]}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from fedexec._tff import Executor, ExecutorValue, tff
@@ -15,8 +15,8 @@ from fedexec.executors.strategies import plan, secure_sums
 from fedexec.executors.strategies.strategy import Stage, Strategy
 from fedexec.language import values
 from fedexec.language.values import struct_of
-from fedexec.policy.analysis import Analysis
 from fedexec.policy.audit import Entry
+from fedexec.policy.consent.description import analyse
 from fedexec.policy.counting import Counter
 from fedexec.policy.fingerprints import Fingerprints
 from fedexec.policy.guard import CallGuard
@@ -105,6 +105,7 @@ class GuardedStrategy(Strategy):
 
     Args:
         mechanism: None on a worker without data.
+        tables: The names of the site's.
         analysed: False while a worker has no rules, audit log or decisions. It is spared the work.
     """
 
@@ -115,13 +116,14 @@ class GuardedStrategy(Strategy):
         counter: Counter,
         mechanism: Mechanism | None,
         *,
+        tables: Collection[str | None],
         analysed: Callable[[], bool],
         on_start: Callable[[Entry], None],
     ) -> None:
         super().__init__(*inner.executors())
         self._inner, self._guard, self._counter, self._mechanism = inner, guard, counter, mechanism
         self._fingerprints: Fingerprints | None = None
-        self._analysed, self._on_start = analysed, on_start
+        self._tables, self._analysed, self._on_start = tables, analysed, on_start
 
     async def count_clients(self) -> int:
         return await self._inner.count_clients()
@@ -130,7 +132,7 @@ class GuardedStrategy(Strategy):
         if self._fingerprints is None and (self._analysed() or _asks_statistic(roots)):
             self._fingerprints = Fingerprints()
         if self._fingerprints is not None:
-            self._guard.check_plan(Analysis(roots, self._fingerprints.of(roots)))
+            self._guard.check_plan(analyse(roots, self._fingerprints.of(roots), self._tables))
         if self._guard.entry.event == "call":
             self._on_start(self._guard.entry)
         self._counter.watch()

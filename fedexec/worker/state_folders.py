@@ -23,12 +23,14 @@ def data_set(options: WorkerOptions) -> str:
     Approvals and ledgers are about data. So the worker's own name is part of this only where
     nothing else tells what it reads.
     """
-    paths = [options.data] if options.data else () if options.loader else options.allow_read
+    paths = [options.data] if options.data else () if options.has_data else options.allow_read
     words = sorted(map(os.path.realpath, paths))
     if options.sheet is not None:
         words += ["--sheet", options.sheet]
     if options.loader is not None:
-        words += ["--loader", options.loader, *(["--name", options.name] if options.name else ())]
+        words += ["--loader", options.loader]
+    if _needs_name(options) and options.name:
+        words += ["--name", options.name]
     return shlex.join(words)
 
 
@@ -76,13 +78,19 @@ def _home() -> Path:
     return platformdirs.user_state_path("fedexec").absolute()
 
 
+def _needs_name(options: WorkerOptions) -> bool:
+    """Whether no path tells what it reads."""
+    return options.loader is not None or (options.has_data and options.data is None)
+
+
 def _default(options: WorkerOptions) -> Path:
-    if options.loader is not None and options.name is None:
+    if _needs_name(options) and options.name is None:
+        reader = "--loader" if options.loader else "query"
         raise ArgumentError(
-            "One --loader may read several sites' data, and each needs its own approvals. Give "
+            f"One {reader} may read several sites' data, and each needs its own approvals. Give "
             "this worker a --name, or a --state-dir."
         )
     data = data_set(options)
-    label = options.name if options.loader else Path(shlex.split(data)[0]).stem
+    label = options.name if _needs_name(options) else Path(shlex.split(data)[0]).stem
     digest = hashlib.sha256(os.fsencode(data)).hexdigest()[:12]
     return _home() / "-".join([*re.findall("[A-Za-z0-9]+", (label or "")[:40]), digest])

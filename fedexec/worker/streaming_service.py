@@ -215,6 +215,8 @@ class _Coordinator:
                 self._send(Message(id=request.id, budget=Budget(**guard.balance())), entry)
             elif session is None:
                 guard.admit(self._caller)
+                for query in self._runtime.site.tables.queries if self._runtime.site else ():
+                    query.look_for_clients()
                 self._send(reply, entry, known_catalogue=request.catalogue.version)
             else:
                 # The reply is queued before the call counts as ended, so a shutdown waits for it.
@@ -236,10 +238,11 @@ class _Coordinator:
     def _describe(self, reply: Message) -> None:
         site = self._runtime.site
         reply.schema.SetInParent()
-        for column in site.schema.columns() if site else ():
-            reply.schema.columns.add(
-                name=column.name, type=column.type, unit=column.unit, levels=column.levels
-            )
+        for table, schema in site.schemas.items() if site else ():
+            for c in schema.columns():
+                reply.schema.columns.add(
+                    table=table, name=c.name, type=c.type, unit=c.unit, levels=c.levels
+                )
 
     def _send(
         self,

@@ -57,7 +57,7 @@ class WorkerOptions(DataOptions):
                 "run again."
             )
         if not self.has_data:
-            about_data = ("shared", "client_column", "dictionary", "person", "share_schema")
+            about_data = ("shared", "client_column", "person", "share_schema")
             for flag in (*about_data, *FILE_OPTIONS):
                 if getattr(self, flag):
                     raise ArgumentError(f"{self.spell(flag)} needs --data.")
@@ -103,7 +103,8 @@ class WorkerOptions(DataOptions):
 
     @property
     def has_data(self) -> bool:
-        return self.data is not None or self.loader is not None
+        """A dictionary may have a query, and then needs neither of the others."""
+        return self.data is not None or self.loader is not None or bool(self.dictionary)
 
     @property
     def closed(self) -> bool:
@@ -116,7 +117,7 @@ class WorkerOptions(DataOptions):
 
     @property
     def shares_schema(self) -> bool:
-        return self.share_schema or self.dictionary is not None
+        return self.share_schema or bool(self.dictionary)
 
     @property
     def cores(self) -> int:

@@ -61,6 +61,13 @@ def test_a_kept_cohort_and_a_kept_question_still_run(clinic, cohort):
     assert "has not approved" in refusal(cohort.describe)
 
 
+def test_a_kept_log_says_which_table_was_asked(state):
+    shutil.copytree(KEPT.with_name("tables-v2"), state, dirs_exist_ok=True)
+    kept = Path(__file__).parents[1] / "security/kept/audit-v1-tables.jsonl"
+    shutil.copy(kept, state.with_name("audit.jsonl"))
+    assert "describe, in the table a" in review(state, "audit", "6c43c29c71eb").out
+
+
 def test_the_kept_log_of_questions_is_listed(state):
     kept = Path(__file__).parents[1] / "security/kept/audit-v1-questions.jsonl"
     shutil.copy(kept, state.with_name("audit.jsonl"))

@@ -186,7 +186,7 @@ def test_a_change_applies_at_once_and_a_mistake_closes_the_site(site, tmp_path):
     assert [each() for each in reads] == [[756, 492, 768]] * 2
     for spoil in (lambda: write(path, "{"), path.unlink):
         spoil()
-        for each in (*reads, lambda: site.people("c", None), site.schema.columns):
+        for each in (*reads, lambda: site.people("c", None), site.schemas[None].columns):
             with pytest.raises(fedexec.PolicyError, match="dictionary is wrong"):
                 each()
     write(path, KEPT.read_text().replace('"age"', '"years"'))

@@ -105,7 +105,7 @@ def test_words_are_the_labels_and_numbers_the_codes(tmp_path, name):
     assert read(site, "c", {"sex": tf.int32}, classes=["female", "male"])["sex"] == [1, 0] * 2
     assert read(site, "c", {"sex": tf.int32}, classes=["1", "2"])["sex"] == [0, 1] * 2
     assert list(site.table("c", {"sex": ["male", "female"]})["sex"]) == ["male", "female"] * 2
-    assert {c.name: c.levels or c.type for c in site.schema.columns()} == {
+    assert {c.name: c.levels or c.type for c in site.schemas[None].columns()} == {
         "sex": ["female", "male"],
         "age": "number",
         "day": "date",

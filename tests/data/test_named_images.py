@@ -181,7 +181,7 @@ def test_a_path_is_never_a_value(site, table, tmp_path):
 
 def test_a_draft_knows_paths_and_a_schema_shows_none(tmp_path, capsys):
     table = write(tmp_path / "c.csv", "age,ct,ct_mask\n" + f"1,{SECRET}.dcm,{SECRET}.png\n" * 9)
-    assert [column.name for column in open_site(table).schema.columns()] == ["age"]
+    assert [column.name for column in open_site(table).schemas[None].columns()] == ["age"]
     with refused("type image or mask"):
         arrays(open_site(table), "c", CT)
     main(["data", "check", str(table), "--write-dictionary", str(tmp_path / "draft")])
@@ -192,7 +192,7 @@ def test_a_draft_knows_paths_and_a_schema_shows_none(tmp_path, capsys):
 def test_a_schemas_error_names_no_image(tmp_path):
     save_nifti(tmp_path / f"c/{SECRET}.nii")
     with refused("no split 'train'"):
-        open_site(tmp_path).schema.columns()
+        open_site(tmp_path).schemas[None].columns()
 
 
 def test_images_are_no_split_and_their_folder_can_become_a_client(site, table):

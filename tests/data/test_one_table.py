@@ -70,7 +70,7 @@ def test_a_code_book_is_no_second_table_in_any_order(tmp_path, book):
     for asks_schema in (False, True):
         site = open_site(path)
         if asks_schema:
-            assert [column.name for column in site.schema.columns()] == ["id", "age"]
+            assert [column.name for column in site.schemas[None].columns()] == ["id", "age"]
         assert site.table("c", {"age": "number"})["age"].tolist() == [50, 60, 70]
 
 
@@ -303,7 +303,7 @@ def test_that_is_worked_out_once_for_each_version(tmp_path, monkeypatch):
     site = open_site(path := write(tmp_path / "c.csv", "v;w\n1,234;2,345\n0,5;1\n"))
     assert read(site, "c", {"v": tf.float64})["v"][0] == 1.234
     assert site.table("c", {"w": "number"})["w"].iloc[0] == 2.345
-    assert len(list(site.schema.columns())) == 2 and len(scans) == 1
+    assert len(list(site.schemas[None].columns())) == 2 and len(scans) == 1
     write(path, "v;w\n1,234;2,345\n0.5;1\n")
     with refused("--csv-decimal"):
         read(site, "c", {"v": tf.float64})
@@ -329,7 +329,7 @@ def test_a_key_is_one_column_however_a_record_spells_it(tmp_path):
 
 
 def types_at(path):
-    return {column.name: column.type for column in open_site(path).schema.columns()}
+    return {column.name: column.type for column in open_site(path).schemas[None].columns()}
 
 
 def test_an_empty_column_has_no_type_and_a_declared_one_wins(tmp_path):

@@ -78,7 +78,7 @@ def test_only_the_persons_column_is_hidden(data):
     write(data / "east.json", '{"id": 1, "gain": 2}')
     site = open_site(data, person="id")
     assert read(site, "west", {"row": tf.int32}) == {"row": [2, 3]}
-    assert [column.name for column in site.schema.columns()] == ["row", "client", "age"]
+    assert [column.name for column in site.schemas[None].columns()] == ["row", "client", "age"]
 
     def metadata(key):
         request = Request(fields=[Field(name=key, dtype="int32", shape=(), columns=(key,))])

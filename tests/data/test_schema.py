@@ -46,8 +46,9 @@ def federation(cluster):
 
 def test_the_schema_is_what_is_declared_or_found(federation):
     schema = federation.schema()
-    assert list(schema.columns) == ["worker", "column", "type", "unit", "levels"]
-    assert schema.to_numpy().tolist() == [
+    assert list(schema.columns) == ["worker", "table", "column", "type", "unit", "levels"]
+    assert set(schema["table"]) == {None}
+    assert schema.drop(columns="table").to_numpy().tolist() == [
         ["bonn", "age", "number", "years", None],
         ["bonn", "cholesterol", "number", "mg/dl", None],
         ["bonn", "temperature", "number", "K", None],
@@ -112,7 +113,7 @@ def test_a_site_that_shares_nothing_is_named(cluster, root):
 def test_a_cluster_takes_one_dictionary_or_one_for_each_site(root):
     sites = [root / "bonn", root / "leeds.csv"]
     planned = plan_workers(sites, None, {"dictionary": KEPT})
-    assert [options.dictionary for options in planned.values()] == [str(KEPT)] * 2
+    assert [options.dictionary for options in planned.values()] == [(str(KEPT),)] * 2
     with pytest.raises(fedexec.ArgumentError, match="each of the 2 workers"):
         plan_workers(sites, None, {"dictionary": [KEPT]})
     with pytest.raises(fedexec.ArgumentError, match="the same dictionary"):
@@ -121,11 +122,11 @@ def test_a_cluster_takes_one_dictionary_or_one_for_each_site(root):
 
 def test_a_found_schema_follows_the_files(tmp_path):
     site = open_site(write(tmp_path / "a.csv", "x\n1\n").parent)
-    assert [column.name for column in site.schema.columns()] == ["x"]
+    assert [column.name for column in site.schemas[None].columns()] == ["x"]
     write(tmp_path / "a.csv", "y\n1\n")
-    assert [column.name for column in site.schema.columns()] == ["y"]
+    assert [column.name for column in site.schemas[None].columns()] == ["y"]
     write(tmp_path / "b.csv", "z\n1\n")
-    assert [column.name for column in site.schema.columns()] == ["y", "z"]
+    assert [column.name for column in site.schemas[None].columns()] == ["y", "z"]
 
 
 def test_a_draft_is_checked_and_never_overwritten(tmp_path, capsys):

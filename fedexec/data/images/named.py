@@ -19,7 +19,7 @@ from fedexec.data.faults import Fault
 from fedexec.data.images.rows import ImageRows, Stored, series_files
 from fedexec.data.readers.formats import is_inside
 from fedexec.data.request import Field
-from fedexec.data.sources.source import Fields, Place, Table, has_changed
+from fedexec.data.sources.source import Fields, Place, Table
 from fedexec.limits import Limits
 
 
@@ -47,10 +47,11 @@ def with_images(table: Table, columns: Sequence[Column], limits: Limits) -> Tabl
             yield from rows.added(dataclasses.replace(batch, table=others), images)
 
     snapshot = Snapshot(path for column in columns for path in _files(table, column, place))
+    unchanged = table.is_current  # A cache keeps this, and must not keep the rows with it.
     return dataclasses.replace(
         table,
         stored=read,
-        is_current=lambda: not has_changed(table) and snapshot.is_current(),
+        is_current=lambda: (unchanged is None or unchanged()) and snapshot.is_current(),
         watched=table.watched + len(snapshot),
     )
 

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from fedexec.data.data_options import FILE_OPTIONS, ROW, DataOptions
-from fedexec.data.dictionary import DictionaryFile, is_person_column
+from fedexec.data.dictionary import LAYOUT, DictionaryFile, is_person_column
 from fedexec.data.faults import located
 from fedexec.data.readers import formats
 from fedexec.data.readers.formats import is_table
 from fedexec.data.readers.header import given_columns
+from fedexec.data.sources.client_column import CutFile
 from fedexec.data.sources.described import DescribedSource
-from fedexec.data.sources.files import Folder, SingleFile
+from fedexec.data.sources.files import Folder, SingleFile, data_table
 from fedexec.data.sources.people import PeopleSource
-from fedexec.data.sources.source import Source
+from fedexec.data.sources.query import Pins, QuerySource
+from fedexec.data.sources.source import Place, Source
 from fedexec.errors import ArgumentError
 
 # A file called .xls may be text, so what is for CSV files is for those too.
@@ -41,60 +45,119 @@ def data_path(options: DataOptions) -> Path | None:
     return path
 
 
-def choose_source(options: DataOptions, *, name: str | None, cache_bytes: int) -> Source:
-    """Raises `ArgumentError` for bad options, and `DataError` if the clients cannot be listed."""
+def dictionary_files(options: DataOptions) -> list[DictionaryFile]:
+    """Raises `ArgumentError` unless they fit together, and fit the flags."""
     if is_person_column(options.client_column, options.person):
         raise ArgumentError(
             "--person is the --client-column, whose values coordinators see. Cut the file by "
             "another column, or pass --person client."
         )
-    file = dictionary_file(options)
-    names_images = file.names_images if file else lambda: False
-    person, stored = options.person, _stored_source(options, name, cache_bytes, names_images)
-    if file is not None:
-        return DescribedSource(stored, file, options.limits())
-    return stored if person is None or person == ROW else PeopleSource(stored, person)
-
-
-def dictionary_file(options: DataOptions) -> DictionaryFile | None:
-    if options.dictionary is None:
-        return None
-    path = data_path(options)
-    if path and Path(options.dictionary).resolve().is_relative_to(path.resolve()):
+    root = data_path(options)
+    if root and any(Path(p).resolve().is_relative_to(root.resolve()) for p in options.dictionary):
         raise ArgumentError("--dictionary is inside --data, where it would be data. Move it out.")
-    return DictionaryFile(options.dictionary, options.client_column, options.person)
+    files = [DictionaryFile(path, options) for path in options.dictionary]
+    if len(files) > 1:
+        _check_several(files, options)
+    tables = [file.first for file in files]
+    if any(table.sql is None for table in tables) and not (root or options.loader):
+        raise ArgumentError("--dictionary needs --data, unless its table is a query.")
+    if tables and all(table.sql for table in tables):
+        is_for_images = root and any(table.images for table in tables)
+        for flag in ("loader", *FILE_OPTIONS, *["data"] * (not is_for_images)):
+            if getattr(options, flag):
+                raise ArgumentError(f"Each table is a query, so leave out {options.spell(flag)}.")
+    return files
 
 
-def _stored_source(
-    options: DataOptions, name: str | None, cache_bytes: int, names_images: Callable[[], bool]
+def _check_several(files: Sequence[DictionaryFile], options: DataOptions) -> None:
+    for flag in LAYOUT:
+        if getattr(options, flag):
+            raise ArgumentError(
+                f"With several tables, {options.spell(flag)} could be for any. Make it the key "
+                f'"{flag}" in the dictionaries of those that it is for.'
+            )
+    names = [file.first.table for file in files]
+    has_files = any(file.first.file for file in files)
+    for file, name in zip(files, names):
+        if name is None or names.count(name) > 1:
+            lacks = 'a name of its own, as in "table": "visits"'
+        elif has_files and not file.first.is_located:
+            lacks = 'a "file", since --data holds other tables too'
+        elif file.first.person is None and any(other.first.person for other in files):
+            lacks = 'a "person", as the others have: name its column of the same IDs'
+        else:
+            continue
+        raise ArgumentError(f"The site has several tables, so {file.path} needs {lacks}.")
+
+
+def open_source(
+    options: DataOptions, file: DictionaryFile | None, name: str | None, cut_bytes: int, pins: Pins
 ) -> Source:
-    path = data_path(options)
+    """One table. `cut_bytes` is the memory in which to keep it, if it has a client column."""
+    if file is None:
+        person, stored = options.person, _stored(options, None, name, cut_bytes, lambda: False)
+        return stored if person is None or person == ROW else PeopleSource(stored, person)
+    if file.first.sql is None:
+        stored = _stored(options, file.first.file, name, cut_bytes, file.names_images)
+    else:
+        root = data_path(options)
+        place = Place(root.resolve(), root.resolve()) if root and root.is_dir() else None
+        if file.first.images and place is None:
+            raise ArgumentError(f"{file.path} names images, so --data must be their folder.")
+        column, limits = options.client_column, options.limits()
+        stored = QuerySource(file.first, column, name or "", place, limits, cut_bytes, pins)
+    return DescribedSource(stored, file, options.limits())
+
+
+def _stored(
+    options: DataOptions,
+    inner: str | None,
+    name: str | None,
+    cut_bytes: int,
+    names_images: Callable[[], bool],
+) -> Source:
+    """`inner` is a dictionary's `file`, which is read as `--data` itself would be."""
+    path, root = data_path(options), None
     given_columns(options)
     if options.loader is not None:
-        for option in ("client_column", *FILE_OPTIONS):
-            if getattr(options, option):
-                raise ArgumentError(
-                    f"--loader reads its own data, so leave out {options.spell(option)}."
-                )
+        given = [options.spell(option) for option in LAYOUT if getattr(options, option)]
+        for option in [*given, *["the dictionary's file"] * bool(inner)]:
+            raise ArgumentError(f"--loader reads its own data, so leave out {option}.")
         from fedexec.data.sources.loader import Loader
 
         return Loader(options.loader)
     if path is None:
         raise ArgumentError("Say where the data is, with --data or --loader.")
-    if path.is_dir() and options.client_column is None:
+    if inner is not None:
+        path = _inside(root := path.resolve(), inner)
+    if path.is_dir() and options.client_column is None and not (inner and is_table(path)):
         with located(None, path.name):
             return Folder(path.resolve(), options, names_images)
     if path.is_dir() and not is_table(path):
         raise ArgumentError(
-            "--client-column cuts a single file or a folder of parts, but --data names another "
-            "folder."
+            "--client-column cuts a single file or a folder of parts, but "
+            f"{repr(inner) if inner else '--data'} names another folder."
         )
     check_file_options(path, options)
-    if options.client_column is not None:
-        from fedexec.data.sources.client_column import CutFile
+    if options.client_column is None:
+        return SingleFile(path, options, name, root)
+    return CutFile(
+        formats.as_text(path.name),
+        functools.partial(data_table, path, options, root),
+        lambda: [path, *(path.rglob("*") if path.is_dir() else ())],
+        options.client_column,
+        cut_bytes,
+    ).checked()
 
-        return CutFile(path, options, options.client_column, cache_bytes // 2)
-    return SingleFile(path, options, name)
+
+def _inside(root: Path, inner: str) -> Path:
+    path = root / inner.replace("\\", "/")
+    if not (root.is_dir() and os.path.exists(path) and formats.is_inside(path, root)):
+        raise ArgumentError(
+            f"A dictionary's file is {inner!r}, and there is none such inside --data. Give its "
+            "path from that folder, which it may not leave, even by a link."
+        )
+    return path
 
 
 def check_file_options(path: Path, options: DataOptions) -> None:

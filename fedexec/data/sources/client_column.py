@@ -16,11 +16,8 @@ from fedexec.concurrency import cancellation
 from fedexec.data.batches import BadCells, Batch, Header, merged, to_mask
 from fedexec.data.consistent_read import Snapshot, read_steadily
 from fedexec.data.convert.spelling import client_ids
-from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, located
-from fedexec.data.readers.formats import as_text
 from fedexec.data.request import Field
-from fedexec.data.sources.files import data_table
 from fedexec.data.sources.source import (
     Catalogue,
     Fields,
@@ -86,17 +83,32 @@ class _Contents:
 
 
 class CutFile:
-    """Parses the file once for each change, unless it takes more than `cache_bytes`."""
+    """Parses the file once for each change, unless it takes more than `cache_bytes`.
 
-    def __init__(self, path: Path, options: DataOptions, column: str, cache_bytes: int) -> None:
-        self._path, self._column, self._cache_bytes = path, column, cache_bytes
-        self._name = as_text(path.name)
-        self._options = options
+    Args:
+        find: Gives the whole table as it is now.
+        paths: Gives those to watch while it cannot be read.
+    """
+
+    def __init__(
+        self,
+        name: str | None,
+        find: Callable[[], Table],
+        paths: Callable[[], list[Path]],
+        column: str,
+        cache_bytes: int,
+    ) -> None:
+        self._name, self._find, self._paths = name, find, paths
+        self._column, self._cache_bytes = column, cache_bytes
         self._lock = threading.Lock()
         self._contents = self._parse_steadily()
+        self._catalogue = self._list_clients()
+
+    def checked(self) -> CutFile:
+        """For a worker's start. Later such a row fails a call, but may not fail a private sum."""
         if self._contents.doubt:
             raise self._contents.doubt.to_error(None, self._name)
-        self._catalogue = self._list_clients()
+        return self
 
     def catalogue(self) -> Catalogue:
         self._current()
@@ -147,7 +159,8 @@ class CutFile:
             if has_changed(self._contents.table):
                 # The old rows go first, so that two versions are never in memory together.
                 self._contents = dataclasses.replace(self._contents, parts=None)
-                broken = Table(self._name, self._contents.table.stored, self._watch())
+                watch = Snapshot(self._paths()).is_current
+                broken = Table(self._name, self._contents.table.stored, watch)
                 try:
                     self._contents = self._parse_steadily()
                     if not self._contents.doubt:
@@ -160,12 +173,8 @@ class CutFile:
         finally:
             self._lock.release()
 
-    def _watch(self) -> Callable[[], bool]:
-        inside = self._path.rglob("*") if self._path.is_dir() else ()
-        return Snapshot([self._path, *inside]).is_current
-
     def _parse_steadily(self) -> _Contents:
-        return read_steadily(None, lambda: data_table(self._path, self._options), self._parse)
+        return read_steadily(None, self._find, self._parse)
 
     def _list_clients(self) -> Catalogue:
         return Catalogue.of(self._contents.numbers, self._contents.rows.__getitem__)

@@ -21,7 +21,7 @@ from fedexec.data.faults import Fault, Unread
 from fedexec.data.images.named import with_images
 from fedexec.data.request import Field
 from fedexec.data.sources.people import hide_column
-from fedexec.data.sources.source import Catalogue, Fields, Source, Table, Translate, has_changed
+from fedexec.data.sources.source import Catalogue, Fields, Source, Table, Translate
 from fedexec.limits import Limits
 
 # With a dictionary, that is where these are mended.
@@ -58,12 +58,18 @@ class DescribedSource:
         stored = self.stored.table(client_id, split)
         if dictionary.images:
             stored = with_images(stored, dictionary.images, self._limits)
+        unchanged = stored.is_current  # A cache keeps this, and must not keep the rows with it.
 
         def is_current() -> bool:
-            return self.file.still_is(dictionary) and not has_changed(stored)
+            return self.file.still_is(dictionary) and (unchanged is None or unchanged())
 
         view = functools.partial(_view, stored, dictionary, client_id)
-        return dataclasses.replace(stored, view=view, is_current=stored.is_current and is_current)
+        return dataclasses.replace(stored, view=view, is_current=unchanged and is_current)
+
+    def without_rows(self, client_id: str) -> Table:
+        stored = Table(None, lambda fields: iter(()), None)
+        view = functools.partial(_view, stored, self.file.current(), client_id)
+        return dataclasses.replace(stored, view=view)
 
     def metadata(self, client_id: str) -> Table | None:
         self.file.current()

@@ -68,7 +68,7 @@ class Folder:
         return sorted({name.casefold() for name in entries} - {"metadata"})
 
     def _is_one_split(self, folder: Path) -> bool:
-        has_no_tables = self._options.dictionary is None
+        has_no_tables = not self._options.dictionary
         return is_table(folder) or (has_no_tables and holds_columns(folder, self._options))
 
     def table(self, client_id: str, split: str) -> Table:
@@ -205,8 +205,10 @@ def _is_json(path: Path) -> bool:
 
 
 class SingleFile:
-    def __init__(self, path: Path, options: DataOptions, name: str | None) -> None:
-        self._path = path
+    def __init__(
+        self, path: Path, options: DataOptions, name: str | None, root: Path | None
+    ) -> None:
+        self._path, self._root = path, root
         self._options = options
         self._stem = formats.split_extension(path.name)[0]
         self._catalogue = Catalogue.of([name or as_text(self._stem)])
@@ -221,7 +223,7 @@ class SingleFile:
         self._require_known(client_id)
         with located(client_id, as_text(self._path.name)):
             require_train(split)
-            return data_table(self._path, self._options)
+            return data_table(self._path, self._options, self._root)
 
     def metadata(self, client_id: str) -> Table | None:
         self._require_known(client_id)
@@ -237,15 +239,20 @@ class SingleFile:
             raise unknown_client(client_id)
 
 
-def data_table(path: Path, options: DataOptions) -> Table:
-    """The table that `--data` itself is. A file is CSV unless its extension says otherwise."""
+def data_table(path: Path, options: DataOptions, root: Path | None = None) -> Table:
+    """The table that `--data` itself is, or one inside it, which is then the `root`.
+
+    A file is CSV unless its extension says otherwise.
+    """
     name = as_text(path.name)
+    if root is not None:
+        require_inside(path, root, name)
     if path.is_dir():
         table = _folder_table(path.resolve(), name, path.resolve(), options)
     else:
         table = _file_table(path, name, options, formats.DELIMITED)
     beside = path.parent.resolve()
-    return dataclasses.replace(table, place=Place(beside, beside))
+    return dataclasses.replace(table, place=Place(beside, root or beside))
 
 
 def _file_table(path: Path, name: str, options: DataOptions, default: str | None = None) -> Table:
@@ -256,7 +263,7 @@ def _file_table(path: Path, name: str, options: DataOptions, default: str | None
 
 def _folder_table(path: Path, name: str, root: Path, options: DataOptions) -> Table:
     kind = PartsFolder if _holds_parts(path) else ImageFolder
-    if kind is ImageFolder and options.dictionary is not None:
+    if kind is ImageFolder and options.dictionary:
         raise Fault(
             "it is no table, and a site with a dictionary serves only tables. Name the images in "
             "a table's column of the type image, or serve them from a worker without --dictionary."

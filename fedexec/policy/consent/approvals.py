@@ -120,7 +120,10 @@ class Approvals:
         with self._lock:
             if (kept := self.find(study.id)) is not None:
                 if kept.digest != study.digest:
-                    raise PolicyError("Another study has this one's ID. Change the title.")
+                    raise PolicyError(
+                        "Another study has this one's ID, or the site had other tables when it "
+                        "first got this one. Change the title."
+                    )
                 with contextlib.suppress(Unreadable):
                     store.descriptions(kept)
                     return kept

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fedexec.policy.consent.description_text import section
+from fedexec.policy.consent.description_text import quoted, section
 from fedexec.policy.rules import Policy
 from fedexec.site_stats import words
 from fedexec.site_stats.request import MODELS, OVER_TIME, WEIGHTED
@@ -49,7 +49,8 @@ def render(description: dict[str, Any], policy: Policy) -> str:
 
 
 def _reads(description: dict[str, Any]) -> Iterator[str]:
-    yield "These columns:"
+    table = description.get("table")
+    yield "These columns:" if table is None else f"These columns of the table {quoted(table)}:"
     for name, kind in description["columns"].items():
         if isinstance(kind, list):
             more = f" and {len(kind) - _MOST_LEVELS} more" * (len(kind) > _MOST_LEVELS)

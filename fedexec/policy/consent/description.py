@@ -10,7 +10,8 @@ import collections
 import contextlib
 import dataclasses
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fedexec._tff import tff
@@ -51,6 +52,36 @@ _OVER_ELEMENTS = frozenset(
 )
 # A function, or None for the graph itself, and the name of a node or an argument in it.
 _Key = tuple[str | None, str]
+# Stands for whichever table a request names that is made while the program runs.
+_ANY = "any table"
+_tables_known: weakref.WeakKeyDictionary[syntax.Function, set[str | None]]
+_tables_known = weakref.WeakKeyDictionary()
+
+
+def analyse(roots: Sequence[plan.Node], fingerprint: str, site: Collection[str | None]) -> Analysis:
+    """Of a plan at a site with these tables. Raises `DataError` if it has to name one."""
+    analysis = Analysis(roots, fingerprint)
+    if not (names := set(filter(None, site))):
+        return analysis
+    asked = _tables_in(map(_Constants, analysis.datasets()))
+    for function in {f for node in analysis.given for f in node.functions if f.reads_site}:
+        if function not in _tables_known:
+            _tables_known[function] = _tables_in(_graphs_in([function]))
+        asked |= _tables_known[function]
+    default = examples.table_meant(None, site) if None in asked or len(names) == 1 else None
+    named = {name for name in asked - {_ANY} if name}
+    analysis.at_site(named, names if asked & {None, _ANY} else set(), default)
+    return analysis
+
+
+def _tables_in(graphs: Iterable[_Constants]) -> set[str | None]:
+    reads = [read for read in _reads(graphs) if "columns" in read and read["kind"] != "metadata"]
+    return {_ANY if read["columns"] is None else read.get("table") for read in reads}
+
+
+def _graphs_in(functions: Iterable[syntax.Function]) -> list[_Constants]:
+    graphs = {part for f in functions for part in syntax.walk(f) if isinstance(part, syntax.Graph)}
+    return [_Constants(check.parse(graph.serialized), graph.input_names) for graph in graphs]
 
 
 def describe(analysis: Analysis) -> dict[str, Any]:
@@ -58,6 +89,7 @@ def describe(analysis: Analysis) -> dict[str, Any]:
 
     Returns:
         `reads`: each has a `kind`, and None for a `name` or `columns` that the program computes.
+        Where tables have names, a read of columns has its `table`, or all possible `tables`.
         `leaves` and `inputs`: values with a `name`, a `dtype` and a `shape`, in which None stands
         for any size. `how` says what each of the former is, and `leaves` is None if they cannot be
         told. `facts` names what else was found.
@@ -65,9 +97,7 @@ def describe(analysis: Analysis) -> dict[str, Any]:
     Raises:
         ComputationError: If a graph is damaged, or an input has millions of parts.
     """
-    functions = {function for node in analysis.given for function in node.functions}
-    graphs = {part for f in functions for part in syntax.walk(f) if isinstance(part, syntax.Graph)}
-    everything = [_Constants(check.parse(graph.serialized), graph.input_names) for graph in graphs]
+    everything = _graphs_in({function for node in analysis.given for function in node.functions})
     everything += map(_Constants, analysis.datasets())
     ops = {place.node.op for each in everything for place in each}
     outputs = analysis.outputs()
@@ -80,22 +110,35 @@ def describe(analysis: Analysis) -> dict[str, Any]:
     }
     return {
         "version": PROGRAM_VERSION,
-        "reads": _reads(everything),
+        "reads": [_at_site(read, analysis) for read in _reads(everything)],
         "leaves": None if outputs.leaves is None else list(_leaves(outputs.leaves)),
         "inputs": [each for node in analysis.inputs() for each in _inputs(node)],
         "facts": [name for name, holds in facts.items() if holds],
     }
 
 
+def _at_site(read: dict[str, Any], analysis: Analysis) -> dict[str, Any]:
+    if not analysis.tables or "columns" not in read or read["kind"] == "metadata":
+        return read
+    if read["columns"] is None:
+        return {**read, "tables": analysis.tables}
+    return {"table": analysis.default_table, **read}
+
+
 def describe_cohort(scope: Scope, question: summaries.Request | None = None) -> dict[str, Any]:
     """Returns plain JSON, for `cohort_text.render`. With a `question`, only that is asked."""
     return {
         "version": COHORT_VERSION,
+        **_table_of(scope),
         "columns": scope.columns,
         "where": None if scope.where is None else words.expression(scope.where, scope.columns),
         "statistics": scope.statistics,
         "question": question and words.question(question),
     }
+
+
+def _table_of(asked: Scope | examples.Request | summaries.Request) -> dict[str, str]:
+    return {} if asked.table is None else {"table": asked.table}
 
 
 def _leaves(leaves: Sequence[Leaf]) -> Iterator[dict[str, Any]]:
@@ -186,6 +229,7 @@ def _read(kind: str, text: bytes | None) -> dict[str, Any]:
 
 def _of_examples(request: examples.Request) -> dict[str, Any]:
     return {
+        **_table_of(request),
         "columns": sorted({column for field in request.stored_fields for column in field.columns}),
         "split": request.split,
         "holdout": request.holdout,
@@ -195,6 +239,7 @@ def _of_examples(request: examples.Request) -> dict[str, Any]:
 def _of_statistic(request: summaries.Request, kind: str) -> dict[str, Any]:
     kinds, where = request.columns, request.where
     read = {
+        **_table_of(request),
         "columns": sorted(kinds),
         "split": "test" if request.holdout is not None and request.held_out else "train",
         "holdout": request.holdout,

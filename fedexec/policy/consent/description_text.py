@@ -78,7 +78,8 @@ def _columns(reads: Sequence[dict[str, Any]]) -> Iterator[str]:
         if read.get("columns") is not None:
             groups[_rows(read)].update(read["columns"])
         elif "columns" in read:
-            groups["Any columns that it chooses while it runs"].update(())
+            tables = f", of the tables {_listed(read['tables'])}" if "tables" in read else ""
+            groups[f"Any columns that it chooses while it runs{tables}"].update(())
     for rows, columns in sorted(groups.items()):
         yield f"{rows}: {_listed(columns)}" if columns else f"{rows}."
     yield from dict.fromkeys(filter(None, map(_use, reads)))
@@ -95,6 +96,8 @@ def _rows(read: dict[str, Any]) -> str:
     if read["kind"] == "metadata":
         return "These entries of each client's metadata"
     columns = "These columns" if read["columns"] else "The number of rows"
+    if "table" in read:
+        columns += f" of the table {quoted(read['table'])},"
     rows = f"{columns} of the split {quoted(read['split'])}"
     if (share := read["holdout"]) is not None:
         side = "the" if read["split"] == "test" else "all but the"

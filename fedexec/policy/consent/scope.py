@@ -7,6 +7,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from fedexec.data.request import TableName
 from fedexec.errors import ArgumentError
 from fedexec.policy.rules import STATISTICS
 from fedexec.site_stats.expressions import (
@@ -27,6 +28,7 @@ class Scope:
     columns: dict[str, Any]
     where: Expression
     statistics: list[str]
+    table: str | None = None
 
     @classmethod
     def needed_for(cls, request: Request) -> Scope:
@@ -34,7 +36,7 @@ class Scope:
         trees = [factor.value for factor in request.factors]
         plain = all(isinstance(tree, list) and tree[0] == "column" for tree in trees)
         name = request.statistic if plain or request.statistic != "describe" else "other sums"
-        return cls(request.columns, _binding(request.where), [name])
+        return cls(request.columns, _binding(request.where), [name], request.table)
 
     @classmethod
     def from_json(cls, text: bytes) -> Scope:
@@ -45,10 +47,15 @@ class Scope:
         # A row is in the cohort if `where` is 1, but passes an "and" if it is not 0.
         if where is not None and not is_condition(where, columns):
             raise ArgumentError('A cohort\'s where must be a condition, such as "age >= 18".')
-        return cls(columns, _binding(where), methods(given.statistics))
+        return cls(columns, _binding(where), methods(given.statistics), given.table)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """Fingerprints cover these, so they have the table only if it has a name."""
+        return {key: value for key, value in vars(self).items() if key != "table" or value}
 
     def to_json(self) -> str:
-        return json.dumps(vars(self))
+        return json.dumps(self.fields)
 
     def covers(self, other: Scope) -> bool:
         """Conditions are compared as they are written, so that no missing value can come between.
@@ -56,7 +63,8 @@ class Scope:
         The kinds matter too: a condition names a level by its position.
         """
         return (
-            set(other.statistics) <= set(self.statistics)
+            self.table == other.table
+            and set(other.statistics) <= set(self.statistics)
             and all(self.columns.get(name) == kind for name, kind in other.columns.items())
             and _conditions(self.where) <= _conditions(other.where)
         )
@@ -68,13 +76,15 @@ class Scope:
         both = [where for where in (self.where, other.where) if where is not None]
         if not (columns and statistics and set(columns_in(both)) <= columns.keys()):
             return None
-        return Scope(columns, ["and", *both] if both else None, statistics)
+        shared = Scope(columns, ["and", *both] if both else None, statistics, self.table)
+        return shared if self.table == other.table else None
 
 
 class _Proposed(Model):
     columns: dict[str, Any]
     where: Expression
     statistics: list[str]
+    table: TableName = None
 
 
 def methods(names: Any) -> list[str]:

@@ -73,6 +73,7 @@ class Part:
         private_statistic: The same for a private sum, which counts as one only under a budget.
         scope: What a cohort asks for, or what a statistic needs.
         question: For a step that is about to run, the fingerprint of its question.
+        as_asked: Its fingerprint without the tables that this site has filled in, if it has.
     """
 
     name: str
@@ -82,6 +83,7 @@ class Part:
     private_statistic: str | None = None
     scope: Scope | None = None
     question: str | None = None
+    as_asked: str | None = None
 
     @property
     def cohort(self) -> Scope | None:
@@ -141,12 +143,18 @@ class Study:
     @property
     def digest(self) -> str:
         """Of all that is asked, but not of when, so that asking again finds the same study."""
-        parts = [(part.name, part.fingerprint) for part in self.parts]
-        return checksum([self.coordinator, self.title, self.purpose, parts])
+        return self._checksum([part.fingerprint for part in self.parts])
 
     @property
     def id(self) -> str:
-        return self.digest[:ID_LENGTH]
+        """A proposal's is the same at every site, whatever they call their tables."""
+        if self.title is None:
+            return self.digest[:ID_LENGTH]
+        return self._checksum([p.as_asked or p.fingerprint for p in self.parts])[:ID_LENGTH]
+
+    def _checksum(self, fingerprints: Sequence[str]) -> str:
+        parts = [(part.name, each) for part, each in zip(self.parts, fingerprints)]
+        return checksum([self.coordinator, self.title, self.purpose, parts])
 
     @property
     def fingerprints(self) -> list[str]:
@@ -198,7 +206,8 @@ def worth_listing(studies: Sequence[Study]) -> list[Study]:
     return [s for s in studies if s.title is not None or s.status != PENDING or not is_proposed(s)]
 
 
-STORE_VERSION = 1
+# Version 1 names no tables, so its studies are about a site's only one, which has no name.
+STORE_VERSION = 2
 # The versions of descriptions.
 PROGRAM_VERSION, COHORT_VERSION = 1, 2
 _ID = re.compile(f"[0-9a-f]{{{ID_LENGTH}}}")

@@ -40,6 +40,8 @@ T = TypeVar("T", bound=_Sized)
 
 VERSION = 1
 BUCKETS = 256
+# Above any number that `Secret` gives.
+OF_PEOPLE = 2**62
 _WAIT_SECONDS = 120
 _SKETCH_BYTES = 800
 _TABLES = (
@@ -59,7 +61,9 @@ class Sketch:
     Attributes:
         kind: 0 for rows whose values are summed. Below 0 for rows that are only counted, with one
             number for each column: these are compared with each other, and with those of kind 0.
-            Any other kind is compared only with itself.
+            From `OF_PEOPLE` on there is one for each table, and each person counts as one row:
+            these are compared with those of the other tables. Any other kind is compared only
+            with itself.
     """
 
     kind: int
@@ -108,6 +112,8 @@ class Sketches:
         ends = self._sorted[0].searchsorted([sketch.rows - reach, sketch.rows + reach + 1])
         rows, kinds, most, places = self._sorted[:, slice(*ends)]
         alike = (kinds == sketch.kind) | (np.maximum(kinds, sketch.kind) == 0)
+        if sketch.kind >= OF_PEOPLE:
+            alike = (kinds >= OF_PEOPLE) & (kinds != sketch.kind)
         alike &= np.abs(rows - sketch.rows) <= (least - 1) * np.maximum(most, sketch.most)
         return [self.own[place] for place in places[alike & (places < horizon)]]
 

@@ -120,7 +120,7 @@ class Disclosure:
             rows = pooling.rows_of(answers)
             people = _of_cohort(selections, [each.everyone for each in selections])
             ids = _of_cohort(selections, [numbered(each.everyone) for each in selections])
-            withholding = Withholding(people, ids, least, secret, known)
+            withholding = Withholding(people, ids, least, secret, known, request.table)
             found = Question(request, rows, withholding, clients).decide(len(people), edges)
             found.header = pooling.with_rows(found.header, found.rows, answers, self._versions_key)
             return found

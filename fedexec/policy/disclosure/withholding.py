@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 from fedexec.concurrency import cancellation
-from fedexec.policy.disclosure.memory import BUCKETS, Secret, Sketch, Sketches
+from fedexec.policy.disclosure.memory import BUCKETS, OF_PEOPLE, Secret, Sketch, Sketches
 from fedexec.policy.rules import refusal
 
 MOST_CELLS = 1024
@@ -75,6 +75,7 @@ class Withholding:
 
     Args:
         ids: For each row, a number that is the same in every question.
+        table: The name of the rows' table, if it has one.
 
     Attributes:
         reasons: Why anybody was withheld.
@@ -82,12 +83,19 @@ class Withholding:
     """
 
     def __init__(
-        self, people: np.ndarray, ids: np.ndarray, least: int, secret: Secret, known: Sketches
+        self,
+        people: np.ndarray,
+        ids: np.ndarray,
+        least: int,
+        secret: Secret,
+        known: Sketches,
+        table: str | None = None,
     ) -> None:
         self.least, self.secret, self.known = least, secret, known
         self.reasons: set[str] = set()
         self._people, self._entries = people, secret.entries(people, ids)
-        self._numbers = pd.factorize(people)[0]
+        self._numbers, self._distinct = pd.factorize(people)
+        self._table = table
         self.most_rows = int(np.bincount(self._numbers).max(initial=1))
 
     def settle(
@@ -163,7 +171,7 @@ class Withholding:
         if not (near := [sketch for sketch in new if self.known.near(sketch, self.least)]):
             return None
         # To draw only from the cells that differ would show in which cells those few people are.
-        near = [sketch for sketch in near if sketch.rows == len(index)][-1:] or near
+        near = [sketch for sketch in near if self._is_whole(sketch, index)][-1:] or near
         small = [sets[sketch] for sketch in near if sketch.rows < _LARGE_CELL * self.least]
         if hiding := [
             (u.cells.hide, u.levels) for u in small if u.cells.hide and not u.has_all_levels
@@ -178,6 +186,9 @@ class Withholding:
                 withheld |= union.pool() & self._drawn(index, sketch, members)
         return withheld
 
+    def _is_whole(self, sketch: Sketch, index: np.ndarray) -> bool:
+        return sketch.rows == (self.count(index) if sketch.kind >= OF_PEOPLE else len(index))
+
     def _drawn(self, index: np.ndarray, sketch: Sketch, members: np.ndarray) -> np.ndarray:
         """The first people in a secret order, until enough of the members are among them.
 
@@ -191,9 +202,26 @@ class Withholding:
     def _sets(self, index: np.ndarray, tables: Iterable[Cells]) -> dict[Sketch, _Union]:
         sets: dict[Sketch, _Union] = {}
         for cells in tables:
-            for sketch, union in self._unions(index, cells):
+            unions = list(self._unions(index, cells))
+            for sketch, union in unions:
                 sets.setdefault(sketch, union)
+            if self._table is not None and cells.kind <= 0:
+                sets.update(self._of_people(index, cells, [union for _, union in unions]))
         return sets
+
+    def _of_people(
+        self, index: np.ndarray, cells: Cells, unions: Sequence[_Union]
+    ) -> Iterator[tuple[Sketch, _Union]]:
+        """Another table has other rows for the same people, so only those can be compared."""
+        kind = OF_PEOPLE + self.secret.number(["table", self._table])
+        numbers, people = self._numbers[index], self._distinct
+        buckets, hashes = self.secret.entries(people, people)
+        for union in unions:
+            cancellation.current().check()
+            inside = np.zeros(len(people), bool)
+            inside[numbers[union.members()]] = True
+            sums = np.bincount(buckets[inside], hashes[inside], BUCKETS).astype(np.int64)
+            yield Sketch(kind, int(inside.sum()), sums.astype("<u2").tobytes(), 1), union
 
     def _unions(self, index: np.ndarray, cells: Cells) -> Iterator[tuple[Sketch, _Union]]:
         inside = cells.levels >= 0

@@ -128,16 +128,18 @@ class Schema(_message.Message):
     def __init__(self, columns: _Optional[_Iterable[_Union[SchemaColumn, _Mapping]]] = ...) -> None: ...
 
 class SchemaColumn(_message.Message):
-    __slots__ = ("name", "type", "unit", "levels")
+    __slots__ = ("name", "type", "unit", "levels", "table")
     NAME_FIELD_NUMBER: _ClassVar[int]
     TYPE_FIELD_NUMBER: _ClassVar[int]
     UNIT_FIELD_NUMBER: _ClassVar[int]
     LEVELS_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
     name: str
     type: str
     unit: str
     levels: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., unit: _Optional[str] = ..., levels: _Optional[_Iterable[str]] = ...) -> None: ...
+    table: str
+    def __init__(self, name: _Optional[str] = ..., type: _Optional[str] = ..., unit: _Optional[str] = ..., levels: _Optional[_Iterable[str]] = ..., table: _Optional[str] = ...) -> None: ...
 
 class Proposal(_message.Message):
     __slots__ = ("title", "purpose", "calls", "cohorts")
