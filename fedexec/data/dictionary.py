@@ -176,6 +176,8 @@ class Dictionary(_Layout):
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         given = self.model_fields_set
+        if self.image_folders:
+            raise ValueError("image_folders is for data without a dictionary: remove it")
         if self.is_located and self.table is None:
             raise ValueError('with a file or a query it needs a name, as in "table": "visits"')
         if self.sql is None and (stray := given & {"database", "refresh_seconds"}):

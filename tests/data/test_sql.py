@@ -182,6 +182,8 @@ def test_a_query_ends_at_a_limit(query, sql, limit):
         (f"postgresql://site:{SECRET}/db", "does not hold a URL"),
         (f"postgresql://site:a@{SECRET}@127.0.0.1/db", "write @ as %40"),
         (f"postgresql://site:a@b?{SECRET}@127.0.0.1/db", "write @ as %40"),
+        (f"postgresql:///site:{SECRET}@127.0.0.1/db", "does not hold a URL"),
+        (f"postgresql://127.0.0.1/db&password={SECRET}", "does not hold a URL"),
         (f"postgresql+psycopg2://site:{SECRET}@127.0.0.1/db", "the driver 'psycopg2'"),
         (f"mssql://site:{SECRET}@127.0.0.1/db", "'mssql', in which fedexec cannot make sure"),
         (f"sqlite://site:{SECRET}@/db", "must name only a file"),

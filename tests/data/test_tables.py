@@ -99,6 +99,7 @@ def test_the_kept_dictionaries_open(tmp_path, monkeypatch):
         ({"file": __file__}, {}, "may not leave"),
         ({"file": "link.csv"}, {}, "may not leave"),
         ({"file": "c.csv"}, {}, "none such inside --data"),
+        ({"image_folders": "labels"}, {}, "for data without a dictionary"),
         ({"sheet": "one"}, {}, "is for workbooks"),
         ({"csv_decimal": ";"}, {}, "csv_decimal must be a point or a comma"),
         ({"database": "URL"}, {}, "database is for a query"),

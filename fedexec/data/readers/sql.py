@@ -156,8 +156,10 @@ def _parsed(variable: str) -> Any:
         url = sqlalchemy.make_url(text)
     except Exception:
         raise _malformed(variable) from None
-    # After an @ in a password, the rest of it would be taken for the host, which errors quote.
-    if url.password is not None and "@" in text.split(":", 2)[2].partition("@")[2]:
+    # A slip can put some of a password into the host or the database's name, which errors quote.
+    quoted = "" if url.get_backend_name() == "sqlite" else f"{url.host}{url.database}"
+    after_password = "" if url.password is None else text.split(":", 2)[2].partition("@")[2]
+    if "@" in quoted + after_password or "=" in quoted:
         raise _malformed(variable)
     return url
 

@@ -15,6 +15,7 @@ import pandas as pd
 from fedexec.concurrency import cancellation
 from fedexec.policy.disclosure.memory import BUCKETS, OF_PEOPLE, Secret, Sketch, Sketches
 from fedexec.policy.rules import refusal
+from fedexec.site_stats.rows import positions_of
 
 MOST_CELLS = 1024
 # Every union is remembered of this many cells in a row, or of half as many each way in a table.
@@ -23,6 +24,7 @@ _FEW_CELLS = 8
 _LARGE_CELL = 10
 # Withholding some people can expose others. After this many turns, everybody is withheld.
 _MOST_TURNS = 100
+_NOBODY = np.empty(0, int)
 
 
 class Cells(NamedTuple):
@@ -205,7 +207,7 @@ class Withholding:
             unions = list(self._unions(index, cells))
             for sketch, union in unions:
                 sets.setdefault(sketch, union)
-            if self._table is not None and cells.kind <= 0:
+            if self._table is not None and cells.kind <= 0 and unions:
                 sets.update(self._of_people(index, cells, [union for _, union in unions]))
         return sets
 
@@ -214,12 +216,15 @@ class Withholding:
     ) -> Iterator[tuple[Sketch, _Union]]:
         """Another table has other rows for the same people, so only those can be compared."""
         kind = OF_PEOPLE + self.secret.number(["table", self._table])
-        numbers, people = self._numbers[index], self._distinct
-        buckets, hashes = self.secret.entries(people, people)
+        buckets, hashes = self.secret.entries(self._distinct, self._distinct)
+        width = int(cells.levels.max()) + 2
+        in_cell = positions_of(cells.groups * width + cells.levels + 1)
+        people = {divmod(cell, width): self._numbers[index[rows]] for cell, rows in in_cell.items()}
         for union in unions:
             cancellation.current().check()
-            inside = np.zeros(len(people), bool)
-            inside[numbers[union.members()]] = True
+            inside = np.zeros(len(self._distinct), bool)
+            for cell in itertools.product(union.groups.tolist(), (union.levels + 1).tolist()):
+                inside[people.get(cell, _NOBODY)] = True
             sums = np.bincount(buckets[inside], hashes[inside], BUCKETS).astype(np.int64)
             yield Sketch(kind, int(inside.sum()), sums.astype("<u2").tobytes(), 1), union
 
