@@ -97,10 +97,11 @@ def test_nor_does_it_in_a_review(monkeypatch, capsys, name):
 def test_a_path_may_begin_with_a_tilde_that_no_shell_has_expanded(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.chdir(tmp_path)
-    names = ("data", "dictionary", "state_dir", "certs", "policy", "audit_log")
-    given = options(*(f"{WorkerOptions.spell(n)}=~/{n}" for n in names), "--allow-read=~/more")
+    names = ("data", "state_dir", "certs", "policy", "audit_log")
+    repeated = ("--allow-read=~/more", "--dictionary=~/more")
+    given = options(*(f"{WorkerOptions.spell(n)}=~/{n}" for n in names), *repeated)
     assert [getattr(given, name) for name in names] == [str(tmp_path / name) for name in names]
-    assert given.allow_read == (str(tmp_path / "more"),)
+    assert given.allow_read == given.dictionary == (str(tmp_path / "more"),)
     assert main(["certs", "request", "lab", "--out=~/lab"]) == 0
     assert (tmp_path / "lab/key.pem").exists()
 

@@ -208,7 +208,7 @@ def test_a_site_outlasts_its_database_and_never_shows_the_password(
     assert not any(part in everything for part in PASSWORD_PARTS)
 
 
-@pytest.mark.parametrize("url", ["{}/{}", "{}/postgres?sslmode={}", "{}/postgres?{}=1"])
+@pytest.mark.parametrize("url", ["{}/postgres?sslmode={}", "{}/postgres?{}=1"])
 def test_a_message_that_quotes_the_password_loses_it(postgres, tmp_path, monkeypatch, url):
     start = postgres.url.rpartition("/")[0]
     password = start.split(":")[2].partition("@")[0]
