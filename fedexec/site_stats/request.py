@@ -45,7 +45,10 @@ BY_TIME = (
 _IN_GROUPS = ("describe", "kaplan_meier", "log_rank")
 WEIGHTED = ("describe", "kaplan_meier", *MODELS)
 # The fields that may change from one step of a question to the next.
-_OF_THE_STEP = ("step", "design", "length", "times", "clients", "robust", "clustered", "trend")
+_OF_THE_STEP = (
+    *("step", "design", "length", "times", "clients", "robust", "clustered", "trend"),
+    "goes_on",
+)
 _Levels = Annotated[list[str], Field(min_length=1, max_length=MAX_LEVELS)]
 _Kind = Annotated[Literal["number", "date", "boolean"] | _Levels, must_be("a type or its levels")]
 # Factors, by their positions. With a level, a factor stands for whether it has that level.
@@ -66,6 +69,7 @@ class Request(Model):
 
     Attributes:
         table: None is the site's only one.
+        goes_on: Whether it follows another step, and so wants the rows that a query gave that one.
         columns: For each column that is read: "number", "date", "boolean", or its levels.
         factors: What is summed up, or what a model's terms are made of.
         terms: A model's, each as the positions of the factors that it multiplies.
@@ -118,6 +122,7 @@ class Request(Model):
     robust: bool = False
     clustered: bool = False
     trend: Literal["own", "shared"] | None = None
+    goes_on: bool = False
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

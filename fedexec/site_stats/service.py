@@ -56,6 +56,8 @@ def services(site: Site) -> SiteServices:
                 (0, 0, parameters) if is_features else _own_part(parameters, request)
             )
             request = request.in_table(site.tables.meant(request.table))
+            if request.goes_on:
+                site.tables.keep_to_latest(request.table)
             table = site.table(client_id, request.columns, request.table)
             selection = select(table, request, client_id, place)
             if is_features:

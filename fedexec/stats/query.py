@@ -49,6 +49,7 @@ class Query:
         only: The one client who is asked, if not all are.
         header: Of the latest step, once one has run.
         marks: Likewise.
+        begun: The `only` of each step that the statistic has had, through any of its queries.
     """
 
     statistic: str
@@ -60,16 +61,17 @@ class Query:
     only: str | None = None
     header: Header = Header()
     marks: Marks = Marks.blank((0, 0))
+    begun: set[str | None] = dataclasses.field(default_factory=set)
 
     def answer(self, method: Callable[..., T], *arguments: Any) -> T:
         """Calls `method` with a new query, and starts again if the rows change on the way."""
         for _ in range(_ATTEMPTS):
             with contextlib.suppress(_RowsChanged):
-                return method(self.about(), *arguments)
+                return method(dataclasses.replace(self.about(), begun=set()), *arguments)
         raise DataError(
             f"The cohort's rows changed during {self.statistic}, in each of {_ATTEMPTS} attempts. "
             "Run it again once the sites' data is at rest. A --loader must give the same rows each "
-            "time, and a database that is never at rest needs refresh_seconds in its dictionary."
+            "time, and a query that several studies use at once may need refresh_seconds."
         )
 
     def about(self, **fixed: Any) -> Query:
@@ -154,7 +156,9 @@ class Query:
             parameters: Arrays or numbers, which are joined. With groups, one array for each.
         """
         request, before = self.request(step, **fields), self.header
+        request = request.model_copy(update={"goes_on": bool(self.begun & {None, self.only})})
         header, result, self.marks = self._send(request, list(map(np.ravel, parameters)))
+        self.begun.add(self.only)
         if before.used and _rows_of(header) != _rows_of(before):
             raise _RowsChanged
         if header.repeats and self.statistic in MODELS and not request.robust:

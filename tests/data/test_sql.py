@@ -246,6 +246,17 @@ def test_a_worker_follows_its_database(tmp_path, database, start_cluster):
         assert totals([odd]) == [5]
 
 
+def test_a_statistic_sees_one_version_of_rows_that_never_rest(tmp_path, database, start_cluster):
+    sql = "SELECT id, v, 3 * v + (SELECT random() % 1000000) AS y FROM t"
+    cluster = start_cluster([None], dictionary=declare(tmp_path, "q", "v", "y", sql=sql), threads=1)
+    with fedexec.connect(cluster.addresses) as federation:
+        cohort = Cohort(federation.client_ids)
+        summaries = [cohort.describe().loc["y"] for _ in range(3)]
+    for y in summaries:
+        assert y["std"] == pytest.approx(3 * np.std(range(60), ddof=1))
+    assert len({y["mean"] for y in summaries}) > 1
+
+
 def test_a_worker_with_only_a_query_is_closed(tmp_path, database, start_worker):
     dictionary, state = declare(tmp_path, "q", sql="SELECT * FROM t"), tmp_path / "states"
     variables = {"os.environ": {**os.environ, "XDG_STATE_HOME": str(state)}}

@@ -1,7 +1,7 @@
 """A table that is the result of a site's own query.
 
-A database does not say when it has changed. So each call runs the query once, and keeps to that
-result. While the rows stay the same, so does all that was made from them.
+A database does not say when it has changed. So each round or statistic runs the query once, and
+keeps to that result. While the rows stay the same, so does all that was made from them.
 """
 
 from __future__ import annotations
@@ -44,6 +44,8 @@ Pins = Callable[[], dict[Any, Any] | None]
 
 _STYLE = Style(points_are_decimal=True, declares_types=True)
 _LISTING_SECONDS = 5
+# A coordinator says which steps go on, and must not keep rows that the site has since removed.
+_STATISTIC_SECONDS = 3600
 _NO_CODE = re.compile(r"""(?s)'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/""")
 _INNERMOST = re.compile(r"\([^()]*\)")
 
@@ -100,6 +102,9 @@ class QuerySource:
         if self._column is not None:
             start_thread(self._outcome, {}).join(_LISTING_SECONDS)
 
+    def keep_to_latest(self) -> None:
+        self._outcome(self._pins(), _STATISTIC_SECONDS)
+
     def catalogue(self) -> Catalogue:
         return self._catalogue
 
@@ -129,7 +134,7 @@ class QuerySource:
             raise DataError(known.message, client_id=client_id, _detail=known.detail)
         return outcome
 
-    def _outcome(self, pins: dict[Any, Any] | None) -> _Result | DataError:
+    def _outcome(self, pins: dict[Any, Any] | None, leeway: float = 0) -> _Result | DataError:
         """A failure counts for the whole call too, or each client would wait for its own."""
         if pins is None:
             return self._good or self._outcome({})
@@ -139,7 +144,7 @@ class QuerySource:
         while not self._lock.acquire(timeout=0.1):
             cancellation.current().check()
         try:
-            leeway = self._refresh_seconds if isinstance(self._latest, _Result) else 0
+            leeway = max(leeway, self._refresh_seconds) if isinstance(self._latest, _Result) else 0
             if self not in pins and self._began < asked - leeway:
                 self._began, self._latest = time.monotonic(), self._run()
             return pins.setdefault(self, self._latest)

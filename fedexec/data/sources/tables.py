@@ -66,6 +66,11 @@ class Tables:
     def meant(self, name: str | None) -> str | None:
         return table_meant(name, self.each)
 
+    def keep_to_latest(self, name: str | None) -> None:
+        """If that table is a query, the running call does not run it again."""
+        if isinstance(source := getattr(self.each[name].source, "stored", None), QuerySource):
+            source.keep_to_latest()
+
     def catalogue(self) -> Catalogue:
         """The clients of all of them."""
         parts = [table.source.catalogue() for table in self.each.values()]
