@@ -155,13 +155,12 @@ class Site:
         return self._keep(key, read_steadily(client_id, find, load)).frame(wanted)
 
     def people(
-        self, client_id: str, request: Request | bytes | None, *, each_row: bool = False
+        self, client_id: str, asked: Request | None, *, each_row: bool = False
     ) -> np.ndarray:
         """The distinct people behind a request's examples, or behind all of the split `train`.
 
         With `each_row`, a person comes once for each of their rows.
         """
-        asked = Request.from_json(request) if isinstance(request, bytes) else request
 
         def read(table: Table) -> np.ndarray:
             if asked is None:

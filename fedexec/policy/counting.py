@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ import pandas as pd
 
 from fedexec._tff import tf
 from fedexec.concurrency import cancellation
-from fedexec.data.request import DATASET_SERVICE
+from fedexec.data.request import DATASET_SERVICE, Request
 from fedexec.data.site import Site
 from fedexec.errors import DataError
 from fedexec.executors.strategies import plan
@@ -55,6 +56,8 @@ class _Read(NamedTuple):
 
     people: np.ndarray
     by_row: Callable[[], np.ndarray]
+    # Its table and its split.
+    source: tuple[str | None, str] = (None, "train")
 
     def fewest_behind(self, rows: int) -> np.ndarray:
         """The site cannot see which rows were used, so it takes those who have the most."""
@@ -121,9 +124,7 @@ class Count:
             for at, read in self.found
         ]
         # Of a client's several reads, its value may rest on any one.
-        fewest: dict[int, np.ndarray] = {}
-        for position, people in (*found, *earlier):
-            fewest[position] = min(fewest.get(position, people), people, key=len)
+        fewest = _smallest([*found, *earlier])
         fewest.pop(reads.NO_CLIENT, None)
         if self._may_read or self.found:
             fewest = {**dict.fromkeys(range(self._listed), _NOBODY), **fewest}
@@ -132,10 +133,25 @@ class Count:
         few = {position: people[:up_to] for position, people in fewest.items()}
         for node in stage.retained:
             self._kept[node] = list(few.items())
+        # The smallest may be of other people at each client, where one table's are the same few.
+        by_source = collections.defaultdict(list)
+        for (at, people), (_, read) in zip(found, self.found):
+            if at in few:
+                by_source[read.source].append((at, people[:up_to]))
+        sources = by_source.values() if len(by_source) > 1 else ()
         behind = (
-            people_in(*(p for at, p in few.items() if at not in idle)) for idle in self._idle()
+            people_in(*(people for at, people in chosen.items() if at not in idle))
+            for chosen in (few, *(few | _smallest(alike) for alike in sources))
+            for idle in self._idle()
         )
         return People(min(map(len, few.values())), min(behind))
+
+
+def _smallest(found: Iterable[tuple[int, np.ndarray]]) -> dict[int, np.ndarray]:
+    fewest: dict[int, np.ndarray] = {}
+    for position, people in found:
+        fewest[position] = min(fewest.get(position, people), people, key=len)
+    return fewest
 
 
 class Counter:
@@ -206,7 +222,7 @@ class ReadTracker:
         def find_people(client_id: str) -> _Read:
             if isinstance(results, Answer):
                 people = results.selection.rows.people
-                return _Read(np.unique(people), lambda: people)
+                return _Read(np.unique(people), lambda: people, (results.request.table, "train"))
             if name == DATASET_SERVICE:
                 return self._behind(client_id, given[0].numpy())
             return self._everyone(client_id)
@@ -229,8 +245,10 @@ class ReadTracker:
         reads.note(tag, find, self._everyone)
 
     def _behind(self, client_id: str, request: bytes | None) -> _Read:
-        people = functools.partial(self._site.people, client_id, request)
-        return _Read(people(), functools.partial(people, each_row=True))
+        asked = None if request is None else Request.from_json(request)
+        people = functools.partial(self._site.people, client_id, asked)
+        source = (asked.table, asked.split) if asked else (None, "train")
+        return _Read(people(), functools.partial(people, each_row=True), source)
 
     def _everyone(self, client_id: str) -> _Read:
         try:

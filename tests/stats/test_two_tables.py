@@ -29,6 +29,10 @@ def site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tables")
     few = PEOPLE[:3]
     tables = {"people": PEOPLE, "visits": VISITS, "few": few, "same": few.assign(ward="east")}
+    # Each ward's own are fewer than those whom they share, and together they are more.
+    wards = [PEOPLE[:4].assign(ward=ward) for ward in ("east", "west")]
+    tables["shared"] = pd.concat(wards)
+    tables["own"] = PEOPLE[4:10].assign(ward=["east", "west"] * 3)
     tables["others"] = PEOPLE[3:6].assign(ward="east")
     dictionaries = []
     for name, rows in tables.items():
@@ -102,6 +106,21 @@ def test_a_person_whom_a_call_reads_in_two_tables_counts_once(rule):
     assert total("others") == pytest.approx(PEOPLE.a[:6].sum())
     with pytest.raises(PolicyError, match="needs 5 people"):
         total("same")
+
+
+def test_each_table_of_a_call_needs_enough_people_of_its_own(rule):
+    def totals(*tables):
+        read = [fedexec.client_dataset({"a": tf.float32}, table=table) for table in tables]
+        own = tff.tensorflow.computation(lambda c: [total_of_a(each(c)) for each in read], np.str_)
+        summed = tff.federated_computation(
+            lambda ids: tff.federated_sum(tff.federated_map(own, ids)), IDS
+        )
+        return summed(["east", "west"])
+
+    rule(min_people=5)
+    assert totals("own", "visits") == pytest.approx([PEOPLE.a[4:10].sum(), VISITS.a.sum()])
+    with pytest.raises(PolicyError, match="needs 5 people"):
+        totals("own", "shared")
 
 
 def test_a_private_sum_clips_a_person_in_any_table_and_one_budget_pays(rule):
