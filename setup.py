@@ -62,7 +62,7 @@ setup(
         "notebook": ["ipykernel>=6", "jinja2>=3.1.2", "matplotlib>=3.9"],
         "ray": ["ray>=2.52"],  # Before that, Ray takes no token.
         "readstat": ["pyreadstat>=1.2.7"],
-        "sql": ["psycopg[binary]>=3.2", "sqlalchemy>=2.0.36"],
+        "sql": ["psycopg[binary]>=3.2", "pymysql>=1.1.1", "sqlalchemy>=2.0.36"],
     },
     entry_points={"console_scripts": ["fedexec = fedexec.cli.main:main"]},
 )

@@ -59,8 +59,7 @@ def _from_variable(variable: str, kind: type) -> Any:
     if not text:  # As from a shell's variable that is not set. It may be a safeguard.
         raise ArgumentError(f"{variable} is empty. Give it a value, or unset it.")
     if kind is tuple:
-        # A file's name may have a comma.
-        return [text] if os.path.isfile(os.path.expanduser(text)) else text.split(",")
+        return text.split(",")
     try:
         return _BOOLEANS[text.lower()] if kind is bool else kind(text)
     except (KeyError, ValueError):

@@ -20,7 +20,7 @@ from pydantic import (
 from fedexec.data.batches import name_key
 from fedexec.data.convert.dates import is_whole_date
 from fedexec.data.convert.levels import first_twins, level_key
-from fedexec.data.data_options import CLIENT, FILE_OPTIONS, ROW, DataOptions, person_column
+from fedexec.data.data_options import FILE_OPTIONS, DataOptions, person_column
 from fedexec.data.images.grid import IMAGE, MASK
 from fedexec.data.request import TableName
 from fedexec.errors import PolicyError
@@ -157,6 +157,11 @@ class Dictionary(_Layout):
         return self.file is not None or self.sql is not None
 
     @property
+    def kind_of_person(self) -> str | None:
+        """What all of a site's tables must agree on, or one person would count as two."""
+        return "a column" if person_column(self.person) else self.person
+
+    @property
     def images(self) -> list[Column]:
         return [column for column in self.columns.values() if column.is_image]
 
@@ -258,7 +263,7 @@ class DictionaryFile(OperatorFile[Dictionary]):
                 )
         fixed = {key: getattr(dictionary, key) for key in _FIXED}
         if len(self._flags.dictionary) > 1:
-            fixed["person"] = _person_among_tables(dictionary)
+            fixed["person"] = dictionary.kind_of_person
         if changed := [key for key, value in self._fixed.items() if fixed[key] != value]:
             raise ValueError(f"its {changed[0]} has changed: start the worker again, or undo that")
         self._fixed, self._named_one = fixed, "person" in dictionary.model_fields_set
@@ -284,15 +289,3 @@ class DictionaryFile(OperatorFile[Dictionary]):
         if own is None and self._named_one:
             raise ValueError('it no longer has a person: name the column, or "row" or "client"')
         return dictionary
-
-
-def _person_among_tables(dictionary: Dictionary) -> str | None:
-    """What all of a site's tables must agree on, or one person would count as two."""
-    person = dictionary.person
-    # A dictionary's own "client" names a column in those files that have one, and not in others.
-    if person == ROW or (person == CLIENT and "person" in dictionary.model_fields_set):
-        raise ValueError(
-            f"the person {person!r} cannot be told in another table: name the column of people's "
-            "IDs in each dictionary, or leave person out and pass --person client"
-        )
-    return "column" if person_column(person) else person

@@ -112,8 +112,8 @@ def test_the_kept_dictionaries_open(tmp_path, monkeypatch):
         ),
         ({"client_column": "ID"}, {}, "person is the --client-column"),
         ({"person": None}, {}, 'needs a "person"'),
-        ({"person": "row"}, {}, "cannot be told in another table"),
-        ({"person": "client"}, {}, "cannot be told in another table"),
+        ({"person": "row"}, {}, "would count as two"),
+        ({"person": "client"}, {}, "would count as two"),
         ({}, {"person": "client"}, "give only one"),
         ({}, {"encoding": "cp1252"}, 'Make it the key "encoding"'),
     ],
@@ -124,6 +124,14 @@ def test_tables_that_do_not_fit_are_refused_at_the_start(data, tmp_path, keys, f
     with pytest.raises(ArgumentError, match=phrase) as caught:
         open_site(data, dictionary=tables, **flags)
     assert SECRET not in str(caught.value)
+
+
+@pytest.mark.parametrize("person", ["row", "client"])
+def test_tables_without_ids_may_agree_on_another_person(data, tmp_path, person):
+    own = [declare(tmp_path, name, person=person) for name in "ab"]
+    assert list(open_site(data, dictionary=own).tables.each) == ["a", "b"]
+    bare = [declare(tmp_path, name, person=None) for name in "ab"]
+    assert list(open_site(data, dictionary=bare, person=person).tables.each) == ["a", "b"]
 
 
 def test_a_file_that_becomes_a_link_out_of_the_data_is_not_read(data, both, tmp_path):
@@ -160,13 +168,9 @@ def test_a_person_is_on_one_side_of_a_holdout_in_every_table(data, both):
     assert first == second and 15 < len(first) < 45
 
 
-def test_the_variable_takes_several_paths_or_one_with_a_comma(tmp_path, monkeypatch):
-    def given(text):
-        monkeypatch.setenv("FEDEXEC_DICTIONARY", text)
-        return read_flags(argparse.Namespace(), DataOptions).dictionary
-
-    assert given("/a.json,/b.json") == ("/a.json", "/b.json")
-    assert given(path := str(write(tmp_path / "Bonn, 2024.json", ""))) == (path,)
+def test_the_variable_takes_several_paths(monkeypatch):
+    monkeypatch.setenv("FEDEXEC_DICTIONARY", "/a.json,/b.json")
+    assert read_flags(argparse.Namespace(), DataOptions).dictionary == ("/a.json", "/b.json")
 
 
 def test_a_cluster_takes_a_list_for_each_site(data):

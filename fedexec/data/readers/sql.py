@@ -136,10 +136,9 @@ class Database:
 
 def _require(module: str) -> None:
     if importlib.util.find_spec(module) is None:
-        needed = "pymysql" if module == "pymysql" else "sqlalchemy 'psycopg[binary]'"
-        extra = ", which is in the extra `sql`" * (module != "pymysql")
         raise ModuleNotFoundError(
-            f"This table's query needs {module}{extra}. Run:\n\n    pip install {needed}",
+            f"This table's query needs {module}, which is in the extra `sql`. Run:\n\n"
+            "    pip install sqlalchemy 'psycopg[binary]' pymysql",
             name=module,
         )
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from fedexec.data.data_options import FILE_OPTIONS, ROW, DataOptions
+from fedexec.data.data_options import FILE_OPTIONS, ROW, DataOptions, person_column
 from fedexec.data.dictionary import LAYOUT, DictionaryFile, is_person_column
 from fedexec.data.faults import located
 from fedexec.data.readers import formats
@@ -78,13 +78,17 @@ def _check_several(files: Sequence[DictionaryFile], options: DataOptions) -> Non
             )
     names = [file.first.table for file in files]
     has_files = any(file.first.file for file in files)
+    kinds = {file.first.kind_of_person for file in files}
     for file, name in zip(files, names):
         if name is None or names.count(name) > 1:
             lacks = 'a name of its own, as in "table": "visits"'
         elif has_files and not file.first.is_located:
             lacks = 'a "file", since --data holds other tables too'
-        elif file.first.person is None and any(other.first.person for other in files):
-            lacks = 'a "person", as the others have: name its column of the same IDs'
+        elif len(kinds) > 1 and not person_column(file.first.person):
+            lacks = (
+                'a "person" like the others\', or one person would count as two. Name a column of '
+                "the same IDs in each dictionary"
+            )
         else:
             continue
         raise ArgumentError(f"The site has several tables, so {file.path} needs {lacks}.")
