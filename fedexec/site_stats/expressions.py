@@ -20,7 +20,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.interpolate import CubicSpline
 
 from fedexec.concurrency import cancellation
 from fedexec.errors import ArgumentError, DataError
@@ -47,6 +46,8 @@ def _days(later: Any, earlier: Any) -> Any:
 
 def _spline(x: Any, column: float, *knots: float) -> Any:
     """It goes on straight beyond the outer knots."""
+    from scipy.interpolate import CubicSpline  # Or every command would load it.
+
     spline = CubicSpline(knots, np.eye(len(knots))[int(column)], bc_type="natural")
     inside = np.clip(x, knots[0], knots[-1])
     return spline(inside) + spline(inside, 1) * (x - inside)
