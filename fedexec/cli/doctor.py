@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import asyncio
 import contextlib
 import dataclasses
 import functools
@@ -24,7 +25,6 @@ import fedexec
 from fedexec._version import __version__
 from fedexec.cli.flags import user_path
 from fedexec.compat import for_workers
-from fedexec.concurrency.threads import finish
 from fedexec.errors import ArgumentError
 from fedexec.machine import usable_cores
 from fedexec.transport.dial_out.route import Route
@@ -106,7 +106,7 @@ def _dial(route: Route, certs: str | None) -> Iterator[_Finding]:
     except ArgumentError as error:
         yield _Finding(dialling.CERTIFICATE, f"ours cannot be used for {route.text}", str(error))
         return
-    failure = finish(dialling.try_out(route, member))
+    failure = asyncio.run(dialling.try_out(route, member))
     for step, done in dialling.steps(route).items():
         if failure is not None and failure.step == step:
             cause, _, fix = str(failure).partition(". ")

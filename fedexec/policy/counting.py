@@ -160,6 +160,7 @@ class Counter:
     def __init__(self, listed: int) -> None:
         self.listed, self._observer = listed, reads.Observer()
         self.dated = self._observer.dated
+        self.pins = self._observer.pins = dict[Any, Any]()
         self._kept: _Kept = weakref.WeakKeyDictionary()
         self._is_statistic = False
 
@@ -169,7 +170,7 @@ class Counter:
 
     def watch(self) -> None:
         """Is told of this task's reads from now on."""
-        self._observer.stop, self._observer.pins = cancellation.current(), {}
+        self._observer.stop = cancellation.current()
         reads.observer.set(self._observer.number)
 
     @contextlib.contextmanager

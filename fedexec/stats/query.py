@@ -49,7 +49,8 @@ class Query:
         only: The one client who is asked, if not all are.
         header: Of the latest step, once one has run.
         marks: Likewise.
-        begun: The `only` of each step that the statistic has had, through any of its queries.
+        begun: The `only` of each step so far, of this query and of those made from it. So a fit's
+            methods go on with the rows that a site's database gave for the fit.
     """
 
     statistic: str
@@ -67,7 +68,8 @@ class Query:
         """Calls `method` with a new query, and starts again if the rows change on the way."""
         for _ in range(_ATTEMPTS):
             with contextlib.suppress(_RowsChanged):
-                return method(dataclasses.replace(self.about(), begun=set()), *arguments)
+                return method(self.about(), *arguments)
+            self.begun.clear()
         raise DataError(
             f"The cohort's rows changed during {self.statistic}, in each of {_ATTEMPTS} attempts. "
             "Run it again once the sites' data is at rest. A --loader must give the same rows each "
@@ -82,6 +84,10 @@ class Query:
     def names(self) -> dict[str, Kind]:
         """What an expression may name."""
         return {**self.kinds, CLIENT: list(self.clients)}
+
+    def has_rows_of(self, other: Query) -> bool:
+        in_one_table = len({self.table, other.table} - {None}) <= 1
+        return in_one_table and ({*self.clients}, self.where) == ({*other.clients}, other.where)
 
     def require(self, names: Mapping[str, Kind], what: str) -> None:
         """Checks that expressions from another cohort mean the same in this one."""

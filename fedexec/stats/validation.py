@@ -61,7 +61,7 @@ class Validation(WholeFrame):
 
 def validate(model: Model, cohort: Query) -> Validation:
     cohort.require(model.query.columns, "To validate this model, the cohort")
-    is_own = ({*cohort.clients}, cohort.where) == ({*model.query.clients}, model.query.where)
+    is_own = cohort.has_rows_of(model.query)
     query = dataclasses.replace(cohort, fixed=model.query.fixed).about(random=False)
     # The whole comes first, since a site withholds least from the first question.
     overall, own = _figures(model, query), at_each(query, functools.partial(_figures, model))
@@ -119,7 +119,7 @@ def _concordance(query: Query, model: Model) -> _Part:
         else:
             concordant, comparable = _shared_pairs(query)
     figures: dict[str, float] = {"rows": header.used}
-    if (model.query.clients, model.query.where) != (query.clients, query.where):
+    if not query.has_rows_of(model.query):
         notes += rows_left_out(header, "a value or a level that the fit has seen")
     if model.family == "poisson" and model.query.fixed["offset"] != 0:
         return figures, [*notes, "Counts over different exposures have no concordance."]

@@ -85,12 +85,19 @@ class Session(NamedValues):
         self.lock = threading.Lock()
         self.last_used = time.monotonic()
         self._guard, self._masker, self._clients = guard, masker, counter.listed
-        self.dated = counter.dated
+        self.dated, self._pins = counter.dated, counter.pins
 
     async def compute(
-        self, name: str, policy: Policy, entry: Entry, disposed: Iterable[str] = ()
+        self,
+        name: str,
+        policy: Policy,
+        entry: Entry,
+        disposed: Iterable[str] = (),
+        one_call: bool = False,
     ) -> tuple[Any, tff.Type]:
         """`disposed` go first: a value that is still held would be kept for every client."""
+        if not one_call:
+            self._pins.clear()
         value = self.get(name)
         self.dispose(disposed)
         type_ = value.type_signature

@@ -276,7 +276,9 @@ class _Coordinator:
         # All are read before any is used, so that a batch that must be resent has done nothing.
         given = self._read_values(received)
         await session.replay(batch, lambda operation: given.pop(operation.name))
-        value, type_ = await session.compute(batch.compute, policy, entry, batch.dispose)
+        value, type_ = await session.compute(
+            batch.compute, policy, entry, batch.dispose, batch.one_call
+        )
         encoder = encoding.Encoder()
         reply.dated.update(session.dated)
         reply.result.SetInParent()

@@ -246,15 +246,57 @@ def test_a_worker_follows_its_database(tmp_path, database, start_cluster):
         assert totals([odd]) == [5]
 
 
-def test_a_statistic_sees_one_version_of_rows_that_never_rest(tmp_path, database, start_cluster):
-    sql = "SELECT id, v, 3 * v + (SELECT random() % 1000000) AS y FROM t"
-    cluster = start_cluster([None], dictionary=declare(tmp_path, "q", "v", "y", sql=sql), threads=1)
-    with fedexec.connect(cluster.addresses) as federation:
-        cohort = Cohort(federation.client_ids)
-        summaries = [cohort.describe().loc["y"] for _ in range(3)]
-    for y in summaries:
-        assert y["std"] == pytest.approx(3 * np.std(range(60), ddof=1))
+@pytest.fixture
+def restless(tmp_path, database, start_cluster):
+    """Each run of its query shifts `y` by another amount."""
+    sql = "SELECT id, ward, v, 3 * v + id % 7 + (SELECT random() % 1000000) AS y FROM t"
+    dictionary = declare(tmp_path, "q", "v", "y", sql=sql, client_column="ward")
+    cluster = start_cluster([None], dictionary=dictionary, threads=1)
+    with fedexec.connect(cluster.addresses):
+        yield cluster
+
+
+def test_a_statistic_sees_one_version_of_rows_that_never_rest(restless):
+    cohort, v = Cohort(["east", "west"]), np.arange(60)
+    summaries = [cohort.describe().loc["y"] for _ in range(3)]
+    assert [y["std"] for y in summaries] == pytest.approx([np.std(3 * v + v % 7, ddof=1)] * 3)
     assert len({y["mean"] for y in summaries}) > 1
+    fit = cohort.glm("y ~ v")
+    checked, own = fit.validate(), fit.by_client().estimates["Intercept"]
+    assert list(checked["observed"]) == pytest.approx(list(checked["expected"]), abs=1)
+    assert list(own) == pytest.approx([fit.params["Intercept"]] * 2, abs=1)
+
+
+def test_all_the_stages_of_a_call_see_one_version(restless):
+    examples = fedexec.client_dataset({"y": tf.int32})
+
+    @tff.tensorflow.computation(np.str_, np.int32)
+    def above(client, level):
+        return examples(client).reduce(0, lambda _, row: row["y"]) - level
+
+    @tff.federated_computation(tff.FederatedType(np.str_, tff.CLIENTS))
+    def twice(ids):
+        def stage(level):
+            return tff.federated_sum(
+                tff.federated_map(above, (ids, tff.federated_broadcast(level)))
+            )
+
+        first = stage(tff.federated_value(0, tff.SERVER))
+        return first, stage(first)
+
+    firsts, seconds = zip(*(twice(["east"]) for _ in range(3)))
+    assert len(set(firsts)) > 1 and seconds == (0, 0, 0)
+
+
+def test_a_stack_that_outlives_its_calls_sees_changes(restless):
+    examples, framework = fedexec.client_dataset({"y": tf.int32}), fedexec.framework
+    last = tff.tensorflow.computation(lambda c: examples(c).reduce(0, lambda _, r: r["y"]), np.str_)
+    remote = framework.ThreadDelegatingExecutor(framework.RemoteExecutor(restless.addresses[0]))
+    factory = framework.create_executor_factory(
+        lambda _: framework.ReferenceResolvingExecutor(remote)
+    )
+    with tff.framework.get_context_stack().install(framework.ExecutionContext(factory)):
+        assert len({last("east") for _ in range(3)}) > 1
 
 
 def test_a_worker_with_only_a_query_is_closed(tmp_path, database, start_worker):

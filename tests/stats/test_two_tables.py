@@ -78,6 +78,14 @@ def test_figures_from_two_tables_do_not_differ_by_one_person(rule, visits, each)
     assert counted("people", "place >= 101") <= 95
 
 
+def test_a_fit_knows_another_tables_rows_from_its_own(rule):
+    rule()
+    people, visits = (Cohort(["north", "east", "west"], table=t) for t in ("people", "visits"))
+    fit = people.glm("a ~ place")
+    flattered = ["flatter" in str(fit.validate(each).attrs["notes"]) for each in (people, visits)]
+    assert flattered == [True, False]
+
+
 def test_a_kept_record_knows_the_people_of_another_table(site, rule):
     """It is of one answer about all of the table people."""
     rule(min_people=5)

@@ -50,7 +50,7 @@ class Observer:
         people: While it is a list, it gets each read's position, and the people behind it.
         answers: While it is a list, it gets each client's answer for a statistic or features.
         dated: Whether each column that it has read as numbers holds dates.
-        pins: While it runs a plan, the result of each query that this has read.
+        pins: The result of each query that its call has read. None outside a call.
         refuses_statistics: Whether a statistic's site call is an error.
         stop: Cancels the call that it is running.
     """

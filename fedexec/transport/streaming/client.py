@@ -189,6 +189,7 @@ class StreamingStub(QueueingStub):
         encoder: encoding.Encoder,
     ) -> framing.Received:
         message = Message(batch={"executor": self._executor, "clients": self._clients, **fields})
+        message.batch.one_call = self._traffic.place is not None  # A user's own stack lives on.
         for operation, request in operations:
             message.batch.operations.append(operation)
             if request is not None:

@@ -192,18 +192,20 @@ class Budget(_message.Message):
     def __init__(self, epsilon: _Optional[float] = ..., delta: _Optional[float] = ..., spent: _Optional[float] = ...) -> None: ...
 
 class Batch(_message.Message):
-    __slots__ = ("executor", "clients", "operations", "dispose", "compute")
+    __slots__ = ("executor", "clients", "operations", "dispose", "compute", "one_call")
     EXECUTOR_FIELD_NUMBER: _ClassVar[int]
     CLIENTS_FIELD_NUMBER: _ClassVar[int]
     OPERATIONS_FIELD_NUMBER: _ClassVar[int]
     DISPOSE_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_FIELD_NUMBER: _ClassVar[int]
+    ONE_CALL_FIELD_NUMBER: _ClassVar[int]
     executor: int
     clients: int
     operations: _containers.RepeatedCompositeFieldContainer[Operation]
     dispose: _containers.RepeatedScalarFieldContainer[str]
     compute: str
-    def __init__(self, executor: _Optional[int] = ..., clients: _Optional[int] = ..., operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., dispose: _Optional[_Iterable[str]] = ..., compute: _Optional[str] = ...) -> None: ...
+    one_call: bool
+    def __init__(self, executor: _Optional[int] = ..., clients: _Optional[int] = ..., operations: _Optional[_Iterable[_Union[Operation, _Mapping]]] = ..., dispose: _Optional[_Iterable[str]] = ..., compute: _Optional[str] = ..., one_call: _Optional[bool] = ...) -> None: ...
 
 class Operation(_message.Message):
     __slots__ = ("name", "value", "call", "struct", "selection")
