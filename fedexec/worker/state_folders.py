@@ -90,6 +90,17 @@ def _default(options: WorkerOptions) -> Path:
             f"One {reader} may read several sites' data, and each needs its own approvals. Give "
             "this worker a --name, or a --state-dir."
         )
+    folder = _folder_of(options)
+    if options.data and options.dictionary and options.name and not folder.exists():
+        if (earlier := _folder_of(options.replace(data=None))).exists():
+            raise ArgumentError(
+                f"With only queries, {options.name!r} kept its approvals and its ledger in "
+                f"{earlier}. To go on with them, pass that as --state-dir."
+            )
+    return folder
+
+
+def _folder_of(options: WorkerOptions) -> Path:
     data = data_set(options)
     label = options.name if _needs_name(options) else Path(shlex.split(data)[0]).stem
     digest = hashlib.sha256(os.fsencode(data)).hexdigest()[:12]

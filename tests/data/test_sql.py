@@ -17,6 +17,8 @@ from fedexec import ArgumentError, DataError, PolicyError
 from fedexec.errors import facts
 from fedexec.graphs.safety import reads
 from fedexec.stats import Cohort
+from fedexec.worker.state_folders import with_state
+from fedexec.worker.worker_options import WorkerOptions
 from tests.consent.sites import command
 from tests.data.reading import SECRET, open_site, read, refused, write
 from tests.data.tables import declare, execute
@@ -299,7 +301,7 @@ def test_a_stack_that_outlives_its_calls_sees_changes(restless):
         assert len({last("east") for _ in range(3)}) > 1
 
 
-def test_a_worker_with_only_a_query_is_closed(tmp_path, database, start_worker):
+def test_a_worker_with_only_a_query_is_closed(tmp_path, database, start_worker, monkeypatch):
     dictionary, state = declare(tmp_path, "q", sql="SELECT * FROM t"), tmp_path / "states"
     variables = {"os.environ": {**os.environ, "XDG_STATE_HOME": str(state)}}
     away = database.rename(tmp_path / "away")
@@ -318,6 +320,10 @@ def test_a_worker_with_only_a_query_is_closed(tmp_path, database, start_worker):
             cohort.subset("v < 3").describe()
     last = json.loads((folder / "audit.jsonl").read_text().splitlines()[-1])
     assert last["tables"] == ["q"]
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(state))
+    with pytest.raises(ArgumentError, match=f"{folder.name}. To go on with them"):
+        with_state(WorkerOptions(data=tmp_path / "files", dictionary=dictionary, name="north"))
 
 
 def test_no_graph_may_reach_the_database(tmp_path, database, start_cluster):

@@ -64,6 +64,11 @@ def test_the_port_and_what_is_behind_it(examine, monkeypatch):
         assert examine(address)[:2] == ("name port", "WebSocket")
 
 
+def test_a_hubs_own_certificate_for_another_host(examine, start_hub, ours):
+    _, failed, said = examine(start_hub(ours.issue("hub", "hub", ["elsewhere.invalid"])).url)
+    assert failed == "outer TLS" and "Check the URL's host" in said
+
+
 def test_the_certificate(examine, hub, hub_certs, ours, foreign, tmp_path):
     plain = hub.url.replace("wss", "ws")
     for certs, words in [

@@ -26,6 +26,7 @@ NAME, CONNECTION, PROXY, OUTER_TLS = "name", "port", "proxy", "outer TLS"
 WEBSOCKET, CERTIFICATE = "WebSocket", "certificate"
 # Often enough that no proxy takes the connection for idle.
 _PINGS = {"ping_interval": 5, "ping_timeout": 30}
+_UNKNOWN_ISSUER = (2, 18, 19, 20, 21)  # OpenSSL's codes.
 _FAILURES = (OSError, ValueError, ImportError, exceptions.WebSocketException)
 
 
@@ -178,12 +179,12 @@ def _proxy_failure(route: Route, error: Exception) -> DialError:
 def _tls_failure(route: Route, error: Exception) -> DialError:
     if not isinstance(error, ssl.SSLCertVerificationError):
         return DialError(OUTER_TLS, f"no TLS comes from {route} ({_cause(error)}). Check its port")
-    return DialError(
-        OUTER_TLS,
-        f"the outer certificate of {route} is not trusted ({error.verify_message.rstrip('.')}). If "
-        "a proxy of this network has replaced it, name that proxy's authority in $SSL_CERT_FILE",
-        permanent=True,
-    )
+    fix = "Check the URL's host against it, or ask the hub's keeper"
+    if error.verify_code in _UNKNOWN_ISSUER:
+        fix = "If a proxy here has replaced it, name that proxy's authority in $SSL_CERT_FILE"
+    cause = error.verify_message.rstrip(".")
+    reason = f"the outer certificate of {route} is not trusted ({cause}). {fix}"
+    return DialError(OUTER_TLS, reason, permanent=True)
 
 
 def _server_failure(route: Route, error: Exception) -> DialError:
