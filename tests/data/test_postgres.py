@@ -216,3 +216,11 @@ def test_a_message_that_quotes_the_password_loses_it(postgres, tmp_path, monkeyp
     checked = command("data", "check", "--dictionary", declare(tmp_path, "q", sql="SELECT 1"))
     assert checked.code == 1 and "***" in checked.out
     assert not any(part in checked.out + checked.err for part in PASSWORD_PARTS)
+
+
+@pytest.mark.parametrize("login", ["user=hunter2&password=x", "password=x&hunter2=1"])
+def test_what_may_be_part_of_a_password_is_not_shown(postgres, tmp_path, monkeypatch, login):
+    place = postgres.url.rpartition("@")[2]
+    monkeypatch.setenv("CLINIC_URL", f"postgresql://{place}?{login}")
+    checked = command("data", "check", "--dictionary", declare(tmp_path, "q", sql="SELECT 1"))
+    assert checked.code == 1 and "***" in checked.out and "hunter2" not in checked.out

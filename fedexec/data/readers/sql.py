@@ -112,7 +112,7 @@ class Database:
             del job  # An error's traceback holds this frame.
 
     def _fetch(self, query: str, limits: Limits, stop: cancellation.Cancellation) -> pa.Table:
-        reason = "the site's database cannot be reached, or refuses the worker. Try again later."
+        reason = "the site's database cannot be reached, or refuses the worker. Ask the site."
         try:
             with self._engine.connect() as connection:
                 reason = "the site's query has failed. `fedexec data check` at the site says why."
@@ -171,7 +171,10 @@ def _malformed(variable: str) -> ArgumentError:
 
 
 def _secrets(url: Any) -> list[str]:
-    given = [url.password, *(v for k, v in url.query.items() if "passw" in k.lower())]
+    # A user's name may be the password too, and an & in one makes its end look like an option.
+    given = [url.password, *(f"{mark}{url.username}{mark}" for mark in "\"'")]
+    if any("passw" in key.lower() for key in url.query):
+        given += [*url.query.values(), *(f'"{key}"' for key in url.query)]
     texts = [str(each) for each in given if each]
     return sorted({*texts, *(quote(text, safe="") for text in texts)}, key=len, reverse=True)
 
