@@ -105,7 +105,8 @@ class Runtime:
         if options.closed:
             noted.update(closed=True, data=data_set(options))
         self._approvals = Approvals(options.state_dir, self.limits, self.count_clients, **noted)
-        self._disclosure = Disclosure(options.state_dir, self.limits)
+        names_people = self.site.names_people if self.site else bool
+        self._disclosure = Disclosure(options.state_dir, self.limits, names_people)
         self.proposals = Proposals(self._approvals, self.limits, self.computation, self._tables)
 
     def _check_databases(self, site: Site) -> None:

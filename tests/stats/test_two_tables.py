@@ -86,6 +86,21 @@ def test_a_fit_knows_another_tables_rows_from_its_own(rule):
     assert flattered == [True, False]
 
 
+def test_rows_of_two_tables_are_different_people(tmp_path, start_cluster):
+    for name, count in {"men": 198, "women": 200}.items():
+        write(tmp_path / f"south/{name}.csv", PEOPLE[:count].to_csv(index=False))
+    tables = [declare(tmp_path, name, "a", "place", person="row") for name in ("men", "women")]
+    policy = write(tmp_path / "policy", '{"version": 1, "min_people": 5}')
+    cluster = start_cluster(tmp_path / "south", dictionary=tables, policy=policy, threads=1)
+
+    def count(table, where=None):
+        return Cohort(["south"], table=table, where=where).describe().loc["a", "count"]
+
+    with fedexec.connect(cluster.addresses):
+        assert (count("men"), count("women")) == (198, 200)
+        assert count("women", "place >= 1") <= 195
+
+
 def test_a_kept_record_knows_the_people_of_another_table(site, rule):
     """It is of one answer about all of the table people."""
     rule(min_people=5)

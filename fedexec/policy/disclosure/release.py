@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -25,9 +25,16 @@ from fedexec.site_stats.steps import REASONS, Header, Marks, step_of
 
 
 class Disclosure:
-    """One worker's. Its methods raise `PolicyError`."""
+    """One worker's. Its methods raise `PolicyError`.
 
-    def __init__(self, state_dir: str | None, limits: Limits) -> None:
+    Args:
+        names_people: Whether a person is more than a row's place in a table.
+    """
+
+    def __init__(
+        self, state_dir: str | None, limits: Limits, names_people: Callable[[], bool] = lambda: True
+    ) -> None:
+        self._names_people = names_people
         self._memory: Memory[Verdict] = Memory(state_dir, limits)
         self._versions_key = secrets.token_bytes(32)
 
@@ -120,6 +127,9 @@ class Disclosure:
             rows = pooling.rows_of(answers)
             people = _of_cohort(selections, [each.everyone for each in selections])
             ids = _of_cohort(selections, [numbered(each.everyone) for each in selections])
+            if request.table is not None and not self._names_people():
+                own = np.uint64(secret.number(["rows", request.table]))
+                people, ids = people ^ own, ids ^ own
             withholding = Withholding(people, ids, least, secret, known, request.table)
             found = Question(request, rows, withholding, clients).decide(len(people), edges)
             found.header = pooling.with_rows(found.header, found.rows, answers, self._versions_key)
