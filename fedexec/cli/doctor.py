@@ -110,7 +110,7 @@ def _dial(route: Route, certs: str | None) -> Iterator[_Finding]:
     for step, done in dialling.steps(route).items():
         if failure is not None and failure.step == step:
             cause, _, fix = str(failure).partition(". ")
-            yield _Finding(step, cause, f"{fix or 'Tell whoever runs it'}.")
+            yield _Finding(step, cause, f"{fix or 'Check the address, and ask whoever runs it'}.")
             return
         yield _Finding(step, done)
 

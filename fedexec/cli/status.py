@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import re
 import sys
 import threading
 from collections.abc import Sequence
@@ -210,7 +211,7 @@ def _greet(endpoint: Endpoint, timeout: float) -> Message:
 
 def _with_flags(message: str) -> str:
     """The messages that `connect` shares with us name its keywords."""
-    return message.replace("certs=", "--certs").replace("insecure=True", "--insecure")
+    return re.sub(r"\b(certs|insecure|via)=(True)?", r"--\1", message)
 
 
 def _table(statuses: Sequence[_Status]) -> str:

@@ -89,8 +89,8 @@ def test_a_coordinator_that_listens_keeps_its_place_free(examine, hub, cleanup):
     cleanup.callback(listener.close)
     assert examine(address, None)[:2] == ("name port WebSocket certificate", "")
     assert listener.slots[0].key is None
-    assert "is a coordinator: join its HOST:PORT" in examine(f"ws://{address}")[2]
-    assert "is a hub: join its URL" in examine(f"127.0.0.1:{hub.port}")[2]
+    assert "Join its HOST:PORT" in examine(f"ws://{address}")[2]
+    assert "Join its URL" in examine(f"127.0.0.1:{hub.port}")[2]
 
 
 def test_the_outer_tls_and_the_path(examine, hub, front, hospital):

@@ -76,7 +76,10 @@ def check(address: str, insecure: bool) -> None:
     if isinstance(address, ClusterAddress) and address.endpoint is not None:
         return  # It has certificates of its own.
     if not is_unix(address) and not is_host_and_port(address):
-        raise ArgumentError(f"{address!r} is not an address. Write HOST:PORT, as in clinic-a:8470.")
+        raise ArgumentError(
+            f"{address!r} is not an address. Write HOST:PORT, as in clinic-a:8470. For workers at "
+            "a hub, give their names, and its URL as via=."
+        )
     if not is_local(address) and not insecure:
         raise ArgumentError(
             f"{address} reaches beyond this machine, and the connection would be neither encrypted "

@@ -238,5 +238,6 @@ class Switchboard(abc.ABC):
         trouble = member.why_unusable()
         for caller in set().union(*self.members.values()):
             shown = caller.certificate
-            if trouble or not shown or member.revoked(shown) or shown.date_fault():
+            if fault := shown and (trouble or member.revoked(shown) or shown.date_fault()):
+                self.turn_away(caller.peer, f"{caller.key[0]!r} may not stay ({fault})")
                 caller.hang_up()
