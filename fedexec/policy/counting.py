@@ -160,13 +160,17 @@ class Counter:
     def __init__(self, listed: int) -> None:
         self.listed, self._observer = listed, reads.Observer()
         self.dated = self._observer.dated
-        self.pins = self._observer.pins = dict[Any, Any]()
         self._kept: _Kept = weakref.WeakKeyDictionary()
         self._is_statistic = False
 
     def allow_statistic(self, allowed: bool) -> None:
         """Whether the coming plan is a built-in statistic. No other may make their site call."""
         self._is_statistic, self._observer.refuses_statistics = allowed, not allowed
+
+    def begin(self, researcher: str, *, one_call: bool) -> None:
+        """Before each request. An executor that outlives a call must see a database's changes."""
+        pins = self._observer.pins if one_call else None
+        self._observer.researcher, self._observer.pins = researcher, pins or {}
 
     def watch(self) -> None:
         """Is told of this task's reads from now on."""

@@ -14,6 +14,7 @@ import numpy as np
 from fedexec._tff import tf
 from fedexec.data.site import Site
 from fedexec.errors import ArgumentError, FedexecError
+from fedexec.graphs.safety import reads
 from fedexec.graphs.site_calls import SiteServices
 from fedexec.site_stats.request import FEATURES_SERVICE, STATISTIC_SERVICE, Request
 from fedexec.site_stats.rows import Selection, select
@@ -56,8 +57,9 @@ def services(site: Site) -> SiteServices:
                 (0, 0, parameters) if is_features else _own_part(parameters, request)
             )
             request = request.in_table(site.tables.meant(request.table))
-            if request.goes_on:
-                site.tables.keep_to_latest(request.table)
+            if not is_features:
+                researcher = reads.current_observer().researcher
+                site.tables.begin_step(request.table, researcher, request.goes_on)
             table = site.table(client_id, request.columns, request.table)
             selection = select(table, request, client_id, place)
             if is_features:

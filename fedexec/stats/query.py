@@ -73,7 +73,7 @@ class Query:
         raise DataError(
             f"The cohort's rows changed during {self.statistic}, in each of {_ATTEMPTS} attempts. "
             "Run it again once the sites' data is at rest. A --loader must give the same rows each "
-            "time, and a query that several studies use at once may need refresh_seconds."
+            "time, and a query that you use in several programs at once may need refresh_seconds."
         )
 
     def about(self, **fixed: Any) -> Query:

@@ -84,8 +84,8 @@ class Session(NamedValues):
         super().__init__(executor)
         self.lock = threading.Lock()
         self.last_used = time.monotonic()
-        self._guard, self._masker, self._clients = guard, masker, counter.listed
-        self.dated, self._pins = counter.dated, counter.pins
+        self._guard, self._masker, self._counter = guard, masker, counter
+        self.dated = counter.dated
 
     async def compute(
         self,
@@ -96,12 +96,11 @@ class Session(NamedValues):
         one_call: bool = False,
     ) -> tuple[Any, tff.Type]:
         """`disposed` go first: a value that is still held would be kept for every client."""
-        if not one_call:
-            self._pins.clear()
+        self._counter.begin(entry.coordinator or entry.address, one_call=one_call)
         value = self.get(name)
         self.dispose(disposed)
         type_ = value.type_signature
-        entry.type, entry.clients = str(type_), self._clients
+        entry.type, entry.clients = str(type_), self._counter.listed
         self._guard.begin(policy, entry, returns_dataset=values.contains(type_, tff.SequenceType))
         secure_sums.masker.set(self._masker)  # For this task only.
         return await value.compute(), type_

@@ -91,12 +91,12 @@ def _default(options: WorkerOptions) -> Path:
             "this worker a --name, or a --state-dir."
         )
     folder = _folder_of(options)
-    if options.data and options.dictionary and options.name and not folder.exists():
-        if (earlier := _folder_of(options.replace(data=None))).exists():
-            raise ArgumentError(
-                f"With only queries, {options.name!r} kept its approvals and its ledger in "
-                f"{earlier}. To go on with them, pass that as --state-dir."
-            )
+    is_new = options.data and options.dictionary and options.name and not folder.exists()
+    if is_new and (earlier := _folder_of(options.replace(data=None))).exists():
+        raise ArgumentError(
+            f"With only queries, {options.name!r} kept its approvals and its ledger in {earlier}. "
+            "To go on with them, pass that as --state-dir."
+        )
     return folder
 
 

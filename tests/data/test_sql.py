@@ -17,6 +17,7 @@ from fedexec import ArgumentError, DataError, PolicyError
 from fedexec.errors import facts
 from fedexec.graphs.safety import reads
 from fedexec.stats import Cohort
+from fedexec.stats.query import Query
 from fedexec.worker.state_folders import with_state
 from fedexec.worker.worker_options import WorkerOptions
 from tests.consent.sites import command
@@ -249,13 +250,15 @@ def test_a_worker_follows_its_database(tmp_path, database, start_cluster):
 
 
 @pytest.fixture
-def restless(tmp_path, database, start_cluster):
+def restless(tmp_path, database, start_worker):
     """Each run of its query shifts `y` by another amount."""
     sql = "SELECT id, ward, v, 3 * v + id % 7 + (SELECT random() % 1000000) AS y FROM t"
     dictionary = declare(tmp_path, "q", "v", "y", sql=sql, client_column="ward")
-    cluster = start_cluster([None], dictionary=dictionary, threads=1)
-    with fedexec.connect(cluster.addresses):
-        yield cluster
+    worker = start_worker(
+        "north", "--dictionary", dictionary, constants={"os.environ": {**os.environ}}
+    )
+    with fedexec.connect([worker.address]):
+        yield worker
 
 
 def test_a_statistic_sees_one_version_of_rows_that_never_rest(restless):
@@ -267,6 +270,22 @@ def test_a_statistic_sees_one_version_of_rows_that_never_rest(restless):
     checked, own = fit.validate(), fit.by_client().estimates["Intercept"]
     assert list(checked["observed"]) == pytest.approx(list(checked["expected"]), abs=1)
     assert list(own) == pytest.approx([fit.params["Intercept"]] * 2, abs=1)
+
+
+def test_others_who_fetch_newer_rows_do_not_disturb_a_statistic(restless, monkeypatch):
+    send, other = Query._send, fedexec.framework.remote_executor_factory([restless.address])
+    others = fedexec.framework.ExecutionContext(other)
+
+    def disturbed(query, *arguments):
+        if query.statistic == "describe" and query.where is not None:
+            with tff.framework.get_context_stack().install(others):
+                Cohort(["east"], {"y": float}).histogram("y", [0, 1])
+        return send(query, *arguments)
+
+    monkeypatch.setattr(Query, "_send", disturbed)
+    v = np.arange(60)
+    found = Cohort(["east", "west"], where="v >= 0").describe().loc["y", "std"]
+    assert found == pytest.approx(np.std(3 * v + v % 7, ddof=1))
 
 
 def test_all_the_stages_of_a_call_see_one_version(restless):
@@ -293,7 +312,7 @@ def test_all_the_stages_of_a_call_see_one_version(restless):
 def test_a_stack_that_outlives_its_calls_sees_changes(restless):
     examples, framework = fedexec.client_dataset({"y": tf.int32}), fedexec.framework
     last = tff.tensorflow.computation(lambda c: examples(c).reduce(0, lambda _, r: r["y"]), np.str_)
-    remote = framework.ThreadDelegatingExecutor(framework.RemoteExecutor(restless.addresses[0]))
+    remote = framework.ThreadDelegatingExecutor(framework.RemoteExecutor(restless.address))
     factory = framework.create_executor_factory(
         lambda _: framework.ReferenceResolvingExecutor(remote)
     )

@@ -98,6 +98,7 @@ def test_the_kept_dictionaries_open(tmp_path, monkeypatch):
         ({"file": "../a.json"}, {}, "may not leave"),
         ({"file": __file__}, {}, "may not leave"),
         ({"file": "link.csv"}, {}, "may not leave"),
+        ({"file": "."}, {}, "would include a.csv"),
         ({"file": "c.csv"}, {}, "none such inside --data"),
         ({"image_folders": "labels"}, {}, "for data without a dictionary"),
         ({"sheet": "one"}, {}, "is for workbooks"),

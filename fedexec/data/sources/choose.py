@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -78,6 +79,16 @@ def _check_several(files: Sequence[DictionaryFile], options: DataOptions) -> Non
             )
     names = [file.first.table for file in files]
     has_files = any(file.first.file for file in files)
+    root = data_path(options)
+    paths = [
+        _inside(root.resolve(), f.first.file).resolve() for f in files if root and f.first.file
+    ]
+    for inner, outer in itertools.permutations(paths, 2):
+        if outer in inner.parents:
+            raise ArgumentError(
+                f"The table in {outer} would include {inner.name}, which is another. Give each "
+                "table a file or a folder of its own."
+            )
     kinds = {file.first.kind_of_person for file in files}
     for file, name in zip(files, names):
         if name is None or names.count(name) > 1:

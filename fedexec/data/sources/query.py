@@ -19,6 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from absl import logging
 
+from fedexec.cache import Cache
 from fedexec.concurrency import cancellation
 from fedexec.concurrency.threads import start_thread
 from fedexec.data.batches import Batch, Header, Style, rows_per_batch
@@ -46,6 +47,7 @@ _STYLE = Style(points_are_decimal=True, declares_types=True)
 _LISTING_SECONDS = 5
 # A coordinator says which steps go on, and must not keep rows that the site has since removed.
 _STATISTIC_SECONDS = 3600
+_ENTRY_BYTES = 2**10
 _NO_CODE = re.compile(r"""(?s)'[^']*'|"[^"]*"|--[^\n]*|/\*.*?\*/""")
 _INNERMOST = re.compile(r"\([^()]*\)")
 
@@ -84,6 +86,7 @@ class QuerySource:
         self._refresh_seconds = dictionary.refresh_seconds
         self._catalogue, self._lock = Catalogue.of([client_id]), threading.Lock()
         self._good: _Result | None = None
+        self._of_statistics: Cache[tuple[_Result, float]] = Cache(limits.expanded_bytes)
         # When the query last began, and how that ended.
         self._began = -math.inf
         self._latest: _Result | DataError | None = None
@@ -102,8 +105,14 @@ class QuerySource:
         if self._column is not None:
             start_thread(self._outcome, {}).join(_LISTING_SECONDS)
 
-    def keep_to_latest(self) -> None:
-        self._outcome(self._pins(), _STATISTIC_SECONDS)
+    def begin_step(self, researcher: str, goes_on: bool) -> None:
+        """A statistic's later steps read the result of its first, whatever others have fetched."""
+        pins, kept = self._pins(), self._of_statistics.get(researcher) if goes_on else None
+        if pins is not None and kept and time.monotonic() < kept[1]:
+            pins.setdefault(self, kept[0])
+        elif isinstance(result := self._outcome(pins), _Result):
+            until = time.monotonic() + _STATISTIC_SECONDS
+            self._of_statistics.put(researcher, (result, until), result.rows.nbytes + _ENTRY_BYTES)
 
     def catalogue(self) -> Catalogue:
         return self._catalogue
@@ -134,7 +143,7 @@ class QuerySource:
             raise DataError(known.message, client_id=client_id, _detail=known.detail)
         return outcome
 
-    def _outcome(self, pins: dict[Any, Any] | None, leeway: float = 0) -> _Result | DataError:
+    def _outcome(self, pins: dict[Any, Any] | None) -> _Result | DataError:
         """A failure counts for the whole call too, or each client would wait for its own."""
         if pins is None:
             return self._good or self._outcome({})
@@ -144,7 +153,7 @@ class QuerySource:
         while not self._lock.acquire(timeout=0.1):
             cancellation.current().check()
         try:
-            leeway = max(leeway, self._refresh_seconds) if isinstance(self._latest, _Result) else 0
+            leeway = self._refresh_seconds if isinstance(self._latest, _Result) else 0
             if self not in pins and self._began < asked - leeway:
                 self._began, self._latest = time.monotonic(), self._run()
             return pins.setdefault(self, self._latest)

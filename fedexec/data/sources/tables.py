@@ -12,7 +12,7 @@ from fedexec.data.sources.choose import data_path, dictionary_files, open_source
 from fedexec.data.sources.described import DescribedSource
 from fedexec.data.sources.query import Pins, QuerySource
 from fedexec.data.sources.source import Catalogue, Source, Table
-from fedexec.errors import UnknownClientError
+from fedexec.errors import DataError, UnknownClientError, facts
 
 
 class SiteTable(NamedTuple):
@@ -56,7 +56,12 @@ class Tables:
         share = self.own_bytes // max(1, cut)
         self.each: dict[str | None, SiteTable] = {}
         for file, flags in zip(files, own):
-            source = open_source(flags, file, name, share, pins)
+            try:
+                source = open_source(flags, file, name, share, pins)
+            except DataError as error:
+                if file and len(files) > 1:
+                    facts(error).message += f" That is the table of {file.path}."
+                raise
             flags = flags.replace(data=None) if file and file.first.is_located else flags
             self.each[file.first.table if file else None] = SiteTable(source, flags)
         self.stored = [getattr(source, "stored", source) for source, _ in self.each.values()]
@@ -66,10 +71,10 @@ class Tables:
     def meant(self, name: str | None) -> str | None:
         return table_meant(name, self.each)
 
-    def keep_to_latest(self, name: str | None) -> None:
-        """If that table is a query, the running call does not run it again."""
+    def begin_step(self, name: str | None, researcher: str, goes_on: bool) -> None:
+        """Of a statistic. A file needs nothing: the statistic starts again if that changes."""
         if isinstance(source := getattr(self.each[name].source, "stored", None), QuerySource):
-            source.keep_to_latest()
+            source.begin_step(researcher, goes_on)
 
     def catalogue(self) -> Catalogue:
         """The clients of all of them."""

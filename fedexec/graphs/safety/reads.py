@@ -51,6 +51,7 @@ class Observer:
         answers: While it is a list, it gets each client's answer for a statistic or features.
         dated: Whether each column that it has read as numbers holds dates.
         pins: The result of each query that its call has read. None outside a call.
+        researcher: Whose that call is.
         refuses_statistics: Whether a statistic's site call is an error.
         stop: Cancels the call that it is running.
     """
@@ -63,7 +64,7 @@ class Observer:
         self.answers: list[Any] | None = None
         self.dated: dict[str, bool] = {}
         self.pins: dict[Any, Any] | None = None
-        self.refuses_statistics = False
+        self.researcher, self.refuses_statistics = "", False
         _observers[self.number] = self
 
 
