@@ -10,10 +10,10 @@ import ssl
 from absl import logging
 
 from fedexec.monitoring import Monitor
-from fedexec.pki.certificates import CERTIFICATE_FILE, KEY_FILE
-from fedexec.pki.folders import Credentials, MemberFolder, Membership
+from fedexec.pki.certificates import CERTIFICATE_FILE, HUB, KEY_FILE
+from fedexec.pki.folders import Credentials, MemberFolder
 from fedexec.transport.dial_out.callers import Caller, Key
-from fedexec.transport.dial_out.messages import Challenge, Reply, Request
+from fedexec.transport.dial_out.messages import Reply, Request
 from fedexec.transport.dial_out.splice import splice
 from fedexec.transport.dial_out.switchboard import Refusal, Switchboard
 
@@ -23,7 +23,7 @@ _ABSENT_SECONDS = 1.0
 
 
 class Hub(Switchboard):
-    title = "the hub"
+    role = HUB
     folder: MemberFolder
 
     def __init__(self, folder: MemberFolder, monitor: Monitor) -> None:
@@ -35,7 +35,7 @@ class Hub(Switchboard):
         monitor.watch("hub_workers", "Workers that have joined", lambda: len(self.names()))
         monitor.watch("hub_lines", "Coordinators' connections to workers", self._lines.total)
         monitor.watch("hub_strangers", "Callers yet to prove themselves", self.door.count_strangers)
-        self._outer_tls()
+        self._outer_tls()  # A folder that will not do for TLS stops the hub at once.
 
     def names(self) -> list[str]:
         return sorted(key[1] for key in list(self.workers) if self.is_here(key))
@@ -46,9 +46,6 @@ class Hub(Switchboard):
 
     def _outer_tls(self) -> ssl.SSLContext:
         return _context(self.folder.current().own)
-
-    def _challenge(self, member: Membership | None) -> Challenge:
-        return Challenge(certificate=self.folder.current().own.certificate.pem.decode())
 
     def _check_worker(self, key: Key) -> None:
         if key[0] != key[1]:

@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from fedexec.concurrency.threads import BackgroundLoop
+from fedexec.pki.certificates import COORDINATOR
 from fedexec.pki.folders import MemberFolder, Membership
 from fedexec.transport.channels import addresses
 from fedexec.transport.channels.endpoints import NoChannel
@@ -17,7 +18,7 @@ from fedexec.transport.dial_out.switchboard import Refusal, Switchboard
 class Listener(Switchboard):
     """Has a fixed number of slots. Each belongs for good to the first worker that answers on it."""
 
-    title = "the coordinator"
+    role = COORDINATOR
 
     def __init__(self, address: str, workers: int, folder: MemberFolder | None) -> None:
         super().__init__(folder)

@@ -20,7 +20,7 @@ from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed
 
 from fedexec.display import printable
-from fedexec.pki.certificates import COORDINATOR, WORKER, Certificate
+from fedexec.pki.certificates import COORDINATOR, HUB, WORKER, Certificate
 from fedexec.pki.folders import MemberFolder, Membership
 from fedexec.transport.dial_out import messages
 from fedexec.transport.dial_out.callers import Caller, Door, Key
@@ -43,16 +43,16 @@ class Switchboard(abc.ABC):
     """Is used only on the loop that runs `serve`.
 
     Attributes:
-        members: The connections that have been admitted, by their certificate's name.
         workers: Each worker's latest connection for being rung, which may have ended.
         complaint: Why the latest caller was turned away.
     """
 
-    title: str
+    role: str
 
     def __init__(self, folder: MemberFolder | None) -> None:
         self.folder, self.complaint = folder, ""
-        self.members: dict[str, set[Caller]] = collections.defaultdict(set)
+        # The connections that have been admitted, by their certificate's name.
+        self._members: dict[str, set[Caller]] = collections.defaultdict(set)
         self.workers: dict[Key, Caller] = {}
         self.door = Door(self._outer_tls, self.turn_away)
         self._logged: collections.deque[str] = collections.deque(maxlen=64)
@@ -70,16 +70,12 @@ class Switchboard(abc.ABC):
     def _outer_tls(self) -> ssl.SSLContext | None:
         return None
 
-    def _challenge(self, member: Membership | None) -> Challenge:
-        return Challenge()
-
     async def serve(self, port: socket.socket) -> None:
         """Until it is cancelled."""
         receive: Any = self._receive  # The door makes each connection a `Caller`.
         options: dict[str, Any] = {"create_connection": self.door.open, **messages.SETTINGS}
-        options["origins"] = [
-            None
-        ]  # Or a page in a browser could join one that has no certificates.
+        # Or a page in a browser could join a coordinator that has no certificates.
+        options["origins"] = [None]
         async with serve(receive, sock=port, backlog=1024, server_header=None, **options):
             try:
                 while True:
@@ -142,19 +138,20 @@ class Switchboard(abc.ABC):
         except Exception:
             logging.exception("Serving a caller from %s has failed.", caller.peer)
         finally:
-            self.members.get(caller.key[0], set()).discard(caller)
+            self._members.get(caller.key[0], set()).discard(caller)
             caller.hang_up()
 
     async def _admit(self, caller: Caller) -> tuple[Request, Reply]:
         member = self._member()
-        challenge = self._challenge(member)
+        shown = member.own.certificate.pem.decode() if member and self.role == HUB else ""
+        challenge = Challenge(certificate=shown)
         await caller.send(challenge.model_dump_json())
         try:
             request = self._identify(caller, member, challenge, await caller.recv())
-            if len(self.members[caller.key[0]]) >= MEMBER_CONNECTIONS and member:
+            if len(self._members[caller.key[0]]) >= MEMBER_CONNECTIONS and member:
                 reason = f"a member may have {MEMBER_CONNECTIONS} connections at once. Close some"
                 raise Refusal(reason, permanent=False)
-            self.members[caller.key[0]].add(caller)
+            self._members[caller.key[0]].add(caller)
             self.door.admit(caller)
             if request.wants == "wait":
                 await self._check_twin(caller.key)
@@ -177,10 +174,10 @@ class Switchboard(abc.ABC):
             raise Refusal("the request is not one of this version of fedexec") from None
         name = (certificate.name if certificate else request.worker)[: messages.LONGEST_NAME]
         if member is None and certificate:
-            raise Refusal(f"{name!r} has a certificate, and {self.title} has none. Pass certs=")
+            raise Refusal(f"{name!r} has a certificate, and the {self.role} has none. Pass certs=")
         if member is not None:
             if trouble := member.why_unusable():
-                raise Refusal(f"{self.title}'s {trouble}")
+                raise Refusal(f"the {self.role}'s {trouble}", permanent=False)
             if certificate is None:
                 raise Refusal(f"the certificate of {name!r} is missing. Start it with --certs")
             role = COORDINATOR if request.wants in ("call", "list") else WORKER
@@ -236,7 +233,7 @@ class Switchboard(abc.ABC):
         if (member := self._member()) is None:
             return
         trouble = member.why_unusable()
-        for caller in set().union(*self.members.values()):
+        for caller in set().union(*self._members.values()):
             shown = caller.certificate
             if fault := shown and (trouble or member.revoked(shown) or shown.date_fault()):
                 self.turn_away(caller.peer, f"{caller.key[0]!r} may not stay ({fault})")
