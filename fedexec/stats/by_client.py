@@ -19,7 +19,7 @@ from fedexec.stats.estimates import Estimate
 from fedexec.stats.formulas import INTERCEPT, Design
 from fedexec.stats.models import Model
 from fedexec.stats.notes import label, listed, noted, people_withheld
-from fedexec.stats.query import EmptyCohort, Query
+from fedexec.stats.query import EmptyCohort, Query, RowsChanged
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -38,6 +38,22 @@ def attempt(query: Query, method: Callable[..., T], *arguments: Any) -> T | str:
         if isinstance(error, PolicyError) and facts(error).rule not in too_few:
             raise
         return label(str(error))
+
+
+def of_one_version(query: Query, step: str, work: Callable[[], T]) -> T:
+    """Does work that has several answers, and again if the step shows other rows after it."""
+
+    def version(own: Query) -> int:
+        own.ask(step)
+        return own.header.version
+
+    def checked(_: Query) -> T:
+        before, result = attempt(query, version), work()
+        if attempt(query, version) != before:
+            raise RowsChanged
+        return result
+
+    return query.answer(checked)
 
 
 def at_each(query: Query, method: Callable[[Query], T]) -> dict[str, T]:
@@ -65,7 +81,10 @@ class ByClient(Coefficients):
     def __init__(self, model: Model) -> None:
         design, self._ratio = model.design, model.ratio
         arguments = _partly, design, model.estimate.cov_type
-        results = at_each(model.query.about(random=False), lambda own: attempt(own, *arguments))
+        query = model.query.about(random=False)
+        results = of_one_version(
+            model.query, "versions", lambda: at_each(query, lambda own: attempt(own, *arguments))
+        )
         self.unfit = {name: each for name, each in results.items() if isinstance(each, str)}
         fits = {name: each for name, each in results.items() if not isinstance(each, str)}
         notes = by_note({name: [f"No fit. {cause_in(why)}"] for name, why in self.unfit.items()})

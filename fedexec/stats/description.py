@@ -11,7 +11,7 @@ import pandas as pd
 
 from fedexec.site_stats.columns import cuts, floats_of, keys_of
 from fedexec.site_stats.request import Factor
-from fedexec.site_stats.steps import Header, Marks
+from fedexec.site_stats.steps import Marks
 from fedexec.stats.columns import Kind
 from fedexec.stats.notes import (
     cells_withheld,
@@ -43,12 +43,12 @@ def describe(query: Query, by: str | None) -> pd.DataFrame:
     if query.fixed.get("weights") is None:
         dropped.append("weight")
     else:
-        notes += rows_left_out(found.header, "a weight above 0" + " or a group" * bool(group))
+        notes += rows_left_out(found.query.header, "a weight above 0" + " or a group" * bool(group))
     tables = {name: table.iloc[1:] for name, table in found.tables.items()}
     if any(table["withheld"].any() for table in tables.values()):
         notes.append(
             'The sites withheld some people from each row that has a number under "withheld", and '
-            f"fewer than that number, because {why_withheld(found.header)}."
+            f"fewer than that number, because {why_withheld(found.query.header)}."
         )
     else:
         dropped.append("withheld")
@@ -62,7 +62,7 @@ class Described(NamedTuple):
     """Each group's table has all the fields, and begins with a row for everybody."""
 
     tables: dict[Any, pd.DataFrame]
-    header: Header
+    query: Query
     notes: list[str]
 
 
@@ -81,7 +81,7 @@ def described(query: Query, by: str | None, kinds: Mapping[str, Kind]) -> Descri
     ]
     notes = rows_counted(header) + uneven_weights(header) + cells_withheld(hidden)
     notes += [_GROUPED] * bool(header.grouped)
-    return Described({name: each.table for name, each in groups.items()}, header, notes)
+    return Described({name: each.table for name, each in groups.items()}, query, notes)
 
 
 class _Group(NamedTuple):

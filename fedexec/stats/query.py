@@ -31,8 +31,8 @@ _EXPRESSIONS = ("outcome", "event", "entry", "offset", "weights", "group")
 T = TypeVar("T")
 
 
-class _RowsChanged(Exception):
-    pass
+class RowsChanged(Exception):
+    """Has `Query.answer` start again."""
 
 
 class EmptyCohort(DataError):
@@ -67,7 +67,7 @@ class Query:
     def answer(self, method: Callable[..., T], *arguments: Any) -> T:
         """Calls `method` with a new query, and starts again if the rows change on the way."""
         for _ in range(_ATTEMPTS):
-            with contextlib.suppress(_RowsChanged):
+            with contextlib.suppress(RowsChanged):
                 return method(self.about(), *arguments)
             self.begun.clear()
         raise DataError(
@@ -166,7 +166,7 @@ class Query:
         header, result, self.marks = self._send(request, list(map(np.ravel, parameters)))
         self.begun.add(self.only)
         if before.used and _rows_of(header) != _rows_of(before):
-            raise _RowsChanged
+            raise RowsChanged
         if header.repeats and self.statistic in MODELS and not request.robust:
             self.fixed["robust"] = True  # For which a site may withhold more.
             return self.ask(step, parameters, **fields)

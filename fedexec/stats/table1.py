@@ -29,6 +29,8 @@ def table1(query: Query, by: str | None) -> pd.DataFrame:
         kinds = dict(query.kinds)
     whole = described(everybody, None, kinds)
     parts = None if by is None else described(query, by, kinds)
+    if parts is not None:
+        whole.query.means()  # It starts all again if the rows have changed since.
     groups = {} if parts is None else {k: t for k, t in parts.tables.items() if t["count"].iloc[0]}
     tables, rows = [whole.tables[None], *groups.values()], []
     rows.append(("n", "rows", [_count(table["count"].iloc[0]) for table in tables], ""))
@@ -52,12 +54,12 @@ def table1(query: Query, by: str | None) -> pd.DataFrame:
     notes = [note for each in (whole, parts) if each for note in each.notes]
     for each, where in ((whole, "overall"), (parts, "from a group")):
         if each and (most := _most_withheld(each)):
-            why = why_withheld(each.header)
+            why = why_withheld(each.query.header)
             notes.append(
                 f"The sites withheld some people {where}, because {why}. Fewer than: {most}."
             )
     if needs := [label(by)] * (by not in (None, "client")) + ["a weight above 0"] * is_weighted:
-        notes += rows_left_out((parts or whole).header, " or ".join(needs))
+        notes += rows_left_out((parts or whole).query.header, " or ".join(needs))
     return noted(table, list(dict.fromkeys(notes)))
 
 

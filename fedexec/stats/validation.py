@@ -16,7 +16,7 @@ from scipy import stats
 from fedexec.errors import DataError
 from fedexec.site_stats.request import Factor, Product
 from fedexec.stats import models, newton
-from fedexec.stats.by_client import at_each, attempt, by_note, cause_in
+from fedexec.stats.by_client import at_each, attempt, by_note, cause_in, of_one_version
 from fedexec.stats.description import as_counts
 from fedexec.stats.formulas import INTERCEPT, Design
 from fedexec.stats.models import Model
@@ -63,6 +63,11 @@ def validate(model: Model, cohort: Query) -> Validation:
     cohort.require(model.query.columns, "To validate this model, the cohort")
     is_own = cohort.has_rows_of(model.query)
     query = dataclasses.replace(cohort, fixed=model.query.fixed).about(random=False)
+    work = functools.partial(_validate, model, query, is_own)
+    return of_one_version(_on_score(query, model, offset=True), "own_pairs", work)
+
+
+def _validate(model: Model, query: Query, is_own: bool) -> Validation:
     # The whole comes first, since a site withholds least from the first question.
     overall, own = _figures(model, query), at_each(query, functools.partial(_figures, model))
     table = pd.DataFrame([part[0] for part in (*own.values(), overall)], [*own, "overall"])

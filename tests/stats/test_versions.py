@@ -53,6 +53,42 @@ def test_a_file_that_is_corrected_between_steps(ward, sites, monkeypatch, name, 
     assert not np.array_equal(found, ask(ward(OLD)), equal_nan=True)
 
 
+@pytest.mark.parametrize("name", ["table1", "validate"])
+def test_a_result_of_several_parts_is_of_one_version(ward, sites, monkeypatch, name):
+    """The file changes after each of the steps in turn."""
+    cohort = ward(OLD)
+    fit, client = cohort.glm("days ~ age"), cohort._clients[0]
+    ask = {
+        "table1": lambda: cohort.table1(by="sex").to_csv(),
+        "validate": lambda: fit.validate().to_csv(),
+    }[name]
+    with monkeypatch.context() as patch:
+        after_steps(patch, (steps := []).append)
+        whole = {ask()}
+    sites[0].hold(client, OLD[:-40])
+    whole.add(ask())
+    assert len(whole) == 2
+    for last in steps[:: max(1, len(steps) // 6)]:
+        sites[0].hold(client, OLD)
+        with monkeypatch.context() as patch:
+            after_steps(patch, lambda n, last=last: n == last and sites[0].hold(client, OLD[:-40]))
+            assert ask() in whole
+
+
+def test_the_clients_own_fits_are_of_one_version(ward, sites, monkeypatch):
+    fit = ward(OLD).glm("days ~ age")
+    (client,), send, numbers = fit.data_versions.keys(), Query._send, itertools.count()
+
+    def sending(query, request, parts):
+        if request.step == "versions" and next(numbers) == 1:  # After the client's own fit.
+            sites[0].hold(client, NEW)
+        return send(query, request, parts)
+
+    monkeypatch.setattr(Query, "_send", sending)
+    expected = smf.ols("days ~ age", NEW).fit().params
+    np.testing.assert_allclose(fit.by_client().estimates.loc[client], expected)
+
+
 def test_rows_that_never_rest(ward, sites, monkeypatch):
     cohort = ward(OLD)
     after_steps(
