@@ -170,6 +170,12 @@ class Dictionary(_Layout):
         """Raises `ValueError`, with what to fix."""
         return parse_versioned(cls, content, VERSION)
 
+    @classmethod
+    def known_keys(cls, given: Mapping[Any, Any]) -> Sequence[str]:
+        if "image_folders" in given:
+            raise ValueError("image_folders is for data without a dictionary: remove it")
+        return [key for key in super().known_keys(given) if key != "image_folders"]
+
     @field_validator("database", mode="before")
     @classmethod
     def _names_a_variable(cls, name: Any) -> str:
@@ -181,8 +187,6 @@ class Dictionary(_Layout):
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         given = self.model_fields_set
-        if self.image_folders:
-            raise ValueError("image_folders is for data without a dictionary: remove it")
         if self.is_located and self.table is None:
             raise ValueError('with a file or a query it needs a name, as in "table": "visits"')
         if self.sql is None and (stray := given & {"database", "refresh_seconds"}):

@@ -135,6 +135,12 @@ def test_tables_without_ids_may_agree_on_another_person(data, tmp_path, person):
     assert list(open_site(data, dictionary=bare, person=person).tables.each) == ["a", "b"]
 
 
+def test_a_mistyped_client_column_names_its_dictionary(data, tmp_path):
+    tables = [declare(tmp_path, "a"), declare(tmp_path, "b", client_column="wrad")]
+    with pytest.raises(DataError, match=r"Correct the site's client column\..*b\.json"):
+        open_site(data, dictionary=tables)
+
+
 def test_a_file_that_becomes_a_link_out_of_the_data_is_not_read(data, both, tmp_path):
     site = open_site(data, name="north", dictionary=both)
     for table, client in [("a", "north"), ("b", "east")]:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedexec.concurrency import cancellation
-from fedexec.data.batches import BadCells, Batch, Header, merged, to_mask
+from fedexec.data.batches import BadCells, Batch, Header, NoSuchColumn, merged, to_mask
 from fedexec.data.consistent_read import Snapshot, read_steadily
 from fedexec.data.convert.spelling import client_ids
 from fedexec.data.faults import Fault, located
@@ -202,6 +202,11 @@ class CutFile:
             for number in distinct:
                 parts[number].append(part)
         if names:
-            Header(list(names), stored.style.advice).find(self._column)
+            try:
+                Header(list(names), stored.style.advice).find(self._column)
+            except NoSuchColumn as fault:
+                fix = f"Correct the site's client column. {stored.style.advice}"
+                fault.reason = f"there is no such column. {fix}".strip()
+                raise
         kept = parts if nbytes <= self._cache_bytes else None
         return _Contents(table, numbers, kept, list(names), rows=rows, doubt=doubt)
