@@ -181,8 +181,8 @@ class Site:
         if (column := person_column(self._person)) is None:
             return None
         # A query is left to its first call, since the database may be down.
-        files = (each for each in self.tables.stored if each not in self.tables.queries)
-        return next(filter(None, (column_lacking(each, column) for each in files)), None)
+        lacks = (column_lacking(each, column) for each in self.tables.files)
+        return next(filter(None, lacks), None)
 
     def names_people(self) -> bool:
         """Whether a person is more than a row's position."""

@@ -57,9 +57,8 @@ def services(site: Site) -> SiteServices:
                 (0, 0, parameters) if is_features else _own_part(parameters, request)
             )
             request = request.in_table(site.tables.meant(request.table))
-            if not is_features:
-                researcher = reads.current_observer().researcher
-                site.tables.begin_step(request.table, researcher, request.goes_on)
+            if not is_features and (query := site.tables.queries.get(request.table)):
+                query.begin_step(reads.current_observer().researcher, request.goes_on)
             table = site.table(client_id, request.columns, request.table)
             selection = select(table, request, client_id, place)
             if is_features:

@@ -61,13 +61,12 @@ class Validation(WholeFrame):
 
 def validate(model: Model, cohort: Query) -> Validation:
     cohort.require(model.query.columns, "To validate this model, the cohort")
-    is_own = cohort.has_rows_of(model.query)
     query = dataclasses.replace(cohort, fixed=model.query.fixed).about(random=False)
-    work = functools.partial(_validate, model, query, is_own)
+    work = functools.partial(_validate, model, query)
     return of_one_version(_on_score(query, model, offset=True), "own_pairs", work)
 
 
-def _validate(model: Model, query: Query, is_own: bool) -> Validation:
+def _validate(model: Model, query: Query) -> Validation:
     # The whole comes first, since a site withholds least from the first question.
     overall, own = _figures(model, query), at_each(query, functools.partial(_figures, model))
     table = pd.DataFrame([part[0] for part in (*own.values(), overall)], [*own, "overall"])
@@ -75,6 +74,7 @@ def _validate(model: Model, query: Query, is_own: bool) -> Validation:
     if table.isna().all(axis=None):
         raise DataError(" ".join(dict.fromkeys(overall[1])))
     table["rows"] = as_counts(rows := table["rows"].to_numpy(), np.isnan(rows))
+    is_own = query.has_rows_of(model.query)
     notes = [_OWN_ROWS] * is_own + [_WITHIN] * (_WITHIN in overall[1] and len(own) > 1)
     said = {name: part[1] for name, part in own.items()}
     if len(own) != 1:

@@ -110,11 +110,9 @@ class Runtime:
         self.proposals = Proposals(self._approvals, self.limits, self.computation, self._tables)
 
     def _check_databases(self, site: Site) -> None:
-        for query in site.tables.queries:
-            file, folders = (
-                query.database.file,
-                [Path(f).resolve() for f in self.options.allow_read],
-            )
+        folders = [Path(folder).resolve() for folder in self.options.allow_read]
+        for query in site.tables.queries.values():
+            file = query.database.file
             if file and any(is_inside(file, folder) for folder in folders):
                 raise ArgumentError(
                     f"The database {file} is inside --allow-read, where any computation could read "

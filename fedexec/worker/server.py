@@ -24,7 +24,6 @@ from fedexec.compat import for_workers
 from fedexec.data.data_options import person_column
 from fedexec.display import printable
 from fedexec.errors import ArgumentError
-from fedexec.pki.folders import MemberFolder
 from fedexec.policy.guard import Guard, Setup
 from fedexec.policy.rules import WHO_IS_A_PERSON, Policy, PolicyFile
 from fedexec.transport.channels import addresses, tls
@@ -80,9 +79,11 @@ class _Worker:
                 addresses.stuck_write_option(limits.idle_seconds or framing.IDLE_SECONDS),
             ],
         )
+        credentials = self._guard.credentials
+        certified = credentials.current().own.certificate.name if credentials else None
         name = options.name or cluster_name or ""
         if options.join:
-            name = _joining_name(options, self._guard.credentials)
+            name = _joining_name(options, certified)
         self._private = PrivateSocket() if options.join else None
         address = self._bind(options)
 
@@ -102,7 +103,8 @@ class _Worker:
         process.tune_process(options.cores)
         self._release_memory, self._released, self._next_warning = process.release_memory, 0.0, 0.0
         _warn_of_other_data(options)
-        known_as = _known_as(options, cluster_name, self._guard.credentials)
+        # Replicas have names of their own, and must call their clients the same.
+        known_as = None if options.shared else cluster_name or certified
         self._runtime: Runtime = Runtime(
             options, self._guard, records, trusted=cluster_name is not None, known_as=known_as
         )
@@ -121,7 +123,7 @@ class _Worker:
         process.on_crash(self._last_words)
         self._server.start()
         self._joining = self._private and Joining(
-            options.routes, name, self._guard.credentials, self._private.path, limits.coordinators
+            options.routes, name, credentials, self._private.path, limits.coordinators
         )
         joined = [f"joining {text}" for text in options.join]
         print(*joined or [f"listening on {address}"], sep="\n", flush=True)
@@ -271,17 +273,8 @@ def _setup(options: WorkerOptions, knows_people: bool) -> Setup:
     )
 
 
-def _known_as(
-    options: WorkerOptions, cluster_name: str | None, credentials: MemberFolder | None
-) -> str | None:
-    """Replicas have names of their own, and must call their clients the same."""
-    certified = credentials.current().own.certificate.name if credentials else None
-    return None if options.shared else cluster_name or certified
-
-
-def _joining_name(options: WorkerOptions, credentials: MemberFolder | None) -> str:
+def _joining_name(options: WorkerOptions, certified: str | None) -> str:
     """A coordinator knows a returning worker by this, so it should survive a restart."""
-    certified = credentials.current().own.certificate.name if credentials else None
     if options.name not in (None, certified) and any(route.is_hub for route in options.routes):
         raise ArgumentError(
             f"A hub knows a worker by its certificate, which is for {certified!r}. Drop --name, or "

@@ -215,7 +215,8 @@ class _Coordinator:
                 self._send(Message(id=request.id, budget=Budget(**guard.balance())), entry)
             elif session is None:
                 guard.admit(self._caller)
-                for query in self._runtime.site.tables.queries if self._runtime.site else ():
+                site = self._runtime.site
+                for query in site.tables.queries.values() if site else ():
                     query.look_for_clients()
                 self._send(reply, entry, known_catalogue=request.catalogue.version)
             else:

@@ -37,7 +37,7 @@ cap = psutil.Process().memory_info().data + 500 * 2**20
 resource.setrlimit(resource.RLIMIT_DATA, (cap, cap))
 resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
 main(["data", "check", sys.argv[1] + "/refused"])
-source = Tables(DataOptions(data=sys.argv[1] + "/read"), name=None, cache_bytes=0).stored[0]
+source = Tables(DataOptions(data=sys.argv[1] + "/read"), name=None, cache_bytes=0).files[0]
 for client in source.catalogue().ids:
     for fields in ([Field.any("v")], None):
         print(client, sum(len(b.rows) for b in source.table(client, "train").read(fields)))

@@ -141,7 +141,7 @@ def test_a_cut_file_is_parsed_once_for_each_change(tmp_path, parses, small_batch
     for client, spec in itertools.product(range(3), [V, {"v": tf.float32}]):
         assert read(site, str(client), spec)["v"] == list(range(client, 600, 3))
     assert len(parses) == 1
-    old_rows = weakref.ref(site.tables.stored[0]._contents)
+    old_rows = weakref.ref(site.tables.files[0]._contents)
     write(path, "ward,v\n0,8\nnew,9\n")
     assert site.catalogue().ids == ["0", "new"]
     assert read(site, "0", V) == {"v": [8]}

@@ -91,7 +91,7 @@ def test_rows_are_converted_again_only_if_they_differ_and_old_ones_go(query, dat
         new_call()
         frames.append(site.table("c", {"v": "number"}))
     assert np.shares_memory(frames[0].index, frames[1].index)
-    old = weakref.ref(site.tables.queries[0]._good.rows)
+    old = weakref.ref(site.tables.queries["q"]._good.rows)
     execute(database, "DELETE FROM t WHERE id > 0")
     new_call()
     assert read(site, "c", V) == {"v": [0]}

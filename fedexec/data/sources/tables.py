@@ -33,7 +33,8 @@ class Tables:
 
     Attributes:
         each: By name. A site's only table may have the name None.
-        stored: Their sources, without the dictionaries.
+        queries: By name, the sources of those that are queries, without their dictionaries.
+        files: The others' sources, likewise.
         own_bytes: How much of `cache_bytes` they keep for themselves.
     """
 
@@ -64,17 +65,15 @@ class Tables:
                 raise
             flags = flags.replace(data=None) if file and file.first.is_located else flags
             self.each[file.first.table if file else None] = SiteTable(source, flags)
-        self.stored = [getattr(source, "stored", source) for source, _ in self.each.values()]
-        self.queries = [source for source in self.stored if isinstance(source, QuerySource)]
+        stored = {
+            name: getattr(source, "stored", source) for name, (source, _) in self.each.items()
+        }
+        self.queries = {n: each for n, each in stored.items() if isinstance(each, QuerySource)}
+        self.files = [each for name, each in stored.items() if name not in self.queries]
         self._united: tuple[list[str], Catalogue] = [], Catalogue.of([])
 
     def meant(self, name: str | None) -> str | None:
         return table_meant(name, self.each)
-
-    def begin_step(self, name: str | None, researcher: str, goes_on: bool) -> None:
-        """Of a statistic. A file needs nothing: the statistic starts again if that changes."""
-        if isinstance(source := getattr(self.each[name].source, "stored", None), QuerySource):
-            source.begin_step(researcher, goes_on)
 
     def catalogue(self) -> Catalogue:
         """The clients of all of them."""
