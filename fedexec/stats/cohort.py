@@ -26,8 +26,9 @@ Weights = str | PropensityWeights | None
 Strata = str | Sequence[str] | None
 
 
-class _Named(Model):
+class _Options(Model):
     table: TableName
+    secure: bool
 
 
 class Cohort:
@@ -51,6 +52,7 @@ class Cohort:
             the columns that the clients' sites share.
         where: A condition on the rows, as "age >= 18 and stage in ['II', 'III']".
         table: Which of the sites' tables has the rows. A site's only table needs no name.
+        secure: Has the sites mask their sums, so that only the total over three or more is seen.
 
     Raises:
         ArgumentError: If an argument is wrong.
@@ -67,6 +69,7 @@ class Cohort:
         *,
         where: str | None = None,
         table: str | None = None,
+        secure: bool = False,
     ) -> None:
         is_list = isinstance(clients, Iterable) and not isinstance(clients, str)
         self._clients = list(clients) if is_list else []
@@ -75,7 +78,8 @@ class Cohort:
         ((commonest, count),) = collections.Counter(self._clients).most_common(1)
         if count > 1:
             raise ArgumentError(f"clients lists {commonest!r} twice.")
-        self._table = _Named(table=table).table
+        options = _Options(table=table, secure=secure)
+        self._table, self._secure = options.table, options.secure
         self._kinds = settle(self._clients, columns, self._table)
         if CLIENT in self._kinds:
             raise ArgumentError(f"A column cannot be called {CLIENT}. Pass columns= without it.")
@@ -237,7 +241,7 @@ class Cohort:
         return kinds, self._where, self._table
 
     def _query(self, statistic: str) -> Query:
-        return Query(statistic, self._clients, self._kinds, self._where, self._table)
+        return Query(statistic, self._clients, self._kinds, self._where, self._table, self._secure)
 
     def _condition(self, where: str) -> Expression:
         value = parsing.parse(where, self._query("describe").names, "where")

@@ -12,6 +12,7 @@ import numpy as np
 
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError, DataError
+from fedexec.executors.strategies import secure_sums
 from fedexec.graphs.site_calls import site_call
 from fedexec.policy.rules import refusal
 from fedexec.privacy import settings
@@ -39,12 +40,17 @@ class EmptyCohort(DataError):
     """No row meets the cohort's `where`."""
 
 
+class OutOfRange(DataError):
+    """A secure sum cannot hold a total, as when a Newton step overshoots."""
+
+
 @dataclasses.dataclass
 class Query:
     """The steps of one statistic, which must all see the same rows.
 
     Attributes:
         table: None is each site's only one.
+        secure: Whether each step is a secure sum.
         fixed: The fields that all of its requests have.
         only: The one client who is asked, if not all are.
         header: Of the latest step, once one has run.
@@ -58,6 +64,7 @@ class Query:
     kinds: Mapping[str, Kind]
     where: Expression
     table: str | None = None
+    secure: bool = False
     fixed: dict[str, Any] = dataclasses.field(default_factory=dict)
     only: str | None = None
     header: Header = Header()
@@ -175,8 +182,14 @@ class Query:
         return result
 
     def _send(self, request: Request, parts: list[np.ndarray]) -> tuple[Header, np.ndarray, Marks]:
+        if self.secure and (request.tells_clients or self.only is not None):
+            raise ArgumentError(
+                "With secure=True no figure is about one client, so by_client() and client in a "
+                'formula, a condition or by= are refused. Use strata="client" or random="client", '
+                "or a cohort without secure=True."
+            )
         step, each = step_of(request), request.clients > 1
-        computation = _computation(request.to_json(), step.size, each=each)
+        computation = _computation(request.to_json(), step.size, each=each, secure=self.secure)
         numbers: Any = np.concatenate([np.empty(0), *parts])
         asked = [pair for pair in enumerate(self.clients) if self.only in (None, pair[1])]
         if each and request.each_client and parts:
@@ -184,7 +197,13 @@ class Query:
             numbers = [np.append([i, starts[i]], parts[i]) for i, _ in asked]
         elif each:
             numbers = [np.append([i, 0], numbers) for i, _ in asked]
-        return step.unpack(computation([client for _, client in asked], numbers))
+        total = computation([client for _, client in asked], numbers)
+        if self.secure and np.isnan(total).any():
+            raise OutOfRange(
+                f"In {self.statistic}, a sum is over 1e60 or under 1e-44, which a secure sum does "
+                "not hold. Rescale the columns and the weights."
+            )
+        return step.unpack(total)
 
     def ask_privately(
         self, privacy: settings.Privacy, step: str, parameters: np.ndarray, **fields: Any
@@ -193,6 +212,11 @@ class Query:
         request = self.request(step, **fields)
         if request.tells_clients:
             raise ArgumentError("A private histogram cannot name client. List fewer clients.")
+        if self.secure:
+            raise ArgumentError(
+                "privacy= does not go with secure=True: each site adds all the noise itself. Leave "
+                "one of them out."
+            )
         (size,) = step_of(request).shape
         computation = _computation(request.to_json(), size, settings.checked(privacy))
         return computation(list(self.clients), parameters) / privacy.sampling_rate
@@ -259,7 +283,12 @@ def grid_of(times: np.ndarray, curve: int) -> np.ndarray:
 
 @functools.lru_cache(maxsize=64)
 def _computation(
-    request: str, size: int, privacy: settings.Privacy | None = None, *, each: bool = False
+    request: str,
+    size: int,
+    privacy: settings.Privacy | None = None,
+    *,
+    each: bool = False,
+    secure: bool = False,
 ) -> tff.Computation:
     """The request is a constant, so that a site can read it. `each` client may have own numbers."""
     vector = tff.TensorType(np.float64, [None])
@@ -276,10 +305,20 @@ def _computation(
     def statistic(client_ids: Any, parameters: Any) -> Any:
         shared = parameters if each else tff.federated_broadcast(parameters)
         if privacy is None:
-            return tff.federated_sum(tff.federated_map(summarise, (client_ids, shared)))
+            summaries = tff.federated_map(summarise, (client_ids, shared))
+            return _secure_sum(summaries) if secure else tff.federated_sum(summaries)
         marked = tff.tensorflow.computation(
             lambda edges, name: for_each_person(summarise(name, edges), privacy), vector, np.str_
         )
         return tff.federated_sum(tff.federated_map(marked, (shared, client_ids)))
 
     return statistic
+
+
+def _secure_sum(summaries: Any) -> Any:
+    vector = summaries.type_signature.member
+    zero = tff.tensorflow.computation(lambda: tf.zeros(vector.shape, tf.float64))
+    add = tff.tensorflow.computation(lambda pair: pair[0] + pair[1], (vector, vector))
+    marker = secure_sums.intrinsic(secure_sums.FLOATS, vector, vector)
+    report = tff.framework.ComputationBuildingBlock.from_proto(marker.proto)
+    return tff.federated_aggregate(summaries, zero(), add, add, report)

@@ -172,8 +172,8 @@ class FederatedComposingStrategy(Strategy):
 
     async def _merge(self, aggregate: plan.Aggregate, total: Any, partial: Any) -> Any:
         pair = plan.Pack([None, None], [plan.Source(v, aggregate.type) for v in (total, partial)])
-        merged = await plan.embed(self._server, plan.Call(aggregate.inputs[3], pair), {})
-        return await merged.compute()
+        merged = plan.Call(aggregate.merge_parts or aggregate.inputs[3], pair)
+        return await (await plan.embed(self._server, merged, {})).compute()
 
 
 async def _result_or_any_failure(tasks: dict[int, asyncio.Task], wanted: int) -> Any:

@@ -47,6 +47,8 @@ def _map(placement: Any) -> Callable[[plan.Node], plan.Node]:
 def _aggregate(argument: plan.Node) -> plan.Node:
     value, *rest = _parts(argument, 5)
     zero, accumulate, merge, report = map(_shared, rest)
+    if isinstance(report.value, syntax.Intrinsic) and report.value.uri == secure_sums.FLOATS:
+        return secure_sums.of_floats(secure_sums.SecureSum(value, zero, accumulate, merge))
     total = plan.Aggregate(value, zero, accumulate, merge)
     if halves := in_transit.halves(report):
         total.shrink, total.restore = halves

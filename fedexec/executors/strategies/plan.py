@@ -132,6 +132,8 @@ class Aggregate(Sink):
     # If they are set, a group's total is shrunk before it travels, and restored to be merged.
     shrink: Node | None = None
     restore: Node | None = None
+    # If it is set, it merges the groups' totals as they arrive, still shrunk.
+    merge_parts: Node | None = None
 
     def __init__(self, value: Node, zero: Node, accumulate: Node, merge: Node) -> None:
         super().__init__(value, zero, accumulate, merge)

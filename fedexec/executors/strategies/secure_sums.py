@@ -3,6 +3,8 @@
 A sum's state is `<<an int64 tensor for each leaf>, their moduli>`, with a modulus of 0 for 2**64.
 Clients `enter` their values, a worker `accumulate`s and `mask`s them, and the coordinator `merge`s
 the masked parts and `report`s the total. The masks themselves come from the worker's `masker`.
+
+A vector of floats is added up plainly within each worker, and enters only as that worker's total.
 """
 
 from __future__ import annotations
@@ -16,11 +18,13 @@ import numpy as np
 
 from fedexec._tff import tff
 from fedexec.errors import ComputationError
-from fedexec.executors.strategies import plan
+from fedexec.executors.strategies import plan, residues
 from fedexec.language import builders, datasets, syntax, values
 
 PREFIX = "fedexec_secure_"
 OFFER, MASK = PREFIX + "offer", PREFIX + "mask"
+# As the `report` of an aggregate that adds vectors of floats, it makes that a secure sum.
+FLOATS = PREFIX + "floats"
 # From each of TFF's intrinsics to what it calls its second argument.
 BOUNDS = {
     "federated_secure_sum": "max_input",
@@ -62,19 +66,29 @@ def planner(uri: str) -> Callable[[plan.Node], plan.Node]:
         member = argument.type[0]
         state = _state_type(member)
         pair = tff.StructType([state, state])
-
-        def step(name: str, parameter: tff.Type | None, result: tff.Type) -> plan.Node:
-            function = intrinsic(PREFIX + name, parameter, result)
-            return plan.Source(function, function.type_signature)
-
-        entered = plan.Call(step(BOUNDS[uri], argument.type, state), argument, tff.CLIENTS)
-        zero = plan.Call(step("zero", None, state), None)
+        entered = plan.Call(_step(BOUNDS[uri], argument.type, state), argument, tff.CLIENTS)
+        zero = plan.Call(_step("zero", None, state), None)
         total = SecureSum(
-            entered, zero, step("accumulate", pair, state), step("merge", pair, state)
+            entered, zero, _step("accumulate", pair, state), _step("merge", pair, state)
         )
-        return plan.Call(step("report", state, member), total, tff.SERVER)
+        return plan.Call(_step("report", state, member), total, tff.SERVER)
 
     return planned
+
+
+def of_floats(total: SecureSum) -> plan.Node:
+    """Takes a plain sum of vectors, and has each worker's part of it travel as remainders."""
+    vector = total.type
+    remainders = tff.StructType([tff.TensorType(np.int64, vector.shape)] * len(residues.MODULI))
+    total.type = state = _state_type(remainders)
+    total.shrink = _step("encode", vector, state)
+    total.merge_parts = _step("merge", tff.StructType([state, state]), state)
+    return plan.Call(_step("decode", state, vector), total, tff.SERVER)
+
+
+def _step(name: str, parameter: tff.Type | None, result: tff.Type) -> plan.Node:
+    function = intrinsic(PREFIX + name, parameter, result)
+    return plan.Source(function, function.type_signature)
 
 
 @functools.lru_cache(maxsize=256)
@@ -160,6 +174,18 @@ def _report(state: Any, member: tff.Type) -> Any:
     return values.unflatten(iter(leaves), member)
 
 
+def _encode(vector: Any, _: tff.Type) -> Any:
+    return tuple(residues.encode(np.asarray(vector))), np.array(residues.MODULI, np.int64)
+
+
+def _decode(state: Any, _: tff.Type) -> Any:
+    return residues.decode(list(map(np.asarray, state[0])))
+
+
+def _in_the_clear(_: Any, __: tff.Type) -> Any:
+    raise ComputationError(NEEDS_WORKERS)
+
+
 def _masker() -> Masker:
     if (current := masker.get()) is None:
         raise ComputationError(NEEDS_WORKERS)
@@ -179,6 +205,9 @@ OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {
     PREFIX + "accumulate": _accumulate,
     PREFIX + "merge": _merge,
     PREFIX + "report": _report,
+    PREFIX + "encode": _encode,
+    PREFIX + "decode": _decode,
+    FLOATS: _in_the_clear,
     OFFER: _offer,
     MASK: _mask,
 }
