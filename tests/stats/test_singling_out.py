@@ -182,13 +182,57 @@ def test_a_model_does_not_rest_on_one_pair_at_risk_together(ward, option):
         ward(rows).cox("income", duration="days", event="ill", **option)
 
 
+def crossing(count):
+    """Only so many people, from the fortieth down, are in both `a` and `b`."""
+    return people(a=PLACE < 40, b=(40 - count <= PLACE) & (PLACE < 90))
+
+
 @pytest.mark.parametrize("family", ["binomial", "poisson"])
-def test_a_covariance_does_not_give_the_age_of_someone_alone_in_two_levels(ward, family):
-    """Its inverse has the sum of the predictions of those who are in both."""
-    rows = people(a=PLACE < 40, b=(PLACE >= 39) & (PLACE < 90))
-    fit = ward(rows).glm("ill ~ a + b + age", family)
-    assert fit.nobs == SIZE - 1
+@pytest.mark.parametrize("numbers", ["age", "age + income"])
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_covariance_does_not_give_the_predictions_of_a_few_in_two_levels(
+    ward, family, numbers, count
+):
+    """Its inverse has their sum, and each further model would give one more of their values."""
+    fit = ward(crossing(count)).glm(f"ill ~ a + b + {numbers}", family)
     assert np.linalg.inv(fit.cov_params())[1, 2] == pytest.approx(0, abs=1e-9)
+    assert fit.nobs == SIZE - count
+
+
+def test_a_number_of_two_values_has_two_levels(ward):
+    """Of the first forty only one has the commoner value, and the others can be taken away."""
+    rows = people(a=PLACE < 40, b=1.0 * ((PLACE > 0) & (PLACE < 90)))
+    fit = ward(rows).glm("ill ~ a + b + age + income", "poisson")
+    of_all, _, of_others = np.linalg.inv(fit.cov_params())[1, :3]
+    assert of_all == pytest.approx(of_others)
+    assert fit.nobs == SIZE - 1
+
+
+@pytest.mark.parametrize("term", ["b:age", "I(b * age)"])
+def test_a_linear_model_does_not_give_a_slopes_value_of_someone_alone_in_two_levels(ward, term):
+    fit = ward(crossing(1)).glm(f"income ~ a + {term}")
+    assert np.linalg.inv(fit.cov_params())[1, -1] == pytest.approx(0, abs=1e-9)
+    assert fit.nobs == SIZE - 1
+
+
+def test_coxs_model_does_not_give_the_hazard_of_someone_alone_in_two_levels(ward):
+    """A site sends the sum of each two terms' products, by risk and by hazard so far."""
+    assert ward(crossing(1)).cox("a + b", duration="days", event="ill").nobs == SIZE - 1
+
+
+@pytest.mark.parametrize(
+    ("count", "formula", "family"),
+    [
+        (5, "ill ~ a + b + age + income", "binomial"),
+        (1, "income ~ a + b + age", "gaussian"),
+        (1, "income ~ a + I(1 * b) + c * age", "gaussian"),
+    ],
+)
+def test_two_levels_cost_nobody_if_enough_have_both_or_only_their_count_leaves(
+    ward, count, formula, family
+):
+    rows = crossing(count).assign(c=PLACE % 2 == 0)
+    assert ward(rows).glm(formula, family).notes == []
 
 
 def test_a_spline_does_not_isolate_the_oldest(ward):

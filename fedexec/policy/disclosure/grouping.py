@@ -8,12 +8,11 @@ import itertools
 import numpy as np
 import pandas as pd
 
-from fedexec.policy.counting import people_in
 from fedexec.policy.disclosure.memory import Secret
 from fedexec.policy.disclosure.outliers import Few, on_a_few, unusual
 from fedexec.site_stats.glm import moments
 from fedexec.site_stats.request import Request
-from fedexec.site_stats.rows import Rows, positions_by
+from fedexec.site_stats.rows import Rows, count_people, positions_by
 
 _FEW_RUNS = 3
 # Weights are evened within blocks of runs, which are halved at most this often.
@@ -47,7 +46,7 @@ def followed(
     """
     events, ends_early = rows.event.astype(int), np.zeros(len(rows), bool)
     for own in positions_by(curves):
-        if len(pd.unique(rows.people[own[events[own] == 0]])) < least:
+        if count_people(rows.people[own[events[own] == 0]]) < least:
             lasts = pd.Series(rows.outcome[own]).groupby(rows.people[own]).max()
             more = secret.number(sorted(lasts.nlargest(least).index.tolist())) % least
             events[own[rows.outcome[own] >= lasts.nlargest(least + more).min()]] = 0
@@ -118,7 +117,7 @@ def with_responses(
 
     def has_few(pool: list[np.ndarray]) -> bool:
         own = np.concatenate(pool)
-        return 0 < people_in(rows.people[own][unusual(rows.outcome[own], 0 * own) > 0]) < least
+        return 0 < count_people(rows.people[own][unusual(rows.outcome[own], 0 * own) > 0]) < least
 
     pools: list[list[np.ndarray]] = []
     for own in groups:

@@ -12,7 +12,7 @@ from scipy import sparse
 
 from fedexec.site_stats import residuals
 from fedexec.site_stats.request import Product, Request
-from fedexec.site_stats.rows import Rows, positions_by
+from fedexec.site_stats.rows import Rows, count_people, positions_by
 
 # The share of a sum from which one person stands out, and that from which a few do.
 _OF_VALUES, _OF_WEIGHTS = (0.95, 0.999), (0.75, 0.95)
@@ -107,29 +107,36 @@ def by_terms(rows: Rows, design: list[Product], few: Few) -> tuple[np.ndarray, i
     return np.isin(rows.people, np.array(found, np.uint64)), 1 + int(kept.sum())
 
 
-def by_pairs(tables: Sequence[np.ndarray], people: np.ndarray, least: int) -> np.ndarray:
+def by_pairs(
+    tables: Sequence[np.ndarray], others: Sequence[np.ndarray], people: np.ndarray, least: int
+) -> np.ndarray:
     """A mask of the people who are in two cells that only a few are both in.
 
-    Robust errors have a sum of squared residuals for each such pair, and a weighted model a sum of
-    weights. A table has each row's cell, or -1.
+    A table has each row's cell, or -1. Two cells of the `others` make no pair.
     """
+    if not tables:
+        return np.zeros(len(people), bool)
     numbers = pd.factorize(people)[0]
-    blocks = [sparse.coo_array((numbers.max() + 1, 0), dtype=int)]
-    for cells in tables:
-        places = numbers[cells >= 0], cells[cells >= 0]
-        shape = numbers.max() + 1, cells.max() + 1
-        blocks.append(sparse.coo_array((np.ones(len(places[0]), int), places), shape))
-    inside = sparse.hstack(blocks, "csr").sign()
-    shared = inside.T @ inside
+
+    def members(some: Sequence[np.ndarray]) -> sparse.csr_array:
+        blocks = []
+        for cells in some:
+            places = numbers[cells >= 0], cells[cells >= 0]
+            shape = numbers.max() + 1, cells.max() + 1
+            blocks.append(sparse.coo_array((np.ones(len(places[0]), int), places), shape))
+        return sparse.hstack(blocks, "csr").sign()
+
+    first, second = members(tables), members([*tables, *others])
+    shared = first.T @ second
     shared.data = 1 * (shared.data < least)
     shared.eliminate_zeros()
-    return (inside @ shared).multiply(inside).sum(1)[numbers] > 0
+    return (first @ shared).multiply(second).sum(1)[numbers] > 0
 
 
 def on_a_few(weights: np.ndarray, people: np.ndarray, few: Few) -> bool:
     """Whether the mean of these weights would tell of a few people's."""
     one = np.zeros(len(people), int)
-    others = len(pd.unique(people[unusual(weights, one) > 0]))
+    others = count_people(people[unusual(weights, one) > 0])
     return bool(
         0 < others < few.least
         or by_value(weights, one, people, few).any()

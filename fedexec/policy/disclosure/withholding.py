@@ -14,6 +14,7 @@ import pandas as pd
 
 from fedexec.concurrency import cancellation
 from fedexec.policy.disclosure.memory import BUCKETS, OF_PEOPLE, Secret, Sketch, Sketches
+from fedexec.policy.disclosure.outliers import Few
 from fedexec.policy.rules import refusal
 from fedexec.site_stats.rows import positions_of
 
@@ -81,7 +82,6 @@ class Withholding:
 
     Attributes:
         reasons: Why anybody was withheld.
-        most_rows: That one person has.
     """
 
     def __init__(
@@ -98,13 +98,10 @@ class Withholding:
         self._people, self._entries = people, secret.entries(people, ids)
         self._numbers, self._distinct = pd.factorize(people)
         self._table = table
-        self.most_rows = int(np.bincount(self._numbers).max(initial=1))
+        self.few = Few(least, most_rows=int(np.bincount(self._numbers).max(initial=1)))
 
     def settle(
-        self,
-        index: np.ndarray,
-        tables_of: TablesOf,
-        checks: Sequence[Check] = (),
+        self, index: np.ndarray, tables_of: TablesOf, checks: Sequence[Check] = ()
     ) -> np.ndarray:
         """Returns the rows that are left."""
         for _ in range(_MOST_TURNS):
@@ -136,7 +133,7 @@ class Withholding:
 
     def people_in(self, index: np.ndarray, cells: np.ndarray, count: int = 0) -> np.ndarray:
         """How many there are in each of at least `count` cells, from each row's."""
-        if self.most_rows > 1:
+        if self.few.most_rows > 1:
             cells = pd.unique(cells * len(self._people) + self._numbers[index]) // len(self._people)
         return np.bincount(cells, minlength=count)
 
@@ -250,7 +247,7 @@ class Withholding:
             for some_levels, total in zip(some, totals.astype(np.int64)):
                 if rows := int(total[0]):
                     sketch = Sketch(
-                        cells.kind, rows, total[1:].astype("<u2").tobytes(), self.most_rows
+                        cells.kind, rows, total[1:].astype("<u2").tobytes(), self.few.most_rows
                     )
                     names = group_names[some_groups], level_names[some_levels]
                     yield sketch, _Union(cells, *names, some_levels.all())
