@@ -106,13 +106,16 @@ def private_rows(site, client, name, asked):
         ("jsonl", json_lines, {}),
         ("jsonl", json_lines, {"client_column": "ward", "dictionary": "boolean"}),
         ("json", json_array, {"client_column": "ward"}),
-        ("xlsx", workbook, {}),
+        # Each read of a workbook starts a process.
+        ("xlsx", workbook, {"columns": len(COLUMNS)}),
+        pytest.param("xlsx", workbook, {}, marks=pytest.mark.slow),
         ("parquet", parquet_of_text, {}),
     ],
 )
 def test_adding_a_row_changes_no_other(tmp_path, extension, save, options):
     rng, options = random.Random(f"{extension} {options}"), {"person": "who", **options}
-    drawn = {f"c{number}": COLUMNS[number % len(COLUMNS)] for number in range(40)}
+    count = options.pop("columns", 40)
+    drawn = {f"c{number}": COLUMNS[number % len(COLUMNS)] for number in range(count)}
     if kind := options.get("dictionary"):
         columns = {"n": {"type": "number"}, **{name: {"type": kind} for name in drawn}}
         options["dictionary"] = write(
