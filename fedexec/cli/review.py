@@ -18,7 +18,8 @@ from fedexec.policy.consent.activity import CALL, QUESTION, Item, LogReader
 from fedexec.policy.consent.activity_text import Teller
 from fedexec.policy.consent.review import Review
 from fedexec.policy.consent.study import APPROVED, day, worth_listing
-from fedexec.policy.consent.study_text import NO_NAME, minute, one_line, short_title
+from fedexec.policy.consent.study_text import NO_NAME, short_title
+from fedexec.policy.consent.wording import minute, one_line
 from fedexec.policy.ledger import Ledger
 from fedexec.policy.rules import STATISTICS
 from fedexec.validation import Flags, option

@@ -19,7 +19,7 @@ from fedexec import atomic_files
 from fedexec._version import __version__
 from fedexec.display import printable
 from fedexec.errors import ArgumentError, FedexecError
-from fedexec.policy.consent import description_text, study_text
+from fedexec.policy.consent import description_text, study_text, wording
 from fedexec.policy.consent import study as states
 from fedexec.policy.consent.activity import Activity, LogReader
 from fedexec.policy.consent.activity_text import Teller
@@ -91,10 +91,10 @@ _TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.filters.update(
-    minute=study_text.minute,
-    paragraphs=study_text.paragraphs,
+    minute=wording.minute,
+    paragraphs=wording.paragraphs,
     decided=study_text.decided,
-    counted=description_text.counted,
+    counted=wording.counted,
     nested=_nested,
 )
 _TEMPLATES.globals.update(

@@ -16,8 +16,8 @@ from fedexec.operator_file import OperatorFile
 from fedexec.pki.certificates import WORKER
 from fedexec.pki.folders import MemberFolder
 from fedexec.policy.consent.cohort_text import kind_of_column
-from fedexec.policy.consent.description_text import counted, listed, quoted
 from fedexec.policy.consent.review import OTHER_WORKER, Review
+from fedexec.policy.consent.wording import counted, listed, quoted
 from fedexec.policy.rules import SECURE_WORKERS, Policy
 from fedexec.worker.worker_options import LENIENT_FLAGS, WorkerOptions
 

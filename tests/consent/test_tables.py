@@ -130,6 +130,33 @@ def test_a_study_has_one_id_whatever_the_table_is_called_but_not_one_approval(si
     assert (again.id, again.status()) == (proposal.id, {"north": "pending"})
 
 
+def test_both_sides_are_told_what_the_site_lacks(site, tmp_path):
+    def told(*programs):
+        proposal = federation.propose(list(programs), title="A study")
+        (note,) = proposal.notes().values()
+        shown = site.approve(proposal)
+        assert note in shown.replace(" - ", " ") and ("cannot run" in shown) == bool(note)
+        return note.split(", so what asks for that cannot run here.")[:-1]
+
+    examples = fedexec.client_dataset({"V": tf.float32, "x": tf.float32})
+    of_x = summed(lambda client: examples(client).reduce(0, lambda count, _: count + 1))
+    settings = fedexec.client_metadata({"size": tf.int32})
+    of_metadata = summed(lambda client: settings(client)["size"])
+
+    federation = site.serve("a")
+    of_w = Cohort(["north"], {"v": float, "w": float})
+    assert told(cohort(), counter("a"), count_b_in_disguise) == []
+    assert told(cohort("a"), counter("b")) == ['The site has no table "b"']
+    assert told(of_w, of_x) == ['The site\'s table "a" has no column "w", "x"']
+    assert told(of_metadata) == ["The site has a dictionary, which hides its clients' metadata"]
+    assert len(cohort("a")) == 20
+    declare(tmp_path, "a", "v", "w")
+    assert told(of_w) == []
+
+    federation = site.serve()  # Its columns are not known, and may not be told.
+    assert told(cohort("c"), of_x, of_metadata) == ['The site has no table "c"']
+
+
 def test_a_kept_study_of_a_table_still_runs_and_no_graph_opens_a_file(site):
     shutil.copytree(KEPT, site.state)
     federation = site.serve("a", "b")

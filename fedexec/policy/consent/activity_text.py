@@ -10,7 +10,8 @@ from fedexec.policy.consent import description_text
 from fedexec.policy.consent.activity import CALL, UNFINISHED, Item
 from fedexec.policy.consent.review import Review
 from fedexec.policy.consent.study import Study, Unreadable
-from fedexec.policy.consent.study_text import decided, one_line
+from fedexec.policy.consent.study_text import decided
+from fedexec.policy.consent.wording import one_line
 
 # For each method or kind of request: what it is, and what leaves when it is answered.
 _REQUESTS = {

@@ -3,18 +3,14 @@
 from __future__ import annotations
 
 import collections
-import dataclasses
-import itertools
 import json
 import math
-import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from fedexec.display import printable
+from fedexec.policy.consent.wording import Finding, counted, listed, quoted, steps
 from fedexec.policy.rules import Policy
 
-_WIDTH = 80
 CLIENT = "A client is one set of this site's rows, such as a ward's, and researchers see its ID."
 SPLIT = 'A split is a named part of a client: one with a single file has only the split "train".'
 _WAYS = {
@@ -26,69 +22,37 @@ _WAYS = {
     "private sum": "A private sum over people, made by this site's own code",
     "no data": "Values that do not come from this site's data",
 }
-_CANNOT_TELL = (
-    "What the numbers mean. A sum can be built so that one person's values show in it.",
-    "What many runs reveal together, such as two sums that differ by one person.",
-    "Which of the rows and clients that it can read the program really uses.",
-    "What the researcher learns from errors, and from how long a run takes.",
-)
 # From this many numbers on, one answer could hold a small table.
 _LARGE = 100
 # With less, one answer alone can show what one person gave.
 _LITTLE_NOISE = 1
-Value = dict[str, Any]
-_LONGEST_NAME = 200
 _MOST_VALUES = 8
 _KINDS = {"int": "whole number", "uint": "whole number", "bool": "yes-or-no value"}
+# The parts of what `describe` gives.
+Stage = dict[str, Any]
+Read = dict[str, Any]
+Value = dict[str, Any]
 
 
-@dataclasses.dataclass(frozen=True)
-class Finding:
-    """What the worker found in a cohort, or in all of a study's programs.
-
-    Each tab at the start of a section's line is a level of indentation.
-    """
-
-    head: str
-    sections: dict[str, list[str]]
-
-    @classmethod
-    def of(cls, head: str, sections: dict[str, Iterable[str]]) -> Finding:
-        whole = {title: list(lines) for title, lines in sections.items()}
-        return cls(head, {title: lines for title, lines in whole.items() if lines})
-
-    def __str__(self) -> str:
-        return "\n\n".join([self.head, *itertools.starmap(section, self.sections.items())])
-
-
-def render(descriptions: Sequence[dict[str, Any]], policy: Policy | None = None) -> Finding:
-    """For all the stages of one study, from what `describe` gave for each."""
-    reads = [read for stage in descriptions for read in stage["reads"]]
+def render(stages: Sequence[Stage], policy: Policy | None = None) -> Finding:
+    """For all the stages of one study."""
+    reads = [read for stage in stages for read in stage["reads"]]
+    leaves = [leaf for stage in stages for leaf in stage["leaves"] or ()]
+    facts = {fact for stage in stages for fact in stage["facts"]}
+    policy = policy or Policy()
+    warnings = [*_of_leaves(stages, facts), *_of_reads(reads, facts), *_of_sums(leaves, policy)]
     sections: dict[str, Iterable[str]] = {
-        "Warnings": _cautions(descriptions, policy or Policy()) or ["None."],
+        "Warnings": warnings or ["None."],
         "What it reads": [*_columns(reads), *_files(reads)] or ["No columns and no files."],
         "What it keeps at this site": [*_state(reads), *_models(reads)] or ["Nothing."],
-        "What leaves this site": _leaves(descriptions),
-        "What the researcher can still choose after approval": _choices(descriptions),
-        "What this description cannot tell": _cannot_tell(descriptions),
+        "What leaves this site": _leaves(stages),
+        "What the researcher can still choose after approval": _choices(stages, reads, facts),
+        "What this description cannot tell": _cannot_tell(reads, leaves, facts),
     }
     return Finding.of("Programs, which the researcher has written.", sections)
 
 
-def section(title: str, lines: Iterable[str]) -> str:
-    return "\n".join([title, *map(_bullet, lines)])
-
-
-def _bullet(line: str) -> str:
-    text = line.lstrip("\t")
-    margin = "  " * (1 + len(line) - len(text))
-    first, *rest = textwrap.wrap(printable(text, keep=""), _WIDTH - len(margin) - 3)
-    # So that no part of a name can pass for a bullet.
-    rest = ["\\" * part.startswith("-") + part for part in rest]
-    return f"\n{margin}  ".join([f"{margin}- {first}", *rest])
-
-
-def _columns(reads: Sequence[dict[str, Any]]) -> Iterator[str]:
+def _columns(reads: Sequence[Read]) -> Iterator[str]:
     groups = collections.defaultdict(set)
     for read in reads:
         if read.get("columns") is not None:
@@ -101,14 +65,14 @@ def _columns(reads: Sequence[dict[str, Any]]) -> Iterator[str]:
     yield from dict.fromkeys(filter(None, map(_use, reads)))
 
 
-def _use(read: dict[str, Any]) -> str | None:
+def _use(read: Read) -> str | None:
     if read.get("label"):
         inputs = ", ".join(read["inputs"])
         return f"Its examples have the inputs {inputs} and the label {read['label']}"
     return read.get("question") and f"It asks for {read['question']}"
 
 
-def _rows(read: dict[str, Any]) -> str:
+def _rows(read: Read) -> str:
     if read["kind"] == "metadata":
         return "These entries of each client's metadata"
     columns = "These columns" if read["columns"] else "The number of rows"
@@ -126,11 +90,11 @@ def _rows(read: dict[str, Any]) -> str:
     return rows
 
 
-def _named(reads: Sequence[dict[str, Any]], kind: str) -> set[Any]:
+def _named(reads: Sequence[Read], kind: str) -> set[Any]:
     return {read["name"] for read in reads if read["kind"] == kind}
 
 
-def _files(reads: Sequence[dict[str, Any]]) -> Iterator[str]:
+def _files(reads: Sequence[Read]) -> Iterator[str]:
     for kind, known, computed in (
         ("file", "These files, whole", "Any file whose path it computes while it runs."),
         ("file names", "The names of files that match", "The names of any files."),
@@ -143,7 +107,7 @@ def _files(reads: Sequence[dict[str, Any]]) -> Iterator[str]:
             yield computed
 
 
-def _state(reads: Sequence[dict[str, Any]]) -> Iterator[str]:
+def _state(reads: Sequence[Read]) -> Iterator[str]:
     for kind, verb in (("state kept", "stores"), ("state read", "reads back")):
         names = _named(reads, kind)
         parts = ["its own layers of the model"] * ("" in names)
@@ -154,8 +118,8 @@ def _state(reads: Sequence[dict[str, Any]]) -> Iterator[str]:
             yield f"For each client it {verb} {' and '.join(parts)}."
 
 
-def _models(reads: Sequence[dict[str, Any]]) -> Iterable[str]:
-    def text(read: dict[str, Any]) -> str:
+def _models(reads: Sequence[Read]) -> Iterable[str]:
+    def text(read: Read) -> str:
         where, size = "under a name that it chooses while it runs", "the limit model_bytes"
         if read["name"] is not None:
             where = f"as models/{read['name']}/CLIENT.keras"
@@ -168,7 +132,7 @@ def _models(reads: Sequence[dict[str, Any]]) -> Iterable[str]:
     return dict.fromkeys(text(read) for read in reads if read["kind"] == "model kept")
 
 
-def _leaves(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
+def _leaves(stages: Sequence[Stage]) -> Iterator[str]:
     alike = collections.defaultdict(list)
     for number, stage in enumerate(stages, 1):
         alike[json.dumps(stage["leaves"])].append(number)
@@ -183,7 +147,7 @@ def _leaves(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
             yield from (f"{margin}\t{line}" for line in _summed_up(values))
 
 
-def briefly(stage: dict[str, Any]) -> tuple[list[str], list[str]]:
+def briefly(stage: Stage) -> tuple[list[str], list[str]]:
     """What it reads and keeps; and what leaves, unless that could not be worked out."""
     reads, ways = stage["reads"], _by_way(stage["leaves"] or ())
     read = "; ".join(
@@ -200,7 +164,7 @@ def _by_way(leaves: Iterable[Value]) -> dict[str, list[Value]]:
     return groups
 
 
-def _way(leaf: dict[str, Any]) -> str:
+def _way(leaf: Value) -> str:
     if "privacy" not in leaf:
         return _WAYS[leaf["how"]]
     clip, noise, rate = map(leaf["privacy"].get, ("clip_norm", "noise_multiplier", "sampling_rate"))
@@ -211,7 +175,7 @@ def _way(leaf: dict[str, Any]) -> str:
     )
 
 
-def _choices(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
+def _choices(stages: Sequence[Stage], reads: Sequence[Read], facts: set[str]) -> Iterator[str]:
     yield "Which clients take part, and how often the program runs."
     for each_client, title in (
         (True, "For each client, such as its ID"),
@@ -224,49 +188,48 @@ def _choices(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
         if lines:
             yield f"{title}:"
             yield from (f"\t{line}" for line in lines)
-    if any(read["kind"] == "statistic" for stage in stages for read in stage["reads"]):
+    if any(read["kind"] == "statistic" for read in reads):
         yield "The bins, times and coefficients of a built-in statistic."
-    if any("inputs" in read for stage in stages for read in stage["reads"]):
+    if any("inputs" in read for read in reads):
         yield (
             "Who is held out for testing (any share, and any seed), and the means and scales by "
             "which the inputs are standardised."
         )
-    if any("seeds" in stage["facts"] for stage in stages):
+    if "seeds" in facts:
         yield "The seeds of the program's random numbers."
     yield "The wording of the program's own error messages."
 
 
-def _cannot_tell(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
-    if any("earlier stage" in stage["facts"] for stage in stages):
+def _cannot_tell(reads: Sequence[Read], leaves: Sequence[Value], facts: set[str]) -> Iterator[str]:
+    if "earlier stage" in facts:
         yield (
             "It goes on from values that an earlier step of the same run left in the worker's "
             "memory. What that step read is listed above only if it is part of this study."
         )
-    if any(read["kind"] == "state read" for stage in stages for read in stage["reads"]):
+    if _named(reads, "state read"):
         yield "What is in the values that it reads back: another program may have stored them."
-    if any(read["kind"] == "model kept" for stage in stages for read in stage["reads"]):
+    if _named(reads, "model kept"):
         yield (
             "What is in a model's file. The researcher makes it, and the worker never runs it. "
             "Open it only in Keras's safe mode, which is the default."
         )
-    if any(leaf["how"] == "secure sum" for stage in stages for leaf in stage["leaves"] or ()):
+    if any(leaf["how"] == "secure sum" for leaf in leaves):
         yield (
             "Which other sites take part in a secure sum. It hides this site's part only if they "
             "keep theirs to themselves. The policy's min_secure_workers says how many it takes."
         )
-    yield from _CANNOT_TELL
+    yield "What the numbers mean. A sum can be built so that one person's values show in it."
+    yield "What many runs reveal together, such as two sums that differ by one person."
+    yield "Which of the rows and clients that it can read the program really uses."
+    yield "What the researcher learns from errors, and from how long a run takes."
 
 
-def _cautions(stages: Sequence[dict[str, Any]], policy: Policy) -> list[str]:
-    return [*_of_leaves(stages), *_of_reads(stages), *_of_sums(stages, policy)]
-
-
-def _can_show_data(leaf: dict[str, Any]) -> bool:
+def _can_show_data(leaf: Value) -> bool:
     has_noise = "privacy" in leaf and leaf["privacy"]["noise_multiplier"] >= _LITTLE_NOISE
     return leaf["how"] != "no data" and not has_noise
 
 
-def _of_leaves(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
+def _of_leaves(stages: Sequence[Stage], facts: set[str]) -> Iterator[str]:
     sent = [[x for x in stage["leaves"] or () if _can_show_data(x)] for stage in stages]
     ways = {leaf["how"] for leaves in sent for leaf in leaves}
     if any(stage["leaves"] is None for stage in stages):
@@ -275,7 +238,7 @@ def _of_leaves(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
         yield "Values leave that are not combined over clients. They can be the records themselves."
     if "each client" in ways:
         yield "A separate value leaves for each client. It can be that client's own records."
-    if any("lists values" in stage["facts"] for stage in stages):
+    if "lists values" in facts:
         yield "An aggregate lists or picks clients' own values, as a sample does."
     elif "other aggregate" in ways:
         yield (
@@ -291,11 +254,9 @@ def _of_leaves(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
         )
 
 
-def _of_reads(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
-    facts = {fact for stage in stages for fact in stage["facts"]}
-    reads = [read for stage in stages for read in stage["reads"]]
+def _of_reads(reads: Sequence[Read], facts: set[str]) -> Iterator[str]:
     computed = {read["kind"] for read in reads if read.get("name", read.get("columns")) is None}
-    if services := [read["name"] for read in reads if read["kind"] == "unknown"]:
+    if services := _named(reads, "unknown"):
         yield f"It asks for {listed(services)}, which cannot be described. It may read anything."
     if computed & {"examples", "metadata", "statistic", "features"}:
         yield "It chooses columns while it runs, so it can read any column of any split."
@@ -304,27 +265,26 @@ def _of_reads(stages: Sequence[dict[str, Any]]) -> Iterator[str]:
             "It computes a path while it runs, so it can read any file inside the worker's --data "
             "and --allow-read."
         )
-    elif any(read["kind"] == "file" for read in reads):
+    elif _named(reads, "file"):
         yield "It opens files itself, so it sees every column in them."
     if computed & {"state read", "state kept"}:
         yield "It chooses while it runs which of the clients' stored values to use."
-    if clients := [read["name"] for read in reads if read["kind"] == "named client"]:
+    if clients := _named(reads, "named client"):
         yield f"It singles out clients by name, whichever take part: {listed(clients)}."
     if "reads outside clients" in facts:
         yield "It reads the site's data outside any one client's own work."
-    steps = {read.get("step") for read in reads}
-    if steps & {"distinct", "event_times"}:
+    asked = {read.get("step") for read in reads}
+    if asked & {"distinct", "event_times"}:
         yield "A statistic lists the values that occur in a column, such as each time of an event."
-    if steps & {"at_times", "risk_sets"}:
+    if asked & {"at_times", "risk_sets"}:
         yield "A statistic sends sums for each time of an event, which can be one person's values."
-    if "ranks" in steps:
+    if "ranks" in asked:
         yield "Quartiles can be used to find one person's value, unless the policy has min_people."
     if "prints" in facts:
         yield "It prints to the worker's log, so records can end up there."
 
 
-def _of_sums(stages: Sequence[dict[str, Any]], policy: Policy) -> Iterator[str]:
-    leaves = [leaf for stage in stages for leaf in stage["leaves"] or ()]
+def _of_sums(leaves: Sequence[Value], policy: Policy) -> Iterator[str]:
     if private := [leaf for leaf in leaves if "privacy" in leaf]:
         if any(map(_can_show_data, private)):
             yield "A private sum has little or no noise, so one person's part can show in it."
@@ -340,29 +300,6 @@ def _of_sums(stages: Sequence[dict[str, Any]], policy: Policy) -> Iterator[str]:
             if few
             else "Without the rule min_clients or min_people, no group is too small."
         )
-
-
-def quoted(name: str) -> str:
-    """No name can end its own quotes, begin a line, or steer a terminal."""
-    shown = printable(name[:_LONGEST_NAME].replace("\\", "\\\\").replace('"', '\\"'), keep="")
-    rest = len(name) - _LONGEST_NAME
-    return f'"{shown}"' + (f" (and {counted(rest, 'more character')})" if rest > 0 else "")
-
-
-def listed(names: Iterable[str]) -> str:
-    return ", ".join(map(quoted, sorted(set(names))))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + "s" * (count != 1)
-
-
-def steps(numbers: Sequence[int]) -> str:
-    """As in "step 1", or "steps 1, 3-5". The numbers rise."""
-    pairs = itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
-    runs = [[number for _, number in run] for _, run in pairs]
-    text = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
-    return f"steps {text}" if numbers[1:] else f"step {text}"
 
 
 def _size(value: Value) -> int | None:

@@ -18,6 +18,7 @@ from fedexec.policy import plan_rules
 from fedexec.policy.audit import AuditLog, Entry
 from fedexec.policy.consent import precedence, running
 from fedexec.policy.consent import study as states
+from fedexec.policy.consent.lacking import Dictionaries
 from fedexec.policy.consent.study import (
     APPROVED,
     DAMAGED,
@@ -66,6 +67,7 @@ class Review:
             raise ArgumentError(f"{state_dir!r} is no folder. Give the worker's --state-dir.")
         self.folder, self.store = Path(state_dir).absolute(), Store(state_dir)
         self._policy, self._audit_log = policy, audit_log
+        self._dictionaries = Dictionaries(self.store)
 
     def anew(self) -> Review:
         return Review(str(self.folder), self._policy, self._audit_log)
@@ -202,6 +204,7 @@ class Review:
             yield _DAMAGED.format(study.id)
         if self.worker() == "other":
             yield OTHER_WORKER
+        yield from self._dictionaries.lacking(study)
         may_end = study.status == PENDING or (study.latest and study.latest.until)
         if may_end and (approved := self._overlapping(study, APPROVED)):
             yield (

@@ -6,41 +6,21 @@ import collections
 import dataclasses
 import re
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from fedexec.display import printable
 from fedexec.policy.checksummed import checksum
 from fedexec.policy.consent import cohort_text
-from fedexec.policy.consent.description_text import (
-    CLIENT,
-    SPLIT,
-    Finding,
-    quoted,
-    render,
-    section,
-    steps,
-)
+from fedexec.policy.consent.description_text import CLIENT, SPLIT, render
 from fedexec.policy.consent.study import APPROVED, Decision, Study
+from fedexec.policy.consent.wording import WIDTH, Finding, marked, minute, one_line, section, steps
 from fedexec.policy.rules import Policy
 
-_WIDTH = 80
 NO_NAME = "(no certificate)"
 _WARNINGS = "Warnings about this site's policy and earlier decisions"
 _CLAIMS = "WHAT THE RESEARCHER SAYS (nobody has checked this)"
 FINGERPRINTS = "The steps' fingerprints, by which the policy and the audit log know them"
-
-
-def minute(timestamp: str) -> str:
-    return timestamp[:16].replace("T", " ")
-
-
-def one_line(text: str | None, otherwise: str, width: int = 50) -> str:
-    """Another's text, in quotes, so that it cannot pass for `otherwise` or for further columns."""
-    if text is None:
-        return otherwise
-    text = " ".join(text.split())
-    return quoted(text if len(text) <= width else f"{text[: width - 3]}...")
 
 
 def short_title(study: Study, width: int) -> str:
@@ -120,15 +100,15 @@ class Reading:
             f"Received {self.received}",
         ]
         for decision in study.decisions or ():
-            head += [decided(decision), *_quoted("Note", decision.note)]
-        claims = [line for claim in self.claims.items() for line in _quoted(*claim)]
+            head += [decided(decision), *marked("Note", decision.note)]
+        claims = [line for claim in self.claims.items() for line in marked(*claim)]
         sections = [
             head,
             [section(_WARNINGS, self.warnings)] if self.warnings else [],
-            textwrap.wrap(self.unexplained, _WIDTH) if self.unexplained else [_CLAIMS, *claims],
+            textwrap.wrap(self.unexplained, WIDTH) if self.unexplained else [_CLAIMS, *claims],
             [
                 "WHAT THE WORKER FOUND IN THE PROGRAMS THEMSELVES",
-                *textwrap.wrap(self.terms, _WIDTH),
+                *textwrap.wrap(self.terms, WIDTH),
             ],
             *([str(finding)] for finding in self.findings),
         ]
@@ -151,19 +131,3 @@ def decided(decision: Decision, *, dated: bool = True) -> str:
     until = f", until {decision.until}" if decision.until else ""
     by = printable(decision.by, keep="")
     return f"{decision.status.capitalize()}{when} by {by}{until}"
-
-
-def paragraphs(text: str) -> list[str]:
-    """Without the runs of spaces and of empty lines by which text could lay itself out."""
-    return [" ".join(line.split()) for line in text.split("\n") if line.strip()]
-
-
-def _quoted(label: str, text: str) -> Iterator[str]:
-    """Every line is marked, and short enough that no terminal breaks it into an unmarked one."""
-    if not text.strip():
-        return
-    for paragraph in paragraphs(f"{label}: {text}"):
-        shown = printable(paragraph, keep="")
-        # Outside ASCII, a character may take two columns.
-        width = (_WIDTH - 4) // (1 if all(c < "\u1100" for c in shown) else 2)
-        yield from (f"  > {line}" for line in textwrap.wrap(shown, width))
