@@ -33,7 +33,9 @@ _REGISTER_VERSION = 1
 def create(folder: Path) -> None:
     key = ec.generate_private_key(ec.SECP256R1())
     # Distinct names let an error say which authority was expected.
-    root = _sign_root(f"fedexec authority {secrets.token_hex(4)}", key, AUTHORITY_DAYS)
+    name = requests.subject_of(f"fedexec authority {secrets.token_hex(4)}")
+    builder = _builder(name, key.public_key(), certificates.now(), AUTHORITY_DAYS, is_root=True)
+    root = _signed(builder.issuer_name(name), key)
     written = {AUTHORITY_KEY_FILE: folders.key_to_pem(key), AUTHORITY_FILE: root.pem}
     folders.write_new(folder, {**written, REGISTER_FILE: Register(complete=True).encode()})
 
@@ -52,13 +54,7 @@ def issue(
 
 
 def sign(
-    authority: Path,
-    key: Any,
-    name: str,
-    role: str,
-    hosts: Sequence[str],
-    out: Path,
-    days: int = MEMBER_DAYS,
+    authority: Path, key: Any, name: str, role: str, hosts: Sequence[str], out: Path
 ) -> tuple[Certificate, list[Record]]:
     """Certifies a public key. Also returns the earlier certificates that are not revoked."""
     _check_apart(authority, out)
@@ -71,7 +67,7 @@ def sign(
                 "`fedexec certs request` again, in a new folder."
             )
         earlier = [each for each in register.records if not register.is_revoked(each)]
-        certificate = signer.certify(key, name, role, hosts, days)
+        certificate = signer.certify(key, name, role, hosts, MEMBER_DAYS)
         folders.write_public(out, signer.pack(certificate))
         signer.record(certificate)
     return certificate, earlier
@@ -117,10 +113,8 @@ class _Signer:
                 self._list = {LIST_FILE: (folder / LIST_FILE).read_bytes()}
                 self.listed = Revocations.parse(self._list[LIST_FILE], [self.root.leaf])
         except (OSError, UnusableList) as error:
-            fault = (
-                f"cannot be read ({error.strerror})" if isinstance(error, OSError) else str(error)
-            )
-            raise ArgumentError(f"{folder / LIST_FILE} {fault}. Copy a member's back.") from None
+            state = f"cannot be read ({error.strerror})" if isinstance(error, OSError) else error
+            raise ArgumentError(f"{folder / LIST_FILE} {state}. Copy a member's back.") from None
         # Either file is enough to keep a name revoked.
         for name, time in self.listed.names.items():
             self.register.revoked[name] = max(time, self.register.revoked.get(name, time))
@@ -128,16 +122,32 @@ class _Signer:
     def certify(
         self, key: Any, name: str, role: str, hosts: Sequence[str], days: int
     ) -> Certificate:
+        requests.check_name(name)
+        # A coordinator knows a worker that dials in by its name, so that is one of its hosts.
+        hosts = [*hosts, name] if role == WORKER else hosts
+        others = [*map(requests.parse_host, dict.fromkeys(hosts))]
+        others.append(x509.UniformResourceIdentifier(certificates.ROLE_PREFIX + role))
         time = certificates.now()
         if name in self.register.revoked:  # Or the revocation could cover the new one too.
             time = max(time, self.register.revoked[name] + datetime.timedelta(seconds=1))
-        return _sign_member(key, name, role, hosts, time, days, self.root, self.key)
+        issuer = x509.AuthorityKeyIdentifier.from_issuer_public_key(self.key.public_key())
+        builder = (
+            _builder(requests.subject_of(name), key, time, days, is_root=False)
+            .issuer_name(self.root.leaf.subject)
+            .add_extension(x509.ExtendedKeyUsage([certificates.TLS_USES[role]]), critical=False)
+            .add_extension(x509.SubjectAlternativeName(others), critical=False)
+            .add_extension(issuer, critical=False)
+        )
+        return _signed(builder, self.key)
 
     def pack(self, certificate: Certificate) -> dict[str, bytes]:
         return {AUTHORITY_FILE: self.root.pem, CERTIFICATE_FILE: certificate.pem, **self._list}
 
     def record(self, certificate: Certificate) -> None:
-        self.register.records.append(Record.of(certificate))
+        leaf = certificate.leaf
+        member = certificate.name, certificate.role or "", certificate.hosts
+        signed = key_digest(leaf.public_key()), leaf.serial_number, certificate.signed_at
+        self.register.records.append(Record(*member, *signed))
         try:
             folders.write_public(self.folder, {REGISTER_FILE: self.register.encode()})
         except ArgumentError as error:  # An authority may be kept on a read-only disk.
@@ -193,14 +203,6 @@ class Record:
     serial: int
     signed_at: datetime.datetime
 
-    @classmethod
-    def of(cls, certificate: Certificate) -> Record:
-        leaf = certificate.leaf
-        member = certificate.name, certificate.role or "", certificate.hosts
-        return cls(
-            *member, key_digest(leaf.public_key()), leaf.serial_number, certificate.signed_at
-        )
-
 
 @dataclasses.dataclass
 class Register:
@@ -251,69 +253,30 @@ class Register:
         return record.name in self.revoked and record.signed_at <= self.revoked[record.name]
 
 
-def _sign_root(name: str, key: Any, days: int) -> Certificate:
-    subject = requests.subject_of(name)
-    builder = (
-        _builder(subject, subject, key.public_key(), certificates.now(), days)
-        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-        .add_extension(_key_usage(signs_certificates=True), critical=True)
-    )
-    return _signed(builder, key)
-
-
-def _sign_member(
-    key: Any,
-    name: str,
-    role: str,
-    hosts: Sequence[str],
-    time: datetime.datetime,
-    days: int,
-    issuer: Certificate,
-    issuer_key: Any,
-) -> Certificate:
-    """A worker's name is also one of its hosts: a coordinator knows it by that when it dials in."""
-    requests.check_name(name)
-    others = [*map(requests.parse_host, dict.fromkeys([*hosts, name] if role == WORKER else hosts))]
-    others.append(x509.UniformResourceIdentifier(certificates.ROLE_PREFIX + role))
-    builder = (
-        _builder(requests.subject_of(name), issuer.leaf.subject, key, time, days)
-        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-        .add_extension(_key_usage(signs_certificates=False), critical=True)
-        .add_extension(x509.ExtendedKeyUsage([certificates.TLS_USES[role]]), critical=False)
-        .add_extension(x509.SubjectAlternativeName(others), critical=False)
-        .add_extension(
-            x509.AuthorityKeyIdentifier.from_issuer_public_key(issuer_key.public_key()), False
-        )
-    )
-    return _signed(builder, issuer_key)
-
-
 def _builder(
-    subject: x509.Name, issuer: x509.Name, key: Any, time: datetime.datetime, days: int
+    subject: x509.Name, key: Any, time: datetime.datetime, days: int, *, is_root: bool
 ) -> x509.CertificateBuilder:
-    return (
-        x509.CertificateBuilder()
-        .subject_name(subject)
-        .issuer_name(issuer)
-        .public_key(key)
-        .serial_number(x509.random_serial_number())
-        .not_valid_before(time - certificates.BACKDATING)
-        .not_valid_after(time + datetime.timedelta(days=days))
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
-    )
-
-
-def _key_usage(signs_certificates: bool) -> x509.KeyUsage:
-    return x509.KeyUsage(
+    usage = x509.KeyUsage(
         digital_signature=True,
-        key_cert_sign=signs_certificates,
-        crl_sign=signs_certificates,
+        key_cert_sign=is_root,
+        crl_sign=is_root,
         content_commitment=False,
         key_encipherment=False,
         data_encipherment=False,
         key_agreement=False,
         encipher_only=False,
         decipher_only=False,
+    )
+    return (
+        x509.CertificateBuilder()
+        .subject_name(subject)
+        .public_key(key)
+        .serial_number(x509.random_serial_number())
+        .not_valid_before(time - certificates.BACKDATING)
+        .not_valid_after(time + datetime.timedelta(days=days))
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
+        .add_extension(x509.BasicConstraints(is_root, 0 if is_root else None), critical=True)
+        .add_extension(usage, critical=True)
     )
 
 

@@ -24,6 +24,8 @@ WORKER, COORDINATOR, HUB = ROLES = "worker", "coordinator", "hub"
 ROLE_PREFIX = "urn:fedexec:v1:"
 # How long before it is signed a certificate of ours begins, since sites' clocks differ.
 BACKDATING = datetime.timedelta(days=1)
+# Those with which gRPC's TLS can shake hands.
+CURVES = ("secp256r1", "secp384r1")
 REISSUE = "Get a new one with: fedexec certs sign"
 # What cryptography raises for a damaged certificate, request or list.
 UNREADABLE = (
@@ -154,7 +156,7 @@ def _suits_tls(certificate: x509.Certificate, *, issues: bool) -> bool:
     except (ValueError, UnsupportedAlgorithm):
         return False
     if isinstance(key, ec.EllipticCurvePublicKey):
-        return key.curve.name in ("secp256r1", "secp384r1", *(["secp521r1"] if issues else []))
+        return key.curve.name in CURVES or (issues and key.curve.name == "secp521r1")
     if isinstance(key, rsa.RSAPublicKey):
         return certificate.public_key_algorithm_oid == x509.PublicKeyAlgorithmOID.RSAES_PKCS1_v1_5
     return issues and isinstance(key, ed25519.Ed25519PublicKey)

@@ -21,13 +21,7 @@ from cryptography.hazmat.primitives import serialization
 from fedexec import atomic_files
 from fedexec.errors import ArgumentError
 from fedexec.pki import certificates
-from fedexec.pki.certificates import (
-    AUTHORITY_FILE,
-    CERTIFICATE_FILE,
-    KEY_FILE,
-    REISSUE,
-    Certificate,
-)
+from fedexec.pki.certificates import AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE, Certificate
 from fedexec.pki.revocations import LIST_FILE, Revocations, UnusableList
 
 AUTHORITY_KEY_FILE = "ca-key.pem"
@@ -144,7 +138,8 @@ class Credentials:
     def expiry_warning(self) -> str | None:
         if self.ends - certificates.now() > _WARN_AHEAD:
             return None
-        return f"The certificate in {self.folder} expires on {self.ends:%Y-%m-%d}. {REISSUE}."
+        day = self.ends.date()
+        return f"The certificate in {self.folder} expires on {day}. {certificates.REISSUE}."
 
 
 def key_to_pem(key: Any) -> bytes:
@@ -212,10 +207,8 @@ class MemberFolder:
                 whole = False
                 raise ArgumentError(f"{self._path} has come to belong to another user.")
             loaded = Credentials.load(self._path, self._role)
-            if (loaded.certificate.pem, loaded.authority.pem) != (
-                own.certificate.pem,
-                own.authority.pem,
-            ):
+            is_renewed = loaded.certificate.pem != own.certificate.pem
+            if is_renewed or loaded.authority.pem != own.authority.pem:
                 logging.info("Using the new certificate in %s.", self._path)
                 own = loaded
         except ArgumentError as error:  # Its files may be half-way through being copied.

@@ -15,8 +15,7 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 
 from fedexec.errors import ArgumentError
 from fedexec.pki import folders
-from fedexec.pki.certificates import KEY_FILE, UNREADABLE
-from fedexec.pki.folders import key_to_pem
+from fedexec.pki.certificates import CURVES, KEY_FILE, UNREADABLE
 
 REQUEST_FILE = "request.pem"
 _LARGEST_BYTES = 2**16
@@ -34,7 +33,7 @@ def write(name: str, hosts: Sequence[str], out: Path) -> None:
         asked = x509.SubjectAlternativeName([*map(parse_host, dict.fromkeys(hosts))])
         builder = builder.add_extension(asked, critical=False)
     pem = builder.sign(key, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
-    folders.write_new(out, {KEY_FILE: key_to_pem(key), REQUEST_FILE: pem})
+    folders.write_new(out, {KEY_FILE: folders.key_to_pem(key), REQUEST_FILE: pem})
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,10 +103,7 @@ class Request:
 def _is_strong(key: Any) -> bool:
     if isinstance(key, rsa.RSAPublicKey):
         return key.key_size in _RSA_BITS and key.public_numbers().e >= 65537
-    return isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name in (
-        "secp256r1",
-        "secp384r1",
-    )
+    return isinstance(key, ec.EllipticCurvePublicKey) and key.curve.name in CURVES
 
 
 def check_name(name: str) -> None:

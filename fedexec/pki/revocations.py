@@ -97,9 +97,8 @@ class Revocations:
             elif extension.critical and not isinstance(value, x509.IssuingDistributionPoint):
                 raise UnusableList("is not a full list, but of a kind that fedexec cannot read")
         issuer = crl.issuer
-        self.serials.update(
-            {(issuer, each.serial_number): each.revocation_date_utc for each in crl}
-        )
+        for each in crl:
+            self.serials[issuer, each.serial_number] = each.revocation_date_utc
         self.ends = min(filter(None, (self.ends, crl.next_update_utc)), default=None)
 
 
