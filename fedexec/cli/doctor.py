@@ -40,11 +40,12 @@ _TRIAL = (
     "import sys; del sys.path[0]; sys.path.append(sys.argv[1]); "
     "from fedexec.cli.doctor import try_out; try_out()"
 )
+_REINSTALL = "Install fedexec again, into a new virtual environment."
 _TRIAL_STEPS = {
-    "import": "Install fedexec again, into a new virtual environment.",
+    "import": _REINSTALL,
     "devices": "Check the GPU's driver, or hide the GPU with CUDA_VISIBLE_DEVICES=-1.",
-    "kernels": "Install fedexec again, into a new virtual environment.",
-    "speed-ups": "Install fedexec again, into a new virtual environment.",
+    "kernels": _REINSTALL,
+    "speed-ups": _REINSTALL,
     "round": "A worker needs a Unix socket in the temporary folder, and 1 GB of free memory.",
 }
 _LEARNING_RATE = 0.1
@@ -123,10 +124,8 @@ def _member(route: Route, certs: str | None) -> Membership | None:
             raise ArgumentError("A hub admits only members. Add --certs.")
         return None
     role = folders.read_certificate(user_path(certs) / certificates.CERTIFICATE_FILE).role
-    is_coordinator = role == certificates.COORDINATOR
-    return folders.MemberFolder(
-        certs, certificates.COORDINATOR if is_coordinator else certificates.WORKER
-    ).current()
+    role = role if role == certificates.COORDINATOR else certificates.WORKER
+    return folders.MemberFolder(certs, role).current()
 
 
 def _python() -> _Finding:

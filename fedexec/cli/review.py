@@ -17,7 +17,7 @@ from fedexec.errors import ArgumentError
 from fedexec.policy.consent.activity import CALL, QUESTION, Item, LogReader
 from fedexec.policy.consent.activity_text import Teller
 from fedexec.policy.consent.review import Review
-from fedexec.policy.consent.study import APPROVED, day, worth_listing
+from fedexec.policy.consent.study import APPROVED, day
 from fedexec.policy.consent.study_text import NO_NAME, short_title
 from fedexec.policy.consent.wording import minute, one_line
 from fedexec.policy.ledger import Ledger
@@ -87,14 +87,8 @@ def _warn(warnings: Iterable[str]) -> None:
 def run_list(arguments: argparse.Namespace) -> int:
     review = _review(arguments)
     rows = [
-        (
-            study.id,
-            study.status,
-            minute(study.time),
-            one_line(study.coordinator, NO_NAME),
-            short_title(study, 50),
-        )
-        for study in sorted(worth_listing(review.studies), key=lambda study: study.time)
+        (s.id, s.status, minute(s.time), one_line(s.coordinator, NO_NAME), short_title(s, 50))
+        for s in review.listed()
     ]
     header = ("ID", "STATUS", "RECEIVED (UTC)", "FROM", "TITLE")
     print(format_table(header, rows) if rows else f"There are no studies in {review.folder}.")
@@ -160,10 +154,8 @@ def run_audit(arguments: argparse.Namespace) -> int:
 
 def _print_questions(items: Sequence[Item], teller: Teller) -> None:
     for item, _, what, details, left, held in map(teller.tell, items):
-        who, times = (
-            one_line(item.coordinator, NO_NAME),
-            f" {item.count:,} times" * (item.count > 1),
-        )
+        who = one_line(item.coordinator, NO_NAME)
+        times = f" {item.count:,} times" * (item.count > 1)
         lines = [
             f"{minute(item.first)} UTC, from {who}: {item.outcome}{times}, "
             f"{item.bytes_sent:,} bytes sent",
@@ -222,7 +214,7 @@ def run_budget(arguments: argparse.Namespace) -> int:
 def run_serve(arguments: argparse.Namespace) -> int:
     from fedexec.review_page import server
 
-    server.serve(_review(arguments).anew, arguments.port)
+    server.serve(_review(arguments), arguments.port)
     return 0
 
 

@@ -18,6 +18,8 @@ from fedexec.policy.checksummed import checksum
 
 VERSION = 1
 _LONGEST_TYPE = 4000
+# A line has these only where they apply.
+_OPTIONAL = ("tables", "statistic", "columns", "withheld", "epsilon_spent", "study", "decision")
 # After a longer pause, any step of a question counts as asking it again.
 _PAUSE_SECONDS = 60
 
@@ -117,11 +119,7 @@ class AuditLog:
         fields["seconds"] = round(time.monotonic() - fields.pop("started"), 3)
         del fields["question"]
         fields["type"] = entry.type and entry.type[:_LONGEST_TYPE]
-        if entry.statistic is None:
-            del fields["statistic"], fields["columns"]
-        if entry.epsilon_spent is None:
-            del fields["epsilon_spent"]
-        for name in ("tables", "study", "decision", "withheld"):
+        for name in _OPTIONAL:
             if fields[name] is None:
                 del fields[name]
         try:

@@ -45,12 +45,10 @@ class Fingerprints:
 
         def number(node: plan.Node) -> int:
             if node not in numbers:
-                lines.append(_source(node) if isinstance(node, plan.Source) else origin(node))
+                origin = self._origins.get(node, "unknown origin")
+                lines.append(_source(node) if isinstance(node, plan.Source) else origin)
                 numbers[node] = len(lines) - 1
             return numbers[node]
-
-        def origin(node: plan.Node) -> Any:
-            return self._origins.get(node, "unknown origin")
 
         pending = plan.pending(roots)
         for node in pending:
@@ -169,8 +167,7 @@ def graph_digest(
     """
     graph = check.parse(serialized)
     library = _Library(functions_by_name(graph), any_fold)
-    nodes, references = library.body(graph.node, (), entry_points)
-    return digest(nodes, references)
+    return digest(*library.body(graph.node, (), entry_points))
 
 
 class _Library:

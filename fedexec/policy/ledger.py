@@ -85,7 +85,12 @@ class Ledger:
             self._state_dir.mkdir(parents=True, exist_ok=True)
             with self._locked() as lock:
                 after = self.afford(privacy, budget)
-                self._write(after, lock)
+                self._file.write(dataclasses.asdict(after), locked=True)
+                if not os.fstat(lock).st_size:
+                    # Renaming the lock onto itself puts its folder on disk, with the ledger's.
+                    atomic_files.rename(self._lock_file, self._lock_file)
+                    os.write(lock, b"This site has a ledger, in budget/ledger.json.\n")
+                    os.fsync(lock)
         except OSError as error:
             raise _refused(
                 f"The ledger of the site's privacy budget cannot be written ({error.strerror}), "
@@ -119,14 +124,6 @@ class Ledger:
         with open(self._lock_file, "ab", buffering=0) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield lock.fileno()
-
-    def _write(self, spending: Spending, lock: int) -> None:
-        self._file.write(dataclasses.asdict(spending), locked=True)
-        if not os.fstat(lock).st_size:
-            # Renaming the lock onto itself puts its folder on disk, with the ledger's in it.
-            atomic_files.rename(self._lock_file, self._lock_file)
-            os.write(lock, b"This site has a ledger, in budget/ledger.json.\n")
-            os.fsync(lock)
 
     def _not_started(self) -> PolicyError:
         return _refused(

@@ -117,18 +117,17 @@ class Mechanism:
             shared = list(map(tf.constant, asked.tensors(), map(datasets.tensor_dtype, types)))
             maker = self._site.dataset_maker(request)
             runs = _PersonRuns(graph, self._loader, request.fields, maker, shared, self._device)
-            parts = _draw(
-                asked, lambda client: self._site.readable_examples(client, request), permit
-            )
+            read = functools.partial(self._site.readable_examples, request=request)
+            parts = _draw(asked, read, permit)
             total = await runs.total(PeopleRows.join(request.fields, parts), self._cores)
         else:
             edges = _checked_edges(graph, request, asked.tensors())
 
-            def read(client_id: str) -> PeopleRows:
+            def bins(client_id: str) -> PeopleRows:
                 table = self._site.readable_table(client_id, request.columns, request.table)
                 return _binned(table, request, edges, client_id)
 
-            rows = _joined_bins(_draw(asked, read, permit))
+            rows = _joined_bins(_draw(asked, bins, permit))
             total = _histogram_total(rows, request.length, fixed)
         return _as_result(fixed.noised(total), asked)
 
@@ -217,10 +216,8 @@ class _PersonRuns:
         return total, reasons
 
     def _results(self, examples: Sequence[Values], bounds: np.ndarray) -> Iterator[_Result]:
-        takers, together = (
-            list(map(_taker, examples)),
-            self._loop.run(self._shared, examples, bounds),
-        )
+        takers = list(map(_taker, examples))
+        together = self._loop.run(self._shared, examples, bounds)
         for result, (start, stop) in zip(together, itertools.pairwise(bounds), strict=True):
             yield result or self._alone([take(np.arange(start, stop)) for take in takers])
 

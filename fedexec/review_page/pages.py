@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jinja2
-from markupsafe import Markup
 
 from fedexec import atomic_files
 from fedexec._version import __version__
@@ -98,7 +97,7 @@ _TEMPLATES.filters.update(
     nested=_nested,
 )
 _TEMPLATES.globals.update(
-    style=Markup(_STYLE),
+    style=_STYLE,
     content_policy=CONTENT_POLICY,
     client=description_text.CLIENT,
     short_title=study_text.short_title,
@@ -108,12 +107,8 @@ _TEMPLATES.globals.update(
 )
 
 
-def _render(name: str, /, **values: Any) -> str:
+def render(name: str, /, **values: Any) -> str:
     return _TEMPLATES.get_template(f"{name}.html").render(values)
-
-
-def message(text: str, has_session: bool) -> str:
-    return _render("message", text=text, has_session=has_session)
 
 
 def studies(review: Review, query: Query) -> str:
@@ -121,7 +116,7 @@ def studies(review: Review, query: Query) -> str:
     for each in states.worth_listing(review.studies):
         groups[_GROUPS.get(each.status, "ended")].append(each)
     paged = {name: _Page.of(group, query, name) for name, group in groups.items()}
-    return _render("studies", review=review, warnings=list(review.warnings()), **paged)
+    return render("studies", review=review, warnings=list(review.warnings()), **paged)
 
 
 def study(
@@ -129,12 +124,11 @@ def study(
 ) -> str:
     """`form` has the `form_token`, and whatever has been typed."""
     reading = review.read(study)
-    offered = [
-        v for v in _OFFERED.get(study.status, ("approve",)) if v != "approve" or not reading.fault
-    ]
+    verbs = _OFFERED.get(study.status, ("approve",))
+    offered = [verb for verb in verbs if verb != "approve" or not reading.fault]
     # Or approving it again would lift its last day unnoticed.
     until = study.latest.until if study.latest and study.status == APPROVED else None
-    return _render(
+    return render(
         "study",
         reading=reading,
         offered=offered,
@@ -165,7 +159,7 @@ def activity(review: Review, log: LogReader, query: Query) -> str:
     except ArgumentError as mistake:
         items, error = [], str(mistake)
     page = _Page.of(items[::-1], query, "page")
-    return _render(
+    return render(
         "activity",
         activity=happened,
         chosen=chosen,
@@ -177,18 +171,14 @@ def activity(review: Review, log: LogReader, query: Query) -> str:
     )
 
 
-def site(review: Review) -> str:
-    return _render("site", site=describe_site(review, stays_here=True))
-
-
 def report(review: Review, log: LogReader, study: Study | None) -> tuple[Iterator[str], list[str]]:
     """Returns its text, which is made as it is taken, and what it warns of."""
     happened, teller = _happened(review, log), Teller(review)
     asked = collections.defaultdict(list)
     for item in happened.items:
         asked[teller.study_of(item)].append(item)
-    listed = states.worth_listing(review.studies)
-    chosen, known = sorted(listed, key=lambda each: each.time), {each.id for each in listed}
+    chosen = review.listed()
+    known = {each.id for each in chosen}
     others = [item for item in happened.items if teller.study_of(item) not in known]
     if study:  # What ran without an approval belongs to no study, though it may be like this one.
         chosen = [study]
@@ -215,9 +205,8 @@ def write_report(review: Review, study_id: str | None, out: Path) -> list[str]:
     """Returns what it warns of."""
     if out.suffix.lower() not in (".html", ".htm"):  # It would replace any file, even the log.
         raise ArgumentError(f"The report is HTML, so give --out a name such as {out.stem}.html.")
-    text, warnings = report(
-        review, LogReader(), None if study_id is None else review.study(study_id)
-    )
+    study = None if study_id is None else review.study(study_id)
+    text, warnings = report(review, LogReader(), study)
     try:
         with atomic_files.replacing(out, locked=False) as file:
             file.writelines(part.encode() for part in text)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import socket
 import time
-from collections.abc import Callable
 
 import flask
 import waitress
@@ -20,6 +19,7 @@ from fedexec.policy.consent.activity import LogReader
 from fedexec.policy.consent.review import Changed, Review
 from fedexec.policy.consent.study import DECISIONS, Study
 from fedexec.review_page import access, pages
+from fedexec.review_page.site_text import describe_site
 
 _HOST = "127.0.0.1"
 _MOST_BYTES = 2**16
@@ -28,7 +28,7 @@ _NO_STUDY = "There is no such study here. Choose one from the list of studies."
 _OTHER_HOST = "Open this page as 127.0.0.1 or localhost. From another machine, use an SSH tunnel."
 
 
-def serve(review: Callable[[], Review], port: int) -> None:
+def serve(review: Review, port: int) -> None:
     """Returns at Ctrl-C."""
     try:
         listening = socket.create_server((_HOST, port))
@@ -41,7 +41,7 @@ def serve(review: Callable[[], Review], port: int) -> None:
 
     def catch_up() -> None:
         with contextlib.suppress(FedexecError):  # The page says so.
-            log.read(review().audit_log)
+            log.read(review.audit_log)
 
     def follow() -> None:
         while True:
@@ -60,21 +60,21 @@ def serve(review: Callable[[], Review], port: int) -> None:
     server.run()
 
 
-def _application(review: Callable[[], Review], log: LogReader) -> flask.Flask:
+def _application(review: Review, log: LogReader) -> flask.Flask:
     app = flask.Flask(__name__, static_folder=None)
 
     @app.get("/")
     def studies() -> str:
-        return pages.studies(review(), request.args)
+        return pages.studies(review.anew(), request.args)
 
     @app.get("/studies/<study_id>")
     def study(study_id: str) -> str:
-        site, done = review(), flask.get_flashed_messages(category_filter=[study_id])
+        site, done = review.anew(), flask.get_flashed_messages(category_filter=[study_id])
         return pages.study(site, _find(site, study_id), session, done=bool(done))
 
     @app.post("/studies/<study_id>")
     def decide(study_id: str) -> ResponseReturnValue:
-        site = review()
+        site = review.anew()
         _find(site, study_id)
         try:
             _decide(site, study_id)
@@ -87,16 +87,16 @@ def _application(review: Callable[[], Review], log: LogReader) -> flask.Flask:
 
     @app.get("/activity")
     def activity() -> str:
-        return pages.activity(review(), log, request.args)
+        return pages.activity(review.anew(), log, request.args)
 
     @app.get("/site")
     def this_site() -> str:
-        return pages.site(review())
+        return pages.render("site", site=describe_site(review.anew(), stays_here=True))
 
     @app.get("/report")
     @app.get("/studies/<study_id>/report")
     def report(study_id: str | None = None) -> flask.Response:
-        site = review()
+        site = review.anew()
         text, _ = pages.report(site, log, None if study_id is None else _find(site, study_id))
         name = f"study-{study_id}" if study_id else "all-studies"
         disposition = f"attachment; filename={name}-{states.now().date()}.html"
@@ -105,11 +105,13 @@ def _application(review: Callable[[], Review], log: LogReader) -> flask.Flask:
     @app.errorhandler(HTTPException)
     def refuse(error: HTTPException) -> ResponseReturnValue:
         text = _OTHER_HOST if isinstance(error, SecurityError) else error.description
-        return pages.message(text or "", "form_token" in session), error.code or 500
+        page = pages.render("message", text=text, has_session="form_token" in session)
+        return page, error.code or 500
 
     @app.errorhandler(FedexecError)
     def fail(error: FedexecError) -> ResponseReturnValue:
-        return pages.message(f"{error} Show this to whoever runs the worker.", True), 500
+        text = f"{error} Show this to whoever runs the worker."
+        return pages.render("message", text=text, has_session=True), 500
 
     return app
 

@@ -187,11 +187,8 @@ def _without_dictionary(columns: list[str | None], person: str | None) -> Iterat
 
 
 def _table(dictionary: Dictionary, person: str | None) -> Iterator[str]:
-    name = (
-        "The site's one table"
-        if dictionary.table is None
-        else f"The table {quoted(dictionary.table)}"
-    )
+    table = dictionary.table
+    name = "The site's one table" if table is None else f"The table {quoted(table)}"
     source = "a database" if dictionary.sql else "files"
     yield (
         f"{name} comes from {source}. {_person(dictionary.person or person)} A study can ask for "

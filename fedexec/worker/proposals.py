@@ -21,7 +21,7 @@ from fedexec.policy.consent import study as states
 from fedexec.policy.consent.approvals import Approvals, note_for_researcher
 from fedexec.policy.consent.description import analyse, describe, describe_cohort
 from fedexec.policy.consent.dry_run import DryExecutor, DryStrategy, blank, dry_stack, slices
-from fedexec.policy.consent.lacking import Dictionaries
+from fedexec.policy.consent.lacking import lacking
 from fedexec.policy.consent.scope import Scope
 from fedexec.policy.consent.study import Part, Study
 from fedexec.policy.fingerprints import Fingerprints
@@ -99,7 +99,7 @@ class Proposals:
             # No decision may ever come, so nobody should wait for one.
             status, notes = states.APPROVED, ["The site's policy asks for no approval."]
         notes += precedence.exceptions(study, near)
-        notes += Dictionaries(self._approvals.store()).lacking(study)
+        notes += lacking(self._approvals.store(), study)
         note = " ".join(filter(None, (*notes, *plan_rules.objections_to(policy, study))))
         return Decision(id=study.id, status=status, note=note, fingerprints=study.fingerprints)
 

@@ -15,33 +15,25 @@ from fedexec.policy.consent.study import Store, Study, Unreadable
 from fedexec.policy.consent.wording import listed, quoted
 
 
-class Dictionaries:
-    """Those that a site's worker last started with, as they are when first asked."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-
-    def lacking(self, study: Study) -> list[str]:
-        """It tells nothing that the site's schema does not."""
-        # The site's own page names a file that cannot be used, and every call is refused for it.
-        with contextlib.suppress(Unreadable, OSError, ValueError):
-            if self._tables is not None:
-                found = _lacking(self._store.descriptions(study), self._tables)
-                return [f"{each}, so what asks for that cannot run here." for each in found]
-        return []
-
-    @functools.cached_property
-    def _tables(self) -> dict[str | None, Any] | None:
-        """From each table's name to its `Dictionary`. None if the worker has noted nothing."""
-        from fedexec.data.dictionary import Dictionary  # It is slow to load, for `--help`.
-
-        if (site := self._store.worker_paths().get("site")) is None:
-            return None
-        parsed = [Dictionary.parse(Path(path).read_bytes()) for path in site["dictionaries"]]
-        return {each.table: each for each in parsed}
+def lacking(store: Store, study: Study) -> list[str]:
+    """By the dictionaries of the site's last worker. It tells nothing that the schema does not."""
+    # A file that cannot be used is reported where it is needed.
+    with contextlib.suppress(Unreadable, OSError, ValueError):
+        if site := store.worker_paths().get("site"):
+            parsed = [_parse(Path(path).read_bytes()) for path in site["dictionaries"]]
+            found = _not_in({each.table: each for each in parsed}, store.descriptions(study))
+            return [f"{each}, so what asks for that cannot run here." for each in found]
+    return []
 
 
-def _lacking(descriptions: list[dict[str, Any]], tables: dict[str | None, Any]) -> Iterator[str]:
+@functools.lru_cache(maxsize=64)
+def _parse(content: bytes) -> Any:
+    from fedexec.data.dictionary import Dictionary  # It would slow `fedexec --help` down.
+
+    return Dictionary.parse(content)
+
+
+def _not_in(tables: dict[str | None, Any], descriptions: list[dict[str, Any]]) -> Iterator[str]:
     from fedexec.data.batches import name_key
 
     # A cohort's description is itself one read.

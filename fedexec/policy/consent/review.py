@@ -18,7 +18,7 @@ from fedexec.policy import plan_rules
 from fedexec.policy.audit import AuditLog, Entry
 from fedexec.policy.consent import precedence, running
 from fedexec.policy.consent import study as states
-from fedexec.policy.consent.lacking import Dictionaries
+from fedexec.policy.consent.lacking import lacking
 from fedexec.policy.consent.study import (
     APPROVED,
     DAMAGED,
@@ -67,7 +67,6 @@ class Review:
             raise ArgumentError(f"{state_dir!r} is no folder. Give the worker's --state-dir.")
         self.folder, self.store = Path(state_dir).absolute(), Store(state_dir)
         self._policy, self._audit_log = policy, audit_log
-        self._dictionaries = Dictionaries(self.store)
 
     def anew(self) -> Review:
         return Review(str(self.folder), self._policy, self._audit_log)
@@ -80,6 +79,10 @@ class Review:
     def studies(self) -> list[Study]:
         """Those that can be read, from the latest decision or arrival back."""
         return sorted(self.store.studies(), key=lambda s: (s.latest or s).time, reverse=True)
+
+    def listed(self) -> list[Study]:
+        """Those that are worth listing, in the order of their arrival."""
+        return sorted(states.worth_listing(self.studies), key=lambda study: study.time)
 
     def study(self, study_id: str) -> Study:
         if (study := self.store.find(study_id)) is not None:
@@ -204,7 +207,7 @@ class Review:
             yield _DAMAGED.format(study.id)
         if self.worker() == "other":
             yield OTHER_WORKER
-        yield from self._dictionaries.lacking(study)
+        yield from lacking(self.store, study)
         may_end = study.status == PENDING or (study.latest and study.latest.until)
         if may_end and (approved := self._overlapping(study, APPROVED)):
             yield (
@@ -295,6 +298,5 @@ class Review:
                 f"{path!r} is not a log of the worker's. Give its file as --audit-log, or run "
                 "this as the worker's user."
             )
-        fields = dataclasses.asdict(decision)
-        told = {name: fields[name] for name in ("by", "note", "until")}
+        told = {"by": decision.by, "note": decision.note, "until": decision.until}
         AuditLog(path).write(Entry(study.coordinator, "", event, study=study.id, decision=told))
