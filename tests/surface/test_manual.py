@@ -112,6 +112,21 @@ def test_the_readme(start_as_written):
     assert names["metrics"]["num_examples"] == 120
 
 
+def test_the_readmes_speeds_are_the_benchmarks():
+    def figures(page, label):
+        rows = re.findall(rf"^\| {label}.*? \|(.*)\|$", (ROOT / page).read_text(), re.M)
+        return [[float(cell.split()[0]) for cell in row.split("|") if cell.strip()] for row in rows]
+
+    def measured(label):
+        return figures("docs/performance.md", label)
+
+    stock, flower, pfl = (measured(f"{name}'s")[1] for name in ("TFF", "Flower", "pfl-research"))
+    small, deep = measured("`build_fed_avg`, Keras 3")[:2]
+    expected = [stock, [*map(min, flower, pfl)], small[:4] + deep]
+    for shown, row in zip(figures("README.md", "Times? "), expected, strict=True):
+        assert shown == pytest.approx(row, abs=0.051)
+
+
 @pytest.mark.slow
 def test_the_guide_and_the_pages_that_continue_it(follow):
     *guide, finish = steps("docs/guide.md")
