@@ -29,7 +29,7 @@ PRIVATE_METRICS = fedexec.Privacy(clip_norm=10, noise_multiplier=0.001)
 SPEC = (tf.TensorSpec([2]), tf.TensorSpec([1]))
 TASK = {"data": fedexec.client_dataset(SPEC, columns=(["a", "b"], ["y"])), "loss": "mse"}
 TRAINING = {**TASK, "epochs": EPOCHS, "client_optimizer": tff.learning.optimizers.build_sgdm(RATE)}
-METHODS = ["shared", "scaffold", "secure"]
+METHODS = ["shared", "scaffold", "secure", "secure scaffold"]
 PERSONAL = {"local_layers": ["head"]}
 SECURE = tff.aggregators.MeanFactory(
     tff.aggregators.SecureSumFactory(50.0), tff.aggregators.SecureSumFactory(50.0)
@@ -65,7 +65,7 @@ def descend(rows, shared, head, correction=0):
 
 def in_numpy(method):
     """Returns the shared layer after all rounds, and each site's loss with the clients' heads."""
-    clients, scaffold = dict(list(ROWS.groupby("client"))), method == "scaffold"
+    clients, scaffold = dict(list(ROWS.groupby("client"))), "scaffold" in method
     shared, heads, controls = SHARED, dict.fromkeys(clients, HEAD), dict.fromkeys(clients, 0)
     for _ in range(ROUNDS):
         mean, trained = sum(controls.values()) / len(clients), []
@@ -104,6 +104,9 @@ def programs():
         "shared evaluation": build_evaluation(make_model, **TASK, per_site=True),
         "scaffold": build_scaffold(make_model, **TRAINING, **PERSONAL, num_clients=len(CLIENTS)),
         "secure": build_fed_avg(make_model, **TRAINING, **PERSONAL, aggregator=SECURE),
+        "secure scaffold": build_scaffold(
+            make_model, **TRAINING, **PERSONAL, num_clients=len(CLIENTS), aggregator=SECURE
+        ),
         "evaluation": build_evaluation(make_model, **TASK, **PERSONAL, per_site=True),
         "private": build_fed_avg(make_model, **TRAINING, privacy=PRIVACY),
         "private evaluation": build_evaluation(
@@ -195,7 +198,7 @@ def test_the_rules_hold_for_an_approved_study(method, programs, study):
         study.rule(budget={"epsilon": 1e9, "delta": 1e-6})
         with pytest.raises(fedexec.PolicyError, match=r"rule budget.*privacy="):
             process.next(state, CLIENTS)
-        if method == "secure":
+        if "secure" in method:
             study.rule()
             with pytest.raises(fedexec.PolicyError, match="min_secure_workers"):
                 process.next(state, CLIENTS[2:])
@@ -237,7 +240,12 @@ def test_a_budget_outlasts_a_kill_and_the_run_goes_on_once_it_is_raised(programs
 @pytest.mark.parametrize(
     ("build", "options", "error", "message"),
     [
-        (build_scaffold, {"aggregator": SECURE}, TypeError, "build_scaffold.*aggregator"),
+        (
+            build_scaffold,
+            {"aggregator": SECURE, "compress": "int8"},
+            ValueError,
+            "compress.*secure",
+        ),
         (build_scaffold, {"privacy": PRIVACY}, TypeError, "build_scaffold.*privacy"),
         (build_scaffold, {"proximal_strength": 1}, TypeError, "build_scaffold.*proximal_strength"),
         *(

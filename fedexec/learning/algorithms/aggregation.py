@@ -142,19 +142,10 @@ class FactoryAggregation:
         self, factory: Any, update_type: tff.Type, compression: Compression | None
     ) -> None:
         self.weighted = isinstance(factory, tff.aggregators.WeightedAggregationFactory)
-        if self.weighted:
-            self._process = factory.create(update_type, tff.types.tensorflow_to_type(tf.float32))
-        elif isinstance(factory, tff.aggregators.UnweightedAggregationFactory):
-            self._process = factory.create(update_type)
-        else:
-            raise ArgumentError(
-                "aggregator must be an aggregation factory, such as "
-                f"tff.learning.robust_aggregator(), but is {factory!r}."
-            )
+        self._process = process_of(factory, update_type)
         # A client that weighs nothing sends zeros, which an unweighted mean still counts. That
         # is undone at the server, except after noise: its guarantee needs a fixed divisor.
-        # Factories nest and hide their parts, but their measurements tell what is inside.
-        measured = _field_names(self._process.next.type_signature.result.measurements.member)
+        measured = measured_by(self._process)
         self._counts_everyone = "mean_count" in measured and "dp_query_metrics" not in measured
         self._next = self._process.next
         if compression:
@@ -177,6 +168,22 @@ class FactoryAggregation:
         if self._counts_everyone:
             return update * tf.cast(tally.clients / tally.weighing_clients, update.dtype)
         return update
+
+
+def process_of(factory: Any, value_type: tff.Type) -> tff.templates.AggregationProcess:
+    if isinstance(factory, tff.aggregators.WeightedAggregationFactory):
+        return factory.create(value_type, tff.types.tensorflow_to_type(tf.float32))
+    if isinstance(factory, tff.aggregators.UnweightedAggregationFactory):
+        return factory.create(value_type)
+    raise ArgumentError(
+        "aggregator must be an aggregation factory, such as "
+        f"tff.learning.robust_aggregator(), but is {factory!r}."
+    )
+
+
+def measured_by(process: tff.templates.AggregationProcess) -> set[str | None]:
+    """Factories nest and hide their parts, but their measurements tell what is inside."""
+    return _field_names(process.next.type_signature.result.measurements.member)
 
 
 def _field_names(value_type: tff.Type) -> set[str | None]:

@@ -6,6 +6,7 @@ A round calls each of its hooks in this order:
     client   load              reads what the client keeps, and sets its training up
              start_steps, change_gradients in each step, end_steps
              save              writes what the client keeps, and says what else it sends
+    both     add_up            sums what was sent
     server   update            takes in the sum of what was sent
 
 The methods are traced into TensorFlow graphs. `server` is the hook's own field of the server's
@@ -18,7 +19,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fedexec._tff import tf
+from fedexec._tff import tf, tff
 from fedexec.learning.algorithms.clients import Client, ClientFormat
 
 
@@ -114,6 +115,10 @@ class Hook:
     ) -> tuple[Any, list[tf.Tensor]]:
         """Returns what the client sends, and the writes that its answer must wait for."""
         return (), []
+
+    def add_up(self, sent: tff.Value) -> tff.Value:
+        """Unlike the others, this is traced into a federated computation."""
+        return tff.federated_sum(sent)
 
     def update(self, server: Any, total: Any) -> Any:
         """Returns `server` after the round, from the sum of what the clients sent."""

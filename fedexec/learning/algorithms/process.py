@@ -123,8 +123,8 @@ def _build_next(state_type: tff.Type, round_: Round, fixed: FixedWeights) -> tff
             state = _mapped(round_.begin, state)
         broadcast = tff.federated_broadcast(round_.for_clients(state, weights))
         answers = _mapped(round_.at_client, broadcast, client_data)
-        count = len(round_.senders) + len(round_.keepers)
-        totals = [tff.federated_sum(answers[i]) for i in range(count)]
+        sums = [hook.add_up for hook in round_.senders] + [tff.federated_sum] * len(round_.keepers)
+        totals = [add_up(answers[i]) for i, add_up in enumerate(sums)]
         reports = answers[len(totals)] if totals else answers
         aggregated = tff.federated_zip(round_.aggregation.aggregate(state.aggregator, reports))
         gathered = tff.federated_zip((state, aggregated, *totals))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError, ComputationError
 from fedexec.language import client_state
+from fedexec.learning.algorithms import secure_variates
 from fedexec.learning.algorithms.clients import Client, ClientFormat
 from fedexec.learning.algorithms.fed_avg import TrainingOptions, build
 from fedexec.learning.algorithms.hook import FedAvgState, Hook, Loaded, Outcome
@@ -40,6 +41,7 @@ def build_scaffold(
     client_optimizer: Any = None,
     keep_optimizer_state: bool = False,
     server_optimizer: tff.learning.optimizers.Optimizer | None = None,
+    aggregator: Any = None,
     local_layers: LocalLayers = (),
     class_weight: Mapping[int, float] | None = None,
     loss_weights: Any = None,
@@ -56,12 +58,17 @@ def build_scaffold(
     Args:
         num_clients: How many clients there are in all: the paper's N. By default, the server's
             control variate is the mean over those that have taken part so far.
+        aggregator: `tff.learning.secure_aggregator()`, or a mean of a `SecureSumFactory`. The
+            variates are then summed securely too, and are zeroed and clipped if the updates are.
 
     Raises:
         ArgumentError: If an option is wrong, or the model does not fit the examples.
     """
     options = _Options(**locals())
-    return build(options, functools.partial(_Scaffold, options.num_clients))
+    if aggregator is None:
+        return build(options, functools.partial(_Scaffold, options.num_clients))
+    limits = secure_variates.limits_of(aggregator)
+    return build(options, functools.partial(_SecureScaffold, limits, options.num_clients))
 
 
 class _Options(TrainingOptions):
@@ -108,7 +115,7 @@ class _Scaffold(Hook):
         # The client's variate, and 1 once the server has counted it.
         self._kept = client_state.ClientState(self.kept_name, (self.given_specs, tf.int64))
 
-    def initial(self) -> ServerControl:
+    def initial(self) -> Any:
         zeros = tuple(tf.zeros(spec.shape, spec.dtype) for spec in self.given_specs)
         return ServerControl(zeros, tf.constant(0, tf.int64), client_state.first_version())
 
@@ -156,10 +163,10 @@ class _Scaffold(Hook):
         sent = tuple(after - before for after, before in zip(new, own)), now_known - known
         return sent, [self._kept._write(name, server.version, (new, now_known))]
 
-    def update(self, server: ServerControl, total: Any) -> ServerControl:
+    def update(self, server: Any, total: Any) -> Any:
         change, newcomers = total
         total = tuple(old + more for old, more in zip(server.total, change))
-        return ServerControl(total, server.clients + newcomers, server.version)
+        return server._replace(total=total, clients=server.clients + newcomers)
 
     def version(self, server: ServerControl) -> Any:
         return server.version
@@ -171,3 +178,43 @@ class _Scaffold(Hook):
                 f"{server.clients}. Pass the number of clients in the whole study, and not in one "
                 "round, or leave num_clients out."
             )
+
+
+SecureControl = collections.namedtuple("SecureControl", [*ServerControl._fields, "estimates"])  # type: ignore[misc]
+
+
+class _SecureScaffold(_Scaffold):
+    """The server also keeps an estimate for each of the `limits`."""
+
+    def __init__(self, limits: Sequence[str], *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._limits = {name: secure_variates.LIMITS[name] for name in limits}
+
+    def initial(self) -> Any:
+        estimates = tuple(tf.constant(limit.first, tf.float64) for limit in self._limits.values())
+        return SecureControl._make([*super().initial(), estimates])
+
+    def save(
+        self, server: Any, client: Client, loaded: Loaded, outcome: Outcome
+    ) -> tuple[Any, list[tf.Tensor]]:
+        estimates = dict(zip(self._limits, server.estimates))
+        variate, keeps, within = secure_variates.limited(
+            outcome.gathered, outcome.counts, estimates
+        )
+        kept = outcome._replace(gathered=variate, counts=keeps)
+        (change, is_new), writes = super().save(server, client, loaded, kept)
+        counts = tf.cast([True, outcome.counts, *within.values()], tf.int64)
+        return (secure_variates.encoded(change), is_new, counts), writes
+
+    def add_up(self, sent: tff.Value) -> tff.Value:
+        return tff.federated_secure_sum_bitwidth(sent, secure_variates.BITS)
+
+    def update(self, server: Any, total: Any) -> Any:
+        change, newcomers, counts = total
+        clients, counted, *within = tf.unstack(counts)
+        estimates = tuple(
+            limit.next(estimate, count, counted)
+            for limit, estimate, count in zip(self._limits.values(), server.estimates, within)
+        )
+        change = secure_variates.decoded(change, clients, server.total)
+        return super().update(server._replace(estimates=estimates), (change, newcomers))
