@@ -121,6 +121,12 @@ def test_every_built_in_schedule_is_like_fit(keras, name, numbers):
     assert_like_fit(keras, lambda: keras.optimizers.SGD(rates))
 
 
+@pytest.mark.slow
+def test_adafactor_does_not_cap_a_scheduled_rate(keras):
+    rates = keras.optimizers.schedules.ExponentialDecay(0.5, 100, 0.9)
+    assert_like_fit(keras, lambda: keras.optimizers.Adafactor(rates))
+
+
 class Halving(keras_3.optimizers.schedules.LearningRateSchedule):
     """It has no `get_config`, which `fit` does not need."""
 

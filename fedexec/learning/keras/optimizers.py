@@ -109,7 +109,12 @@ def _settings(optimizer: Any) -> dict[str, Any]:
             f".get_config leaves out {lacking}. Add them to it."
         )
     # Keras 2 chooses this by whether the researcher's machine has a GPU.
-    return {**config, "jit_compile": False} if "jit_compile" in config else config
+    if "jit_compile" in config:
+        config["jit_compile"] = False
+    # Adafactor caps only a constant rate, and would take the copy's for one.
+    if "relative_step" in config and is_scheduled(optimizer):
+        config["relative_step"] = False
+    return config
 
 
 class Schedule:
