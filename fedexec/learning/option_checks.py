@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Sequence
-from typing import Annotated, Any
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import AfterValidator, Field
@@ -19,6 +19,7 @@ Natural = Annotated[Whole, Field(ge=0), must_be("a whole number from 0")]
 Factor = Annotated[
     Number, Field(ge=0, allow_inf_nan=False), must_be("a finite number of at least 0")
 ]
+_Flag = Annotated[Any, must_be("True or False", lambda value: value in (True, False))]
 _FACTOR = pydantic.TypeAdapter(Factor)
 
 
@@ -87,3 +88,26 @@ class ModelOptions(Model):
         must_be("a finite number of at least 0 for each output"),
     ]
     privacy: Any = None
+
+
+class TrainingOptions(ModelOptions):
+    epochs: Count
+    steps_per_round: Count | None
+    shuffle: _Flag
+    seed: Whole
+    client_optimizer: Annotated[Any, optimizer_kind(or_keras=True)]
+    keep_optimizer_state: _Flag
+    server_optimizer: Annotated[Any, optimizer_kind(or_keras=False)]
+    class_weight: (
+        Annotated[
+            Mapping[Natural, Factor],
+            must_be(
+                "a mapping from classes' numbers to finite weights, as {0: 1.0, 1: 9.0} is", len
+            ),
+        ]
+        | None
+    )
+    local_step: Annotated[Any, function_like(("model", "batch"), "(loss, gradients)")]
+    compress: Annotated[Literal["float16", "int8"] | None, must_be('None, "float16" or "int8"')]
+    aggregator: Any
+    proximal_strength: Factor = 0.0

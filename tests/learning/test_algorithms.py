@@ -15,8 +15,9 @@ import tensorflow_federated as tff
 import fedexec
 from fedexec.language import client_state
 from fedexec.learning import train
-from fedexec.learning.algorithms.fed_avg import TrainingOptions, build
+from fedexec.learning.algorithms.fed_avg import build
 from fedexec.learning.algorithms.hook import FedAvgState, Hook, Loaded
+from fedexec.learning.option_checks import TrainingOptions
 from tests.learning import study
 from tests.learning.study import CLIENTS, DATA, LINEAR, assert_close, assert_identical
 

@@ -16,7 +16,8 @@ from tests.learning.study import CLIENTS, assert_identical
 def south(tcp_workers):
     with fedexec.connect([worker.address for worker in tcp_workers], timeout=3):
         yield tcp_workers[1]
-    tcp_workers[1].restart()
+    if tcp_workers[1].process.exit_code() is not None:
+        tcp_workers[1].start()
 
 
 def on_announcing(monkeypatch, act):
@@ -64,6 +65,7 @@ def test_a_site_that_stays_away_ends_the_run_with_its_history(south, plain):
     assert len(end.value.history.rounds()) == 1
 
 
+@pytest.mark.slow
 def test_a_deadline_that_passes_while_a_site_is_away_is_an_outage(
     tcp_workers, south, monkeypatch, tally
 ):

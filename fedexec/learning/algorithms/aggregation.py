@@ -32,7 +32,7 @@ class UpdateRule:
         self._optimizer = optimizer or tff.learning.optimizers.build_sgdm(1.0)
         self._trainable = [i for i in positions if i < len(model.variables().trainable)]
         self._specs = {i: update_spec(variables[i]) for i in positions}
-        self._variances = [i for i in positions if "moving_variance" in variables[i].name]
+        self.variances = [i for i in positions if "moving_variance" in variables[i].name]
         self.type = tff.types.tensorflow_to_type(tuple(self._specs.values()))
 
     def compression(self, form: str | None) -> Compression | None:
@@ -63,7 +63,7 @@ class UpdateRule:
             new[i] = tf.cast(weights[i], change.dtype) - change
             if not weights[i].dtype.is_floating:
                 new[i] = tf.round(new[i])
-            if i in self._variances:
+            if i in self.variances:
                 # Noise or compression can take a variance below zero, and the model to NaN.
                 new[i] = tf.maximum(new[i], 0)
         after = [tf.cast(new[i], w.dtype) if i in new else w for i, w in enumerate(weights)]
@@ -98,14 +98,6 @@ class Aggregated(NamedTuple):
     tally: Any
     state: Any
     measurements: Any
-
-
-def build_aggregation(
-    aggregator: Any, update_type: tff.Type, compression: Compression | None
-) -> WeightedSum | FactoryAggregation:
-    if aggregator is None:
-        return WeightedSum(compression)
-    return FactoryAggregation(aggregator, update_type, compression)
 
 
 class WeightedSum:

@@ -10,11 +10,10 @@ import numpy as np
 from fedexec._tensorflow import flatten_with_tuple_paths
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
-from fedexec.graphs import failures
 from fedexec.language.arguments import conform, to_type
 from fedexec.language.values import CheckedClients
 from fedexec.learning.keras.randomness import REDRAWN
-from fedexec.learning.keras.tracing import specs_of, unconverted
+from fedexec.learning.keras.tracing import checked, specs_of, unconverted
 
 # The metadata fields that override a setting, with the dtype that it has and its least value.
 _SETTINGS = {
@@ -55,14 +54,14 @@ class Client(NamedTuple):
 
 
 class ClientFormat:
-    """The meaning of the options `data` and `metadata_spec`."""
+    """The meaning of the options `data` and `metadata_spec`, for rounds of epochs or `in_steps`."""
 
     def __init__(self, data: Any, metadata_spec: Any, *, in_steps: bool = False) -> None:
         self._load = data if isinstance(data, tff.Computation) else None
         data_type, examples_type = _data_types(data)
         self.has_ids = _is_scalar(data_type, np.str_, np.integer)
         self.examples_spec = specs_of(examples_type)
-        self._paired = metadata_spec is not None
+        self._paired, self.in_steps = metadata_spec is not None, in_steps
         if self._paired:
             metadata_type = to_type(metadata_spec, "metadata_spec")
             self.type = tff.to_type((data_type, metadata_type))
@@ -70,6 +69,13 @@ class ClientFormat:
             self.settings = _check_settings(metadata_type, in_steps)
         else:
             self.type, self.metadata_spec, self.settings = data_type, {}, set()
+
+    def require_ids(self, reason: str) -> None:
+        if not self.has_ids:
+            raise ArgumentError(
+                f"{reason}, so data must be a computation from an ID to examples, such as "
+                "fedexec.client_dataset(spec)."
+            )
 
     def open(self, value: Any) -> Client:
         """Call this inside a TensorFlow computation, on a value of `self.type`."""
@@ -102,15 +108,15 @@ class ClientFormat:
                     f"override a setting are {', '.join(_SETTINGS)}."
                 )
 
-    def check_length(self, metadata: Any, *, in_steps: bool) -> None:
+    def check_length(self, metadata: Any) -> None:
         """Once `preprocess` is traced: refuses a field for the length that the round lacks."""
-        if in_steps and "epochs" in self.settings:
+        if self.in_steps and "epochs" in self.settings:
             raise ArgumentError(
                 "metadata_spec has epochs, but steps_per_round takes their place. Call the field "
                 "steps_per_round, or leave it out."
             )
         field = dict(flatten_with_tuple_paths(metadata)).get(("steps_per_round",))
-        if not in_steps and isinstance(field, tf.Tensor) and not field.consumers():
+        if not self.in_steps and isinstance(field, tf.Tensor) and not field.consumers():
             raise ArgumentError(
                 "metadata_spec has steps_per_round, but a round is in epochs. Pass the option "
                 "steps_per_round too, which the field then overrides."
@@ -123,13 +129,8 @@ class ClientFormat:
             return tf.cast(default, dtype)
         field = metadata[name] if isinstance(metadata, Mapping) else getattr(metadata, name)
         value = tf.cast(field, dtype)
-        check = failures.check(
-            tf.logical_and(value >= least, value <= dtype.max),
-            f"The metadata's {name} must be finite and at least {least}.",
-            value,
-        )
-        with tf.control_dependencies([check]):
-            return tf.identity(value)
+        message = f"The metadata's {name} must be finite and at least {least}."
+        return checked(value, (value >= least) & (value <= dtype.max), message, value)
 
 
 def _data_types(data: Any) -> tuple[tff.Type, tff.Type]:

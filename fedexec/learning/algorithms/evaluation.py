@@ -24,11 +24,11 @@ from fedexec.learning.algorithms.personal_layers import (
     PersonalWeights,
     check_weights,
 )
-from fedexec.learning.algorithms.private import PersonMetrics
 from fedexec.learning.keras import batches, randomness
 from fedexec.learning.keras.models import (
     ModelFn,
     build_model,
+    flat_weights,
     freeing_models,
     refuse_own,
     weights_type,
@@ -86,20 +86,17 @@ def build_evaluation(
     options = _Options(**locals())
     clients = ClientFormat(data, metadata_spec)
     if privacy is not None:
-        private.check_private_options(options, clients, per_client=per_client)
-    if per_site and not clients.has_ids:
-        raise ArgumentError(
-            "per_site needs clients that belong to sites, so data must be a computation from an "
-            "ID to examples, such as fedexec.client_dataset(spec)."
-        )
+        private.check_options(options, clients)
+    if per_site:
+        clients.require_ids("per_site needs clients that belong to sites")
     model = build_model(model_fn)
     refuse_own(model, "test_step", "compute_metrics")
     personal = PersonalLayers(model, local_layers, clients)
     objective = Objective(model, options)
     measure = _trace_measuring(objective, clients, preprocess)
-    report = objective.reporter(nan_if_wrong=per_client or per_site, depth=1)
+    report = objective.reporter(nan_if_wrong=per_client or per_site)
     if privacy is not None:
-        people = PersonMetrics(objective, report, privacy, share=1, cap=privacy.clip_norm)
+        people = private.PersonMetrics(objective, report, privacy, share=1, cap=privacy.clip_norm)
         report = people.report
     model_type = sent_type = weights_type(model)
     if personal.kept_weights:
@@ -113,7 +110,7 @@ def build_evaluation(
     @tff.tensorflow.computation(sent_type, tf.int64, clients.type)
     def at_client(weights: Any, size: tf.Tensor, value: Any) -> Any:
         client = clients.open(value)
-        flat = [*weights.trainable, *weights.non_trainable]
+        flat = flat_weights(weights)
         found: list[tf.Tensor] = []
         if personal.kept_weights:
             flat, *found = personal.for_evaluation(weights, client)
@@ -190,7 +187,7 @@ def build_evaluation(
         )
 
     if privacy is not None:
-        private.check_private_graphs(evaluate)
+        private.check_graphs(evaluate)
     return result_warnings.Watched(evaluate, prepare=prepare, finish=finish, find=find)
 
 

@@ -3,43 +3,35 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import numpy as np
 
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError
-from fedexec.learning.algorithms.aggregation import UpdateRule, build_aggregation, update_spec
+from fedexec.learning.algorithms import private
+from fedexec.learning.algorithms.aggregation import (
+    FactoryAggregation,
+    UpdateRule,
+    WeightedSum,
+    update_spec,
+)
 from fedexec.learning.algorithms.client_optimizers import client_optimizer
 from fedexec.learning.algorithms.clients import ClientFormat, Settings
 from fedexec.learning.algorithms.hook import Hook, HookFactory
 from fedexec.learning.algorithms.kept_optimizer import KeptOptimizer
 from fedexec.learning.algorithms.local_training import LocalTraining
 from fedexec.learning.algorithms.personal_layers import LocalLayers, PersonalLayers
-from fedexec.learning.algorithms.private import (
-    PrivateRound,
-    check_private_graphs,
-    check_private_options,
-)
 from fedexec.learning.algorithms.process import build_process
 from fedexec.learning.algorithms.rounds import Round
 from fedexec.learning.keras.batches import Preprocess
-from fedexec.learning.keras.gradients import LocalStep, LossGradients, OwnGradients
+from fedexec.learning.keras.gradients import LocalStep
 from fedexec.learning.keras.models import ModelFn, build_model, refuse_own
 from fedexec.learning.keras.names import numbered_afresh
 from fedexec.learning.keras.objective import MetricsFn, Objective
 from fedexec.learning.keras.tracing import with_short_tracebacks
-from fedexec.learning.option_checks import (
-    Factor,
-    ModelOptions,
-    Natural,
-    function_like,
-    optimizer_kind,
-)
+from fedexec.learning.option_checks import TrainingOptions
 from fedexec.privacy.settings import Privacy
-from fedexec.validation import Count, Whole, must_be
-
-_Flag = Annotated[Any, must_be("True or False", lambda value: value in (True, False))]
 
 
 @with_short_tracebacks
@@ -119,29 +111,6 @@ def build_fed_avg(
     return build(TrainingOptions(**locals()))
 
 
-class TrainingOptions(ModelOptions):
-    epochs: Count
-    steps_per_round: Count | None
-    shuffle: _Flag
-    seed: Whole
-    client_optimizer: Annotated[Any, optimizer_kind(or_keras=True)]
-    keep_optimizer_state: _Flag
-    server_optimizer: Annotated[Any, optimizer_kind(or_keras=False)]
-    class_weight: (
-        Annotated[
-            Mapping[Natural, Factor],
-            must_be(
-                "a mapping from classes' numbers to finite weights, as {0: 1.0, 1: 9.0} is", len
-            ),
-        ]
-        | None
-    )
-    local_step: Annotated[Any, function_like(("model", "batch"), "(loss, gradients)")]
-    compress: Annotated[Literal["float16", "int8"] | None, must_be('None, "float16" or "int8"')]
-    aggregator: Any = None
-    proximal_strength: Factor = 0.0
-
-
 @numbered_afresh()
 def build(
     options: TrainingOptions, make_hook: HookFactory | None = None
@@ -152,8 +121,7 @@ def build(
         raise ArgumentError("steps_per_round takes the place of epochs. Pass only one of them.")
     clients = ClientFormat(options.data, options.metadata_spec, in_steps=in_steps)
     if options.privacy is not None:
-        used = {"aggregator": options.aggregator is not None, "compress": options.compress}
-        check_private_options(options, clients, keep_optimizer_state=keeps, **used)
+        private.check_options(options, clients)
     if options.local_step is not None and options.loss is not None:
         raise ArgumentError(
             "local_step works out its own loss, so loss would be ignored. Pass loss=None."
@@ -172,21 +140,8 @@ def build(
     if keeps:
         hooks.append(KeptOptimizer(optimizer, len(tf.nest.flatten(model.variables())), clients))
     kept = {i for hook in hooks for i in hook.kept_weights}
-    training = LocalTraining(
-        model,
-        objective,
-        clients,
-        preprocess=options.preprocess,
-        shuffle=options.shuffle,
-        in_steps=in_steps,
-        optimizer=optimizer,
-        differentiate=LossGradients(model, objective)
-        if options.local_step is None
-        else OwnGradients(model, objective, options.local_step),
-        pulled=[i for i in shared if i not in kept],
-        proximal_strength=options.proximal_strength,
-        hooks=hooks,
-    )
+    pulled = [i for i in shared if i not in kept]
+    training = LocalTraining(model, objective, clients, options, optimizer, hooks, pulled)
     if not (changed := training.changed()):
         raise ArgumentError("Training would change no weight. Leave at least one layer unfrozen.")
     averaged = [i for i in changed if i not in kept]
@@ -194,8 +149,12 @@ def build(
         _check_alone(options, make_hook)
     rule = UpdateRule(model, averaged, options.server_optimizer)
     compression = rule.compression(options.compress)
-    aggregation = build_aggregation(options.aggregator, rule.type, compression)
-    report = objective.reporter(depth=1)
+    aggregation = (
+        WeightedSum(compression)
+        if options.aggregator is None
+        else FactoryAggregation(options.aggregator, rule.type, compression)
+    )
+    report = objective.reporter()
     tuned = Settings(
         np.int64(options.batch_size),
         np.int64(options.steps_per_round or options.epochs),
@@ -204,10 +163,10 @@ def build(
     )
     round_ = Round(clients, training, rule, aggregation, report, tuned, hooks, compression)
     if options.privacy is not None:
-        round_ = PrivateRound.of(round_, model, objective, options.privacy)
+        round_ = private.PrivateRound.of(round_, objective, options.privacy)
     process = build_process(model, round_, options.model_fn)
     if options.privacy is not None:
-        check_private_graphs(process.next)
+        private.check_graphs(process.next)
     return process
 
 

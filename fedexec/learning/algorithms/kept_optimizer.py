@@ -27,11 +27,7 @@ class KeptOptimizer(Hook):
     once_a_round = "keep_optimizer_state, since it would end the round with two states"
 
     def __init__(self, optimizer: ClientOptimizer, count: int, clients: ClientFormat) -> None:
-        if not clients.has_ids:
-            raise ArgumentError(
-                "keep_optimizer_state keeps it under each client's ID, so data must be a "
-                "computation from an ID to examples, such as fedexec.client_dataset(spec)."
-            )
+        clients.require_ids("keep_optimizer_state keeps it under each client's ID")
         if not optimizer.variables:
             raise ArgumentError(
                 "keep_optimizer_state has nothing to keep, since client_optimizer has no state, as "

@@ -10,18 +10,14 @@ from typing import Any, NamedTuple
 from fedexec._tff import tf
 from fedexec.errors import ArgumentError
 from fedexec.learning.algorithms.client_optimizers import ClientOptimizer
-from fedexec.learning.algorithms.clients import (
-    SETTINGS_SPEC,
-    Client,
-    ClientFormat,
-    Settings,
-)
+from fedexec.learning.algorithms.clients import SETTINGS_SPEC, Client, ClientFormat, Settings
 from fedexec.learning.algorithms.hook import Hook
 from fedexec.learning.keras import batches, randomness
 from fedexec.learning.keras.adapters import KerasAdapter, version_of
-from fedexec.learning.keras.gradients import LossGradients
+from fedexec.learning.keras.gradients import LossGradients, OwnGradients
 from fedexec.learning.keras.objective import Objective
 from fedexec.learning.keras.tracing import PortableFunction, may_write
+from fedexec.learning.option_checks import TrainingOptions
 
 
 class Drawn(NamedTuple):
@@ -47,7 +43,6 @@ class LocalTraining:
     The optimizer's variables follow the model's in those lists.
 
     Args:
-        in_steps: Whether a round is a number of steps, and not of epochs.
         pulled: The weights that FedProx (Li et al., 2020) pulls back to where they began.
     """
 
@@ -56,21 +51,20 @@ class LocalTraining:
         model: KerasAdapter,
         objective: Objective,
         clients: ClientFormat,
-        *,
-        preprocess: batches.Preprocess | None,
-        shuffle: bool,
-        in_steps: bool,
+        options: TrainingOptions,
         optimizer: ClientOptimizer,
-        differentiate: LossGradients,
-        pulled: Sequence[int],
-        proximal_strength: float,
         hooks: Sequence[Hook],
+        pulled: Sequence[int],
     ) -> None:
+        shuffle, strength, in_steps = options.shuffle, options.proximal_strength, clients.in_steps
         if shuffle and model.recurrent_states():
             raise ArgumentError(
                 "The model has a stateful recurrent layer, which needs its examples in order. "
                 "Pass shuffle=False."
             )
+        differentiate = LossGradients(model, objective)
+        if options.local_step is not None:
+            differentiate = OwnGradients(model, objective, options.local_step)
         self._objective, self.optimizer = objective, optimizer
         self._weights = tf.nest.flatten(model.variables())
         self._variables = [*self._weights, *optimizer.variables]
@@ -85,9 +79,9 @@ class LocalTraining:
             seed: tf.Tensor,
             *given: Sequence[tf.Tensor],
         ) -> Trained:
-            examples = prepared = batches.prepare(stored, metadata, preprocess)
+            examples = prepared = batches.prepare(stored, metadata, options.preprocess)
             clients.check_is_read(metadata)
-            clients.check_length(metadata, in_steps=in_steps)
+            clients.check_length(metadata)
             if shuffle and not in_steps:
                 examples = batches.shuffled(examples, seed)
             size = clients.setting(metadata, "batch_size", tuned.batch_size)
@@ -101,7 +95,7 @@ class LocalTraining:
             own_rate = functools.partial(clients.setting, metadata, "learning_rate", None)
             overrides = "learning_rate" in clients.settings
             state = optimizer.begin(tuned.learning_rate, own_rate if overrides else None, progress)
-            anchors = {i: trainable[i].read_value() for i in pulled if proximal_strength}
+            anchors = {i: trainable[i].read_value() for i in pulled if strength}
 
             def step(carried: Any, batch: batches.Batch) -> Any:
                 self._step_graph = tf.compat.v1.get_default_graph()
@@ -111,7 +105,7 @@ class LocalTraining:
                 gradients, scale = differentiate(batch, scale)
                 for i, anchor in anchors.items():
                     if gradients[i] is not None:
-                        pull = proximal_strength * (trainable[i].read_value() - anchor)
+                        pull = strength * (trainable[i].read_value() - anchor)
                         gradients[i] = tf.convert_to_tensor(gradients[i]) + pull
                 for n, hook in enumerate(hooks):
                     gradients, by_hook[n] = hook.change_gradients(

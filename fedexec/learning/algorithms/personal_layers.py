@@ -13,7 +13,7 @@ from fedexec.learning.algorithms import attendance
 from fedexec.learning.algorithms.clients import Client, ClientFormat
 from fedexec.learning.algorithms.hook import FedAvgState, Hook, Loaded, Outcome
 from fedexec.learning.keras.adapters import Keras2, KerasAdapter
-from fedexec.learning.keras.models import are_personal
+from fedexec.learning.keras.models import are_personal, flat_weights
 
 # Layers' names, and classes of layers.
 LocalLayers = Iterable[str | type]
@@ -57,11 +57,8 @@ class PersonalLayers(Hook):
         own = {id(variable) for layer in layers for variable in model.variables_of(layer.weights)}
         variables = tf.nest.flatten(model.variables())
         self.kept_weights = [i for i, variable in enumerate(variables) if id(variable) in own]
-        if self.kept_weights and not clients.has_ids:
-            raise ArgumentError(
-                "local_layers are kept under each client's ID, so data must be a computation from "
-                "an ID to examples, such as fedexec.client_dataset(spec)."
-            )
+        if self.kept_weights:
+            clients.require_ids("local_layers are kept under each client's ID")
 
     def initial(self) -> tf.Tensor:
         return client_state.first_version()
@@ -93,7 +90,7 @@ class PersonalLayers(Hook):
     def for_evaluation(self, weights: Any, client: Client) -> tuple[list[tf.Tensor], tf.Tensor]:
         """The flat weights, with the client's layers after the weights' round, and its report."""
         version = stored_version(weights)
-        flat = self._with_own([*weights.trainable, *weights.non_trainable], client, version)
+        flat = self._with_own(flat_weights(weights), client, version)
         return flat, attendance.report(self.kept_name, client.id_text, version)
 
     def _with_own(

@@ -15,9 +15,9 @@ from fedexec.errors import ArgumentError, ComputationError, facts
 from fedexec.language import syntax
 from fedexec.learning.algorithms.aggregation import Aggregated
 from fedexec.learning.algorithms.clients import ClientFormat
-from fedexec.learning.algorithms.rounds import Report, Round
+from fedexec.learning.algorithms.rounds import Report, Round, advanced
 from fedexec.learning.keras import randomness
-from fedexec.learning.keras.adapters import KerasAdapter
+from fedexec.learning.keras.models import flat_weights
 from fedexec.learning.keras.objective import Objective, Reporter
 from fedexec.learning.measured import measured
 from fedexec.learning.option_checks import ModelOptions
@@ -137,11 +137,8 @@ class PrivateRound(Round):
     metrics: PersonMetrics
 
     @classmethod
-    def of(
-        cls, plain: Round, model: KerasAdapter, objective: Objective, privacy: Privacy
-    ) -> PrivateRound:
-        variables = tf.nest.flatten(model.variables())
-        if any("moving_variance" in variables[i].name for i in plain.rule.positions):
+    def of(cls, plain: Round, objective: Objective, privacy: Privacy) -> PrivateRound:
+        if plain.rule.variances:
             raise ArgumentError(
                 "BatchNormalization cannot be trained with privacy, since a batch holds one "
                 "person's examples. Freeze it, or use LayerNormalization or GroupNormalization."
@@ -168,16 +165,11 @@ class PrivateRound(Round):
         # A count that is lost in its noise must not blow the update up, or turn it round.
         people = tf.maximum(self.metrics.people(count), max(1.0, self.metrics.people_noise))
         mean = [total / tf.cast(_SHRINK * people, total.dtype) for total in aggregated.update]
-        weights = state.global_model_weights
-        before = [*weights.trainable, *weights.non_trainable]
-        after, optimizer = self.rule.apply(before, state.optimizer, mean)
-        state = state._replace(
-            global_model_weights=tf.nest.pack_sequence_as(weights, tf.nest.flatten(after)),
-            round=state.round + 1,
-            optimizer=optimizer,
+        before = flat_weights(state.global_model_weights)
+        state = advanced(state, *self.rule.apply(before, state.optimizer, mean))
+        return tff.learning.templates.LearningProcessOutput(
+            state, self.metrics.report(parts, count)
         )
-        metrics = self.metrics.report(parts, count)
-        return tff.learning.templates.LearningProcessOutput(state, metrics)
 
     def warnings(self, arguments: Mapping[str, Any], output: Any) -> Iterator[str]:
         return self.metrics.warnings(output.metrics)
@@ -186,13 +178,13 @@ class PrivateRound(Round):
         return output._replace(metrics=measured(output.metrics, self.metrics.fewest_people))
 
 
-def check_private_options(options: ModelOptions, clients: ClientFormat, **used: Any) -> None:
+def check_options(options: ModelOptions, clients: ClientFormat) -> None:
     """Refuses, when a process is built, what its sites would refuse or could not do."""
     settings.checked(options.privacy)
-    used.update(local_layers=options.local_layers, metadata_spec=options.metadata_spec is not None)
-    for name, value in used.items():
-        if value:
-            raise ArgumentError(f"{name} cannot be used with privacy: {_REASONS[name]}.")
+    for name, reason in _REASONS.items():
+        value = getattr(options, name, None)
+        if value is not None and (name == "metadata_spec" or value):
+            raise ArgumentError(f"{name} cannot be used with privacy: {reason}.")
     if clients.type != tff.TensorType(np.str_):
         raise ArgumentError(
             "With privacy, the site divides its own rows into people, so data must be a "
@@ -200,7 +192,7 @@ def check_private_options(options: ModelOptions, clients: ClientFormat, **used: 
         )
 
 
-def check_private_graphs(computation: tff.Computation) -> None:
+def check_graphs(computation: tff.Computation) -> None:
     try:
         for part in syntax.walk(syntax.as_expression(computation)):  # type: ignore[arg-type]
             person_graph(part)

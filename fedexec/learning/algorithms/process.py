@@ -17,9 +17,9 @@ from fedexec.learning.algorithms import attendance
 from fedexec.learning.algorithms.personal_layers import PersonalLayers, check_weights
 from fedexec.learning.algorithms.rounds import Round
 from fedexec.learning.keras.adapters import KerasAdapter
-from fedexec.learning.keras.models import ModelFn, values_of, weights_type
+from fedexec.learning.keras.models import ModelFn, flat_weights, values_of, weights_type
 from fedexec.learning.keras.tracing import LARGE_BYTES
-from fedexec.learning.loop.identity import Origin, SeededProcess
+from fedexec.learning.loop.identity import SeededProcess
 from fedexec.learning.result_warnings import Watched
 
 _Output = tff.learning.templates.LearningProcessOutput
@@ -28,7 +28,7 @@ MAX_GRAPH_BYTES = 2_000_000_000
 
 
 def build_process(model: KerasAdapter, round_: Round, model_fn: ModelFn) -> SeededProcess:
-    fixed, seed = FixedWeights(model, round_.rule.positions), int(round_.settings.seed)
+    fixed = FixedWeights(model, round_.rule.positions)
     initialize = _build_initialize(model, round_, fixed)
     state_type = initialize.type_signature.result.member
     next_round = _build_next(state_type, round_, fixed)
@@ -41,11 +41,9 @@ def build_process(model: KerasAdapter, round_: Round, model_fn: ModelFn) -> Seed
 
     @tff.federated_computation
     def server() -> Any:
-        optimizer = tff.tensorflow.computation(round_.rule.initial_optimizer_state)
-        return tff.federated_eval(optimizer, tff.SERVER), round_.aggregation.initialize()
+        return _at_server(round_.rule.initial_optimizer_state), round_.aggregation.initialize()
 
     return SeededProcess(
-        Origin(seed, model_fn, server),
         initialize,
         Watched(next_round, prepare=round_.prepare, finish=finish_round, find=round_.warnings),
         get_weights,
@@ -54,6 +52,9 @@ def build_process(model: KerasAdapter, round_: Round, model_fn: ModelFn) -> Seed
             prepare=lambda own: check_weights(own["weights"], personal),
             finish=fixed.finish,
         ),
+        seed=int(round_.settings.seed),
+        model_fn=model_fn,
+        server=server,
     )
 
 
@@ -63,7 +64,6 @@ def _build_initialize(model: KerasAdapter, round_: Round, fixed: FixedWeights) -
     def first_state(weights: Any, given: Any = None) -> Any:
         """The model's weights are those that are `given`, or else constants from `weights`."""
 
-        @tff.tensorflow.computation
         def start() -> Any:
             return (
                 tf.nest.map_structure(tf.constant, weights),
@@ -71,7 +71,7 @@ def _build_initialize(model: KerasAdapter, round_: Round, fixed: FixedWeights) -
                 round_.rule.initial_optimizer_state(),
             )
 
-        constants, finished, optimizer = tff.federated_eval(start, tff.SERVER)
+        constants, finished, optimizer = _at_server(start)
         fields = {
             "global_model_weights": constants if given is None else given,
             "round": finished,
@@ -80,13 +80,10 @@ def _build_initialize(model: KerasAdapter, round_: Round, fixed: FixedWeights) -
             "aggregator": round_.aggregation.initialize(),
         }
         for hook in round_.hooks:
-            own = tff.tensorflow.computation(hook.initial)
-            fields[hook.field] = tff.federated_eval(own, tff.SERVER)
+            fields[hook.field] = _at_server(hook.initial)
         for field in round_.state_class._fields:
             if field.endswith(attendance.REGISTER):
-                fields[field] = tff.federated_eval(
-                    tff.tensorflow.computation(attendance.empty), tff.SERVER
-                )
+                fields[field] = _at_server(attendance.empty)
             elif field not in fields:
                 fields[field] = tff.federated_value((), tff.SERVER)
         return tff.federated_zip(round_.state_class(**fields))
@@ -137,6 +134,10 @@ def _build_next(state_type: tff.Type, round_: Round, fixed: FixedWeights) -> tff
         return _Output(state, output.metrics)
 
     return next_round
+
+
+def _at_server(function: Callable[[], Any]) -> Any:
+    return tff.federated_eval(tff.tensorflow.computation(function), tff.SERVER)
 
 
 def _mapped(function: Callable[..., Any], *values: Any, kind: Any = None) -> Any:
@@ -192,12 +193,12 @@ class FixedWeights:
 
     def left_out(self, weights: Any) -> Any:
         """For an unplaced `tff.Value`: the weights, with an empty tuple for each that is fixed."""
-        flat = _flat(weights)
+        flat = flat_weights(weights)
         return self._pack([() if i in self.positions else w for i, w in enumerate(flat)])
 
     def put_back(self, weights: Any, source: Any) -> Any:
         """Undoes `left_out`, with the fixed weights of `source`."""
-        pairs = enumerate(zip(_flat(weights), _flat(source)))
+        pairs = enumerate(zip(flat_weights(weights), flat_weights(source)))
         return self._pack([old if i in self.positions else new for i, (new, old) in pairs])
 
     def initial(self, values: list[np.ndarray]) -> Any:
@@ -213,7 +214,7 @@ class FixedWeights:
         """For a call's result: the state, with the fixed weights read-only."""
         if not self.positions:
             return state
-        flat = _flat(state.global_model_weights)
+        flat = flat_weights(state.global_model_weights)
         for i in self._read_only:
             if not read_only.is_read_only(flat[i]):
                 flat[i] = read_only.sealed(np.asarray(flat[i]))
@@ -221,7 +222,3 @@ class FixedWeights:
 
     def _pack(self, flat: list[Any]) -> tff.learning.models.ModelWeights:
         return tf.nest.pack_sequence_as(self._structure, flat)
-
-
-def _flat(weights: Any) -> list[Any]:
-    return [*weights.trainable, *weights.non_trainable]

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from fedexec._tff import tf, tff
 from fedexec.coordinator.reports import CallReport
 from fedexec.errors import ArgumentError
-from fedexec.graphs import failures
 from fedexec.language import client_state
 from fedexec.learning import result_warnings
 from fedexec.learning.algorithms import attendance
@@ -27,6 +26,8 @@ from fedexec.learning.algorithms.compression import Compression
 from fedexec.learning.algorithms.hook import FedAvgState, Hook, Outcome
 from fedexec.learning.algorithms.local_training import LocalTraining, Trained
 from fedexec.learning.keras import randomness
+from fedexec.learning.keras.models import flat_weights
+from fedexec.learning.keras.tracing import checked
 from fedexec.learning.measured import measured
 from fedexec.policy import contributions
 
@@ -175,10 +176,7 @@ class Round:
         """`totals` are the sums of what the `senders` sent, and the `keepers` found."""
         for hook, total in zip(self.senders, totals):
             state = state._replace(**{hook.field: hook.update(getattr(state, hook.field), total)})
-        tally = aggregated.tally
-        weights = state.global_model_weights
-        # Not flattened: an empty tuple stands for each fixed weight.
-        before = [*weights.trainable, *weights.non_trainable]
+        tally, before = aggregated.tally, flat_weights(state.global_model_weights)
 
         def step() -> Any:
             mean = [self.aggregation.mean(update, tally) for update in aggregated.update]
@@ -187,12 +185,7 @@ class Round:
         after, optimizer = tf.cond(
             tally.weighing_clients > 0, step, lambda: (before, state.optimizer)
         )
-        state = state._replace(
-            global_model_weights=tf.nest.pack_sequence_as(weights, tf.nest.flatten(after)),
-            round=state.round + 1,
-            optimizer=optimizer,
-            aggregator=aggregated.state,
-        )
+        state = advanced(state, after, optimizer)._replace(aggregator=aggregated.state)
         metrics = collections.OrderedDict(
             self.report_metrics(tally.totals, tally.num_examples),
             empty_clients=tally.empty_clients,
@@ -204,14 +197,18 @@ class Round:
         return tff.learning.templates.LearningProcessOutput(state, metrics)
 
 
+def advanced(state: Any, after: Sequence[Any], optimizer: Any) -> Any:
+    """The state once a round has ended with these flat weights."""
+    weights = tf.nest.pack_sequence_as(state.global_model_weights, tf.nest.flatten(after))
+    return state._replace(global_model_weights=weights, round=state.round + 1, optimizer=optimizer)
+
+
 def _if_zero_or_one(weight: tf.Tensor) -> tf.Tensor:
     message = (
         "This aggregator weights clients equally, so the metadata's weight must be 1, or 0 to "
         "leave a client out. For other weights, choose a weighted aggregator."
     )
-    check = failures.check(tf.equal(weight, 0) | tf.equal(weight, 1), message)
-    with tf.control_dependencies([check]):
-        return tf.identity(weight)
+    return checked(weight, tf.equal(weight, 0) | tf.equal(weight, 1), message)
 
 
 def _all_finite(tensors: Sequence[tf.Tensor]) -> tf.Tensor:

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from fedexec._tff import tf, tff
-from fedexec.errors import ArgumentError, ComputationError
+from fedexec.errors import ComputationError
 from fedexec.language import client_state
 from fedexec.learning.algorithms import secure_variates
 from fedexec.learning.algorithms.clients import Client, ClientFormat
-from fedexec.learning.algorithms.fed_avg import TrainingOptions, build
+from fedexec.learning.algorithms.fed_avg import build
 from fedexec.learning.algorithms.hook import FedAvgState, Hook, Loaded, Outcome
 from fedexec.learning.algorithms.personal_layers import LocalLayers
 from fedexec.learning.keras.batches import Preprocess
@@ -20,6 +20,7 @@ from fedexec.learning.keras.gradients import LocalStep
 from fedexec.learning.keras.models import ModelFn
 from fedexec.learning.keras.objective import MetricsFn
 from fedexec.learning.keras.tracing import with_short_tracebacks
+from fedexec.learning.option_checks import TrainingOptions
 from fedexec.validation import Count
 
 
@@ -105,11 +106,7 @@ class _Scaffold(Hook):
     def __init__(
         self, num_clients: int | None, clients: ClientFormat, shared: Mapping[int, tf.TensorSpec]
     ) -> None:
-        if not clients.has_ids:
-            raise ArgumentError(
-                "SCAFFOLD keeps a control variate under each client's ID, so data must be a "
-                "computation from an ID to examples, such as fedexec.client_dataset(spec)."
-            )
+        clients.require_ids("SCAFFOLD keeps a control variate under each client's ID")
         self._num_clients, self._positions = num_clients, list(shared)
         self.given_specs = tuple(shared.values())
         # The client's variate, and 1 once the server has counted it.

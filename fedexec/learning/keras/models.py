@@ -22,6 +22,7 @@ from fedexec.learning.keras.adapters import (
     keras_of,
     version_of,
 )
+from fedexec.learning.keras.tracing import noting_variables
 
 ModelFn = Callable[[], Any]
 
@@ -90,6 +91,11 @@ def model_with(model_fn: ModelFn, weights: Any) -> KerasAdapter:
     return model
 
 
+def flat_weights(weights: Any) -> list[Any]:
+    """Unlike `tf.nest.flatten`, this keeps the empty tuple that stands for a fixed weight."""
+    return [*weights.trainable, *weights.non_trainable]
+
+
 def are_personal(weights: Any) -> bool:
     return "attempts" in weights if isinstance(weights, Mapping) else hasattr(weights, "attempts")
 
@@ -99,14 +105,8 @@ def build_model(model_fn: ModelFn, seed: int = 0) -> KerasAdapter:
     # An initializer that has no seed takes one from Python's generator.
     before = random.getstate()
     random.seed(seed)
-    made: list[tf.Variable] = []
-
-    def note(create: Any, **options: Any) -> tf.Variable:
-        made.append(create(**options))
-        return made[-1]
-
     try:
-        with tf.variable_creator_scope(note):
+        with noting_variables() as made:
             model = model_of(model_fn)
     finally:
         random.setstate(before)

@@ -14,7 +14,7 @@ from fedexec._tff import tf
 from fedexec.errors import ArgumentError
 from fedexec.graphs import failures
 from fedexec.graphs.nodes import function_attrs, functions_by_name
-from fedexec.learning.keras import loss_options
+from fedexec.learning.keras import loss_options, tracing
 from fedexec.learning.keras.adapters import KerasAdapter
 from fedexec.learning.keras.batches import Batch, not_an_example
 from fedexec.learning.keras.loss_options import in_keras
@@ -51,7 +51,6 @@ _ADDING = {
     "ResourceScatterAdd",
     "ResourceScatterNdAdd",
 }
-_READING = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 _SHAPE_ONLY = {"OnesLike", "Rank", "Shape", "Size", "VariableShape", "ZerosLike"}
 _PLUS = {"Add", "AddN", "AddV2", "BiasAdd"}
 
@@ -159,10 +158,12 @@ class Objective:
 
     def totals(self, count: tf.Tensor) -> tuple[tf.Tensor, ...]:
         """The metrics' state after `count` examples. `reporter` takes the clients' sum of it."""
-        metrics = self._metrics()
-        totals = tuple(v.read_value() for v in self._variables(metric for _, metric in metrics))
+        variables = self._variables(metric for _, metric in self._metrics())
+        totals = tuple(variable.read_value() for variable in variables)
         with tf.init_scope():
-            self._not_sums = self._find_not_sums(self._variables(m for _, m in metrics))
+            changing = [v for v in variables if may_write(self._step_graph, v)]
+            offset = [v for v in changing if np.any(np.abs(v.numpy()) > _NEARLY_ZERO)]
+            self._not_sums = [*_not_running_sums(self._step_graph, changing), *offset]
         return (*totals, tf.cast(count > 0, tf.int64)) if self._not_sums else totals
 
     def sums_by_metric(self, option: str) -> list[tuple[str, tf.Variable, bool]]:
@@ -175,11 +176,10 @@ class Objective:
                 )
         return [(name, v, may_write(self._step_graph, v)) for name, v in pairs]
 
-    def reporter(self, *, nan_if_wrong: bool = False, depth: int = 0) -> Reporter:
+    def reporter(self, *, nan_if_wrong: bool = False) -> Reporter:
         """Returns a function, for TFF's graphs, from totals and a count to named metrics.
 
         A metric that is no sum is right for one client only. For more, it is an error or NaN.
-        `depth` counts the calls between the public builder and this one, for a warning.
         """
         names, metrics = zip(*self._metrics())
         self._check_names(names)
@@ -195,7 +195,7 @@ class Objective:
             "from zero, and work out the rest in result."
         )
         if unpooled:
-            warnings.warn(reason, stacklevel=5 + depth)
+            warnings.warn(reason, stacklevel=6)
 
         def report(totals: Sequence[tf.Tensor], num_examples: tf.Tensor) -> dict[str, Any]:
             start = [pair for pair, fixed in zip(zip(variables, totals), constant) if not fixed]
@@ -211,11 +211,6 @@ class Objective:
             return named
 
         return report
-
-    def _find_not_sums(self, variables: list[tf.Variable]) -> list[tf.Variable]:
-        changing = [variable for variable in variables if may_write(self._step_graph, variable)]
-        offset = [v for v in changing if np.any(np.abs(v.numpy()) > _NEARLY_ZERO)]
-        return [*_not_running_sums(self._step_graph, changing), *offset]
 
     def _check_names(self, names: Sequence[str]) -> None:
         for name in names[1:]:
@@ -281,8 +276,7 @@ def _specs(tensors: Any) -> Any:
 def _if_one_client(value: tf.Tensor, clients: tf.Tensor, reason: str, or_nan: bool) -> tf.Tensor:
     if or_nan and value.dtype.is_floating:
         return tf.where(clients <= 1, value, tf.constant(np.nan, value.dtype))
-    with tf.control_dependencies([failures.check(clients <= 1, reason)]):
-        return tf.identity(value)
+    return tracing.checked(value, clients <= 1, reason)
 
 
 def _not_running_sums(step: tf.Graph, variables: Sequence[tf.Variable]) -> list[tf.Variable]:
@@ -319,7 +313,7 @@ class _Body:
 
     def _only_adds(self, node: Any, handle: str) -> bool:
         inputs = _inputs(node)
-        if node.op in _READING:
+        if node.op in tracing.READING_OPS:
             return True
         if node.op in _ADDING:
             return self._state.isdisjoint(inputs[1:])

@@ -12,7 +12,7 @@ import numpy as np
 from fedexec._tff import tf
 from fedexec.errors import ArgumentError
 from fedexec.learning.keras.adapters import PACKAGES, keras_of, version_of
-from fedexec.learning.keras.tracing import with_python_control_flow
+from fedexec.learning.keras.tracing import noting_variables, with_python_control_flow
 
 _SCALED = "fedexec scales the loss itself under mixed_float16"
 _REFUSED_SETTINGS = {
@@ -30,8 +30,8 @@ _REFUSED_CLASSES = {
 
 def check_optimizer(optimizer: Any) -> None:
     """Refuses one of Keras's that would not do at a client what it does in `fit`."""
-    keras, kind = keras_of(optimizer), type(optimizer)
-    assert keras is not None
+    keras: Any = keras_of(optimizer)
+    kind = type(optimizer)
     for name, reason in _REFUSED_CLASSES.items():
         if any(each.__name__.startswith(name) for each in kind.__mro__):
             raise ArgumentError(f"client_optimizer cannot be a {name}: {reason}.")
@@ -56,8 +56,7 @@ def check_optimizer(optimizer: Any) -> None:
 
 
 def is_scheduled(optimizer: Any) -> bool:
-    keras = keras_of(optimizer)
-    assert keras is not None
+    keras: Any = keras_of(optimizer)
     return isinstance(optimizer._learning_rate, keras.optimizers.schedules.LearningRateSchedule)
 
 
@@ -66,14 +65,8 @@ def built_copy(optimizer: Any, weights: list[Any]) -> tuple[Any, list[tf.Variabl
 
     Its rate is a variable that is no part of that state, and says nothing of the original's.
     """
-    made: list[tf.Variable] = []
-
-    def note(create: Any, **options: Any) -> tf.Variable:
-        made.append(create(**options))
-        return made[-1]
-
     # An optimizer's own list of its variables lacks those that it did not make with add_variable.
-    with tf.variable_creator_scope(note):
+    with noting_variables() as made:
         own = type(optimizer).from_config(_settings(optimizer))
         for name, value in vars(optimizer).items():
             if name.startswith("_exclude_from_weight_decay"):

@@ -17,10 +17,11 @@ from typing import Any, TypeVar, cast
 from fedexec._tensorflow import ResourceVariable, autograph
 from fedexec._tff import tf, tff
 from fedexec.errors import ArgumentError, FedexecError
+from fedexec.graphs import failures
 
 # A resource with this name belongs to its handle alone, so clients side by side share nothing.
 _ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
-_READING_OPS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
+READING_OPS = {"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape"}
 _KEY_DTYPES = (tf.string, tf.int64, tf.int32)
 _VALUE_DTYPES = (*_KEY_DTYPES, tf.float32, tf.float64, tf.bool)
 # Smaller weights cost less to copy than to spare.
@@ -72,6 +73,19 @@ def eager_variables() -> contextlib.AbstractContextManager:
     return tf.variable_creator_scope(create)
 
 
+@contextlib.contextmanager
+def noting_variables() -> Iterator[list[tf.Variable]]:
+    """Yields a list of the variables that are made meanwhile."""
+    made: list[tf.Variable] = []
+
+    def note(create: Any, **options: Any) -> tf.Variable:
+        made.append(create(**options))
+        return made[-1]
+
+    with tf.variable_creator_scope(note):
+        yield made
+
+
 def gathering_in_place(variables: Iterable[tf.Variable]) -> contextlib.AbstractContextManager:
     """While tracing, rows are taken from these variables' values, if they are large.
 
@@ -85,6 +99,12 @@ def gathering_in_place(variables: Iterable[tf.Variable]) -> contextlib.AbstractC
         return original(variable, indices, name)
 
     return replaced_method(ResourceVariable, "sparse_read", gather)
+
+
+def checked(value: tf.Tensor, condition: tf.Tensor, message: str, *details: Any) -> tf.Tensor:
+    """`value`, or a `ComputationError` unless `condition` holds."""
+    with tf.control_dependencies([failures.check(condition, message, *details)]):
+        return tf.identity(value)
 
 
 def may_write(function_graph: tf.Graph, variable: tf.Variable) -> bool:
@@ -200,7 +220,7 @@ def _new_table(keys: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
 
 
 def _only_reads(op: tf.Operation, handle: tf.Tensor) -> bool:
-    if op.type in _READING_OPS:
+    if op.type in READING_OPS:
         return True
     # TensorFlow notes on each loop, branch and call which resources its body merely reads.
     notes = op.node_def.attr

@@ -24,13 +24,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-import attrs
 import numpy as np
 
 from fedexec._tff import tf, tff
 from fedexec.atomic_files import ZIP_DAMAGE
 from fedexec.errors import ArgumentError, FedexecError
-from fedexec.language import datasets, read_only, values
+from fedexec.language import arguments, datasets, read_only, values
 from fedexec.learning.algorithms import attendance
 from fedexec.learning.loop.best_round import Best
 from fedexec.learning.loop.history import Row
@@ -227,7 +226,7 @@ def tensors_of(value: Any, value_type: tff.Type) -> Iterator[Any]:
         raise ArgumentError("A state that holds a dataset cannot be saved to checkpoint_dir.")
     try:
         if isinstance(value_type, tff.StructType):
-            fields = _fields(value, value_type)
+            fields = arguments.fields(value, value_type, "state")
         else:
             stays = isinstance(value, np.ndarray) and value.dtype == value_type.dtype
             tensor = value if stays else tf.convert_to_tensor(value, tf.as_dtype(value_type.dtype))
@@ -238,22 +237,10 @@ def tensors_of(value: Any, value_type: tff.Type) -> Iterator[Any]:
             f"{value_type} is needed. Pass history.state, or the result of process.initialize()."
         ) from error
     if isinstance(value_type, tff.StructType):
-        for field, field_type in zip(fields, value_type):
+        for field, field_type, _ in fields:
             yield from tensors_of(field, field_type)
     else:
         yield tensor
-
-
-def _fields(value: Any, value_type: tff.StructType) -> list[Any]:
-    if isinstance(value, Mapping):
-        fields = [value[name] for name in tff.structure.name_list(value_type)]
-    elif attrs.has(type(value)):
-        fields = list(attrs.astuple(value, recurse=False))
-    else:
-        fields = list(tff.structure.from_container(value))
-    if len(fields) != len(value_type):
-        raise ValueError("The numbers of fields differ.")
-    return fields
 
 
 def _parse(entry: bytes, value_type: tff.TensorType) -> Any:

@@ -10,7 +10,7 @@ import importlib.metadata
 import inspect
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import attrs
 import numpy as np
@@ -37,20 +37,17 @@ _HANDLES = (tf.resource.as_datatype_enum, tf.variant.as_datatype_enum)
 _RETRACED = re.compile(f"{REDRAWN}|{FEATURES_SERVICE}".encode())
 
 
-class Origin(NamedTuple):
-    """`server` gives the part of the initial state that is the optimizer's and the aggregator's."""
-
-    seed: int
-    model_fn: ModelFn
-    server: tff.Computation
-
-
 class SeededProcess(tff.learning.templates.LearningProcess):
-    """A process that remembers what it was built from."""
+    """A process that remembers what it was built from.
 
-    def __init__(self, origin: Origin, *computations: tff.Computation) -> None:
+    `server` gives the part of the initial state that is the optimizer's and the aggregator's.
+    """
+
+    def __init__(
+        self, *computations: tff.Computation, seed: int, model_fn: ModelFn, server: tff.Computation
+    ) -> None:
         super().__init__(*computations)
-        self._origin = origin
+        self._seed, self._model_fn, self._server = seed, model_fn, server
 
     @property
     def set_hparams(self) -> tff.Computation:
@@ -78,7 +75,7 @@ def describe(process: Any) -> Study:
         "libraries": [__version__, tf.__version__, importlib.metadata.version("keras")],
     }
     if isinstance(process, SeededProcess):
-        study.update(seed=process._origin.seed, server=digest_of(process._origin.server))
+        study.update(seed=process._seed, server=digest_of(process._server))
     return study
 
 

@@ -132,9 +132,9 @@ def _changes(saved: Study, given: Study, process: Any, vouched: bool) -> list[st
         raise _refusal(f"another study, built with seed={saved['seed']} and not {given['seed']}")
     if "program" in saved:
         changed.discard("next")
-    origin = process._origin if isinstance(process, SeededProcess) else None
     only_weights = "initialize" in changed and "server" not in changed
-    if only_weights and origin and starts_by_chance(origin.model_fn, origin.seed):
+    is_ours = isinstance(process, SeededProcess)
+    if only_weights and is_ours and starts_by_chance(process._model_fn, process._seed):
         changed.remove("initialize")
         if not vouched and "start" not in given:
             changed.add("start")

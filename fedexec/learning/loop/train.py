@@ -138,7 +138,7 @@ def train(
                     drawn = candidates.draw(listed, run.latest.seed, number)
                     advance(run.next_round(drawn, study, evaluation_in(number)))
                     if wanted is not None:
-                        best_round.check_is_measured(wanted.monitor, run.latest.rows)
+                        check_is_measured(wanted.monitor, run.latest.rows)
         except BaseException as error:
             with contextlib.suppress(Exception):  # The first error is the one to see.
                 error.history = run.history()  # type: ignore[attr-defined]
