@@ -33,6 +33,7 @@ def on_announcing(monkeypatch, act):
     return said
 
 
+@pytest.mark.slow
 def test_outages_in_a_round_and_an_evaluation_leave_the_undisturbed_run(south, monkeypatch):
     process = study.build_with_everything_that_is_random_or_kept()
     evaluation = study.build_evaluation(study.personal_model, local_layers=["own"])
@@ -65,7 +66,6 @@ def test_a_site_that_stays_away_ends_the_run_with_its_history(south, plain):
     assert len(end.value.history.rounds()) == 1
 
 
-@pytest.mark.slow
 def test_a_deadline_that_passes_while_a_site_is_away_is_an_outage(
     tcp_workers, south, monkeypatch, tally
 ):
