@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Iterable, Iterator, Mapping, MutableSequence, Sequence
+import itertools
+from collections.abc import Container, Iterable, Iterator, Mapping, MutableSequence, Sequence
 from typing import Any
 
 from fedexec._tensorflow import AttrValue, FunctionDef, GraphDef, NodeDef, op_definition
 from fedexec._tff import tf
+from fedexec.errors import PolicyError
 
 CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 LOOP_OPS = frozenset({"While", "StatelessWhile"})
@@ -53,6 +55,23 @@ def reachable_functions(nodes: Iterable[NodeDef], library: Mapping[str, Function
                 found.add(name)
                 pending.extend(library[name].node_def)
     return found
+
+
+def called_nodes(nodes: Iterable[NodeDef], library: Mapping[str, FunctionDef]) -> list[NodeDef]:
+    """Those of all the functions that they can reach."""
+    return [node for name in reachable_functions(nodes, library) for node in library[name].node_def]
+
+
+def runs_any(node: NodeDef, ops: Container[str], library: Mapping[str, FunctionDef]) -> bool:
+    return any(each.op in ops for each in (node, *called_nodes([node], library)))
+
+
+def argument_types(function: FunctionDef) -> list[int]:
+    return [argument.type for argument in function.signature.input_arg]
+
+
+def result_types(function: FunctionDef) -> list[int]:
+    return [result.type for result in function.signature.output_arg]
 
 
 def producer(tensor: str) -> str:
@@ -102,6 +121,11 @@ def keep_only(items: Any, wanted: Iterable[bool]) -> None:
             del items[index]
 
 
+def drop_unneeded(function: FunctionDef) -> None:
+    needed = needed_nodes(function)
+    keep_only(function.node_def, [node.name in needed for node in function.node_def])
+
+
 def add_node(nodes: Any, name: str, op: str, inputs: Iterable[str], **attrs: AttrValue) -> NodeDef:
     node = nodes.add(name=name, op=op, input=inputs)
     for key, value in attrs.items():
@@ -109,22 +133,71 @@ def add_node(nodes: Any, name: str, op: str, inputs: Iterable[str], **attrs: Att
     return node
 
 
+def first_result(node: NodeDef, in_function: bool = True) -> str:
+    output = op_definition(node.op).output_arg[0].name
+    return f"{node.name}:{output}:0" if in_function else node.name
+
+
+def default_attrs(op: str) -> dict[str, AttrValue]:
+    return {a.name: a.default_value for a in op_definition(op).attr if a.HasField("default_value")}
+
+
 def add_op(function: FunctionDef, op: str, *inputs: str, **attrs: AttrValue | int) -> str:
     """Returns the name of the new node's first result. A number among the attributes is a dtype."""
-    definition = op_definition(op)
-    # Without them, TensorFlow's optimiser would silently leave the function alone.
-    defaults = {a.name: a.default_value for a in definition.attr if a.HasField("default_value")}
     given = {key: AttrValue(type=v) if isinstance(v, int) else v for key, v in attrs.items()}
-    name = f"node{len(function.node_def)}"
-    add_node(function.node_def, name, op, inputs, **defaults | given)
-    return f"{name}:{definition.output_arg[0].name}:0"
+    taken = {node.name for node in function.node_def}
+    names = (f"fedexec_node{number}" for number in itertools.count(len(taken)))
+    name = next(name for name in names if name not in taken)
+    # Without the defaults, TensorFlow's optimiser would silently leave the function alone.
+    return first_result(add_node(function.node_def, name, op, inputs, **default_attrs(op) | given))
 
 
-def add_constant(nodes: Any, name: str, value: Any, dtype: tf.DType) -> str:
-    """Returns the name that the tensor has in a function."""
+def add_value(function: FunctionDef, value: Any, dtype: tf.DType = tf.int64) -> str:
+    tensor = AttrValue(tensor=tf.make_tensor_proto(value, dtype))
+    return add_op(function, "Const", value=tensor, dtype=dtype.as_datatype_enum)
+
+
+def add_constant(
+    nodes: Any, name: str, value: Any, dtype: tf.DType, in_function: bool = True
+) -> str:
     tensor = AttrValue(tensor=tf.make_tensor_proto(value, dtype))
     add_node(nodes, name, "Const", [], value=tensor, dtype=AttrValue(type=dtype.as_datatype_enum))
-    return f"{name}:output:0"
+    return first_result(nodes[-1], in_function)
+
+
+def add_loop(
+    function: FunctionDef,
+    name: str,
+    op: str,
+    inputs: Iterable[str],
+    condition: FunctionDef,
+    body: FunctionDef,
+    **attrs: AttrValue,
+) -> list[str]:
+    """One whose turns run one after another. Returns the names of its results."""
+    carried = argument_types(body)
+    attrs |= {"cond": function_attr(condition), "body": function_attr(body)}
+    attrs |= {"T": types_attr(carried), "parallel_iterations": AttrValue(i=1)}
+    add_node(function.node_def, name, op, inputs, **attrs)
+    return [f"{name}:output:{index}" for index in range(len(carried))]
+
+
+def intercept(
+    nodes: Any,
+    in_function: bool,
+    node: NodeDef,
+    index: int,
+    label: str,
+    op: str,
+    **attrs: AttrValue,
+) -> NodeDef:
+    """Passes one of a node's inputs through a new node, and returns that."""
+    name = f"{node.name}/fedexec_{label}"
+    if any(other.name == name for other in nodes):
+        raise PolicyError(f"The node name {name!r} is reserved.")
+    between = add_node(nodes, name, op, [node.input[index]], **attrs)
+    node.input[index] = first_result(between, in_function)
+    return between
 
 
 def add_function(
@@ -160,13 +233,25 @@ def finish_function(
     return function
 
 
-def turn_into_call(node: NodeDef, function: FunctionDef) -> None:
-    node.op = "StatefulPartitionedCall"
+def turn_into(node: NodeDef, op: str, **attrs: AttrValue) -> None:
+    """It keeps its name and its inputs."""
+    node.op = op
     node.ClearField("attr")
     node.ClearField("experimental_type")
-    node.attr["f"].CopyFrom(function_attr(function))
-    node.attr["Tin"].CopyFrom(types_attr(a.type for a in function.signature.input_arg))
-    node.attr["Tout"].CopyFrom(types_attr(a.type for a in function.signature.output_arg))
+    for key, value in attrs.items():
+        node.attr[key].CopyFrom(value)
+
+
+def turn_into_call(node: NodeDef, function: FunctionDef) -> None:
+    taken, given = types_attr(argument_types(function)), types_attr(result_types(function))
+    turn_into(node, "StatefulPartitionedCall", f=function_attr(function), Tin=taken, Tout=given)
+
+
+def replace_tensors(function: FunctionDef, renamed: Mapping[str, str]) -> None:
+    for node in function.node_def:
+        if not renamed.keys().isdisjoint(node.input):
+            node.input[:] = [renamed.get(tensor, tensor) for tensor in node.input]
+    function.ret.update({key: renamed.get(tensor, tensor) for key, tensor in function.ret.items()})
 
 
 def rename_outputs(function: FunctionDef, old: str, new: str) -> None:

@@ -23,7 +23,8 @@ from fedexec.graphs.nodes import (
     ancestors,
     functions_by_name,
     keep_only,
-    reachable_functions,
+    runs_any,
+    turn_into,
     types_attr,
 )
 from fedexec.graphs.safety import check
@@ -126,17 +127,11 @@ def _order(spec: Any, type_: tff.Type) -> list[Any]:
     if not isinstance(spec, (dict, tuple)):
         return []
     named, names = _named(spec), tff.structure.name_list(type_)
-    if named is None or not names:
-        parts = [spec[key] for key in sorted(spec)] if isinstance(spec, dict) else list(spec)
-        positions = (
-            [list(spec).index(key) for key in sorted(spec)]
-            if isinstance(spec, dict)
-            else range(len(parts))
-        )
-    else:
-        keys = sorted(named) if isinstance(spec, dict) else list(named)
-        parts, positions = [named[key] for key in keys], [names.index(key) for key in keys]
-    return [(i, _order(part, type_[i])) for i, part in zip(positions, parts)]
+    fields: dict[Any, Any] = dict(enumerate(spec)) if named is None else named
+    # They are matched by name if both have names, and otherwise by position.
+    places = names if named and names else list(fields)
+    keys = sorted(fields) if isinstance(spec, dict) else fields
+    return [(i := places.index(key), _order(fields[key], type_[i])) for key in keys]
 
 
 def _like(element: Any, spec: Any) -> Any:
@@ -198,15 +193,10 @@ def _warn_of_attributes(dataset: tf.data.Dataset, path: str) -> None:
 def embed_elements(graph: GraphDef, path: str) -> None:
     """Raises `ArgumentError` if the elements cannot be read, or are too large."""
     nodes, library = {node.name: node for node in graph.node}, functions_by_name(graph)
-
-    def is_stored(node: NodeDef) -> bool:
-        called = (library[name].node_def for name in reachable_functions([node], library))
-        return node.op in OPS or any(inner.op in OPS for body in called for inner in body)
-
     results = [node.name for node in graph.node if node.op == "_Retval"]
     room = _Room(path)
     for node in reversed(list(graph.node)):  # From the last step, which may cover earlier ones.
-        if is_stored(node) and node.name in ancestors(results, nodes):
+        if runs_any(node, OPS, library) and node.name in ancestors(results, nodes):
             try:
                 _replace(graph, node, _build(graph, node, nodes), room)
             except tf.errors.OpError as error:
@@ -258,18 +248,15 @@ def _replace(graph: GraphDef, node: NodeDef, dataset: tf.data.Dataset, room: _Ro
     ]
     shapes = AttrValue(list={"shape": [spec.shape.as_proto() for spec in specs]})
     dtypes = types_attr(spec.dtype.as_datatype_enum for spec in specs)
-    node.ClearField("attr")
-    node.ClearField("experimental_type")
-    node.attr["output_shapes"].CopyFrom(shapes)
     if stacked or not pieces:
         tensors = [tf.concat(column, 0) for column in zip(*pieces)] or map(_no_rows, specs)
-        node.op = "TensorSliceDataset"
-        node.attr["Toutput_types"].CopyFrom(dtypes)
+        turn_into(node, "TensorSliceDataset", Toutput_types=dtypes, output_shapes=shapes)
     else:
         tensors = [tensor for piece in pieces for tensor in piece]
-        node.op = "ListDataset"
-        node.attr["Tinput_types"].list.type.extend([*dtypes.list.type] * len(pieces))
-        node.attr["output_types"].CopyFrom(dtypes)
+        taken = types_attr([*dtypes.list.type] * len(pieces))
+        turn_into(
+            node, "ListDataset", Tinput_types=taken, output_types=dtypes, output_shapes=shapes
+        )
     node.input[:] = [_constant(graph, f"{node.name}/fedexec_{i}", t) for i, t in enumerate(tensors)]
 
 

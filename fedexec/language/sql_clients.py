@@ -17,7 +17,7 @@ from fedexec._tff import tf
 from fedexec.concurrency import cancellation
 from fedexec.errors import DataError, PolicyError
 from fedexec.graphs import site_calls
-from fedexec.graphs.nodes import AttrValue, add_node, bodies, types_attr
+from fedexec.graphs.nodes import AttrValue, add_node, bodies, first_result, types_attr
 from fedexec.graphs.safety import check
 from fedexec.graphs.safety.files import FileAccess
 
@@ -43,7 +43,7 @@ def as_requests(serialized: bytes) -> bytes:
                 Tout=types_attr([text]),
             )
             node.op = "TensorSliceDataset"
-            node.input[:] = [f"{rows.name}:output:0" if in_function else rows.name]
+            node.input[:] = [first_result(rows, in_function)]
             node.attr["Toutput_types"].CopyFrom(types_attr([text]))
             node.attr.pop("output_types", None)
     return graph.SerializeToString()

@@ -14,7 +14,7 @@ from fedexec.graphs.nodes import (
     ancestors,
     functions_by_name,
     producer,
-    reachable_functions,
+    runs_any,
 )
 from fedexec.graphs.safety.check import PRINT_OPS
 
@@ -67,7 +67,7 @@ def move_into_function(graph: GraphDef, signature: Signature, name: str) -> Func
 
     initializer = producer(signature.initializer)
     first = ancestors([initializer], nodes)
-    printing = [node.name for node in nodes.values() if _prints(node, library)]
+    printing = [node.name for node in nodes.values() if runs_any(node, PRINT_OPS, library)]
     needed = first | ancestors([*map(producer, signature.outputs), *printing], nodes)
     for node in nodes.values():
         if node.name in needed:
@@ -85,11 +85,6 @@ def move_into_function(graph: GraphDef, signature: Signature, name: str) -> Func
         function.control_ret[f"fedexec_effect_{index}"] = target
     graph.ClearField("node")
     return function
-
-
-def _prints(node: NodeDef, library: dict[str, FunctionDef]) -> bool:
-    called = (library[name].node_def for name in reachable_functions([node], library))
-    return node.op in PRINT_OPS or any(inner.op in PRINT_OPS for body in called for inner in body)
 
 
 def _output_name(node: NodeDef, index: int, library: dict[str, FunctionDef]) -> str:

@@ -21,7 +21,6 @@ from fedexec.graphs.safety import check, isolate, reads, text_ops
 from fedexec.graphs.safety.bind import Callbacks
 from fedexec.graphs.safety.buffers import bound_buffers
 from fedexec.graphs.safety.files import FileAccess
-from fedexec.graphs.safety.isolate import lift_state, name_constant_tables
 from fedexec.graphs.safety.keep_nan import keep_nan
 from fedexec.graphs.safety.prints import tame_prints
 from fedexec.graphs.serialized import SerializedDataset
@@ -117,7 +116,7 @@ class GraphLoader:
         if self._confined:
             tame_prints(graph)
         isolate.rename_functions(graph, prefix)
-        lift_state(graph)
+        isolate.lift_state(graph)
         isolate.make_state_private(graph)
         isolate.copy_before_writing(graph)
         isolate.forget_handles(graph)
@@ -134,7 +133,7 @@ class GraphLoader:
         graph = self._admit(serialized, name)
         returns_dataset = tf.variant.as_datatype_enum in signature.output_dtypes
         if returns_dataset and not self._confined:
-            name_constant_tables(graph)
+            isolate.name_constant_tables(graph)
         tags = reads.placeholders(graph)
         fed = dataclasses.replace(signature, inputs=[*signature.inputs, *tags])
         function = move_into_function(graph, fed, name)

@@ -9,7 +9,7 @@ from fedexec._tensorflow import EagerFunc, register_callback
 from fedexec._tff import tf
 from fedexec.errors import DataError, PolicyError
 from fedexec.graphs import failures, site_calls
-from fedexec.graphs.nodes import AttrValue, GraphDef, NodeDef, add_node, bodies, types_attr
+from fedexec.graphs.nodes import AttrValue, GraphDef, NodeDef, bodies, intercept, types_attr
 from fedexec.graphs.safety import files, reads
 
 _NO_SERVICE = {
@@ -70,16 +70,9 @@ class Callbacks:
             return None
         if kind == "cache" and _is_empty_constant(nodes, node.input[index]):
             return None  # A guard would keep the dataset from being serialised.
-        name = f"{node.name}/fedexec_guard"
-        if any(other.name == name for other in nodes):
-            raise PolicyError(f"The node name {name!r} is reserved.")
         string = types_attr([tf.string.as_datatype_enum])
-        token = AttrValue(s=self._guards[kind].token)
-        guard = add_node(
-            nodes, name, site_calls.OP, [node.input[index]], token=token, Tin=string, Tout=string
-        )
-        node.input[index] = f"{name}:output:0" if in_function else name
-        return guard
+        attrs = {"token": AttrValue(s=self._guards[kind].token), "Tin": string, "Tout": string}
+        return intercept(nodes, in_function, node, index, "guard", site_calls.OP, **attrs)
 
 
 def _tracked(

@@ -13,7 +13,17 @@ from typing import Any
 
 from fedexec._tff import tf
 from fedexec.errors import ComputationError, PolicyError, facts
-from fedexec.graphs.nodes import AttrValue, GraphDef, NodeDef, add_node, bodies, types_attr
+from fedexec.graphs.nodes import (
+    AttrValue,
+    GraphDef,
+    NodeDef,
+    add_constant,
+    add_node,
+    bodies,
+    data_inputs,
+    first_result,
+    types_attr,
+)
 from fedexec.limits import Limits
 
 _SMALL = 2**16
@@ -103,69 +113,56 @@ class _Body:
 
     def cap(self, node: NodeDef, index: int, cap: int) -> None:
         if (index := self._if_above(node, index, cap)) >= 0:
-            node.input[index] = self._add("Minimum", node.input[index], self._number(cap))
+            node.input[index] = self._add("Minimum", node.input[index], self._constant(cap))
 
     def fit(self, node: NodeDef, index: int) -> None:
         small = _MOST_THREADS if "Interleave" in node.op else _SMALL
         if (index := self._if_above(node, index, min(small, self._most))) >= 0:
             size, count = node.input[index], self._count(node)
             # An interleave needs as many places as it has threads.
-            least = self._number(_MOST_THREADS if "Interleave" in node.op else 1)
+            least = self._constant(_MOST_THREADS if "Interleave" in node.op else 1)
             enough = self._add("Minimum", size, self._add("Maximum", count, least))
-            is_open = self._add("Less", count, self._number(0))  # Endless, or unknown.
+            is_open = self._add("Less", count, self._constant(0))  # Endless, or unknown.
             fitted = self._add("SelectV2", is_open, size, enough)
             if node.op == "PaddedBatchDatasetV2":
-                fitted = self._add("SelectV2", _data_inputs(node)[-1], size, fitted)
+                fitted = self._add("SelectV2", data_inputs(node)[-1], size, fitted)
             node.input[index] = self._checked(node, fitted, fitted)
 
     def check_batch(self, node: NodeDef, index: int) -> None:
         """Only a batch that must be full is reserved whole. Others grow as far as there is data."""
         if (index := self._if_above(node, index, min(_SMALL, self._most))) >= 0:
             size, count = node.input[index], self._count(node)
-            endless = self._add("Equal", count, self._number(tf.data.INFINITE_CARDINALITY))
+            endless = self._add("Equal", count, self._constant(tf.data.INFINITE_CARDINALITY))
             filled = self._add("SelectV2", endless, size, self._add("Minimum", size, count))
-            needed = self._add("SelectV2", _data_inputs(node)[-1], size, filled)
+            needed = self._add("SelectV2", data_inputs(node)[-1], size, filled)
             node.input[index] = self._checked(node, size, needed)
 
     def _if_above(self, node: NodeDef, index: int, small: int) -> int:
         """The input's position, or -1 if it is known to be small, or is missing."""
-        inputs = _data_inputs(node)
+        inputs = data_inputs(node)
         if not -len(inputs) <= index < len(inputs):
             return -1
         size = self.constant_in(inputs[index])
         return index % len(inputs) if size is None or size > small else -1
 
     def _count(self, node: NodeDef) -> str:
-        name = add_node(self._nodes, self._name(), "DatasetCardinality", node.input[:1]).name
-        return self._tensor(name, "cardinality")
+        count = add_node(self._nodes, self._name(), "DatasetCardinality", node.input[:1])
+        return first_result(count, self._in_function)
 
     def _checked(self, node: NodeDef, size: str, needed: str) -> str:
-        fits = self._add("LessEqual", needed, self._number(self._most))
+        fits = self._add("LessEqual", needed, self._constant(self._most))
         step = re.sub("Dataset.*", "", node.op).lower()
         texts = [self._constant(text, tf.string) for text in (_SIGN, step)]
         strings = types_attr([tf.string.as_datatype_enum] * len(texts))
         check = add_node(self._nodes, self._name(), "Assert", [fits, *texts], T=strings)
         return self._add("Identity", size, f"^{check.name}")
 
-    def _number(self, value: int) -> str:
-        return self._constant(value, tf.int64)
-
-    def _constant(self, value: Any, dtype: tf.DType) -> str:
-        tensor = AttrValue(tensor=tf.make_tensor_proto(value, dtype))
-        kind = AttrValue(type=dtype.as_datatype_enum)
-        node = add_node(self._nodes, self._name(), "Const", [], value=tensor, dtype=kind)
-        return self._tensor(node.name, "output")
+    def _constant(self, value: Any, dtype: tf.DType = tf.int64) -> str:
+        return add_constant(self._nodes, self._name(), value, dtype, self._in_function)
 
     def _add(self, op: str, *inputs: str) -> str:
         node = add_node(self._nodes, self._name(), op, inputs, T=AttrValue(type=_INT64))
-        return self._tensor(node.name, "output" if op in ("SelectV2", "Identity") else "z")
+        return first_result(node, self._in_function)
 
     def _name(self) -> str:
         return f"fedexec_buffer_{len(self._nodes)}"
-
-    def _tensor(self, node: str, output: str) -> str:
-        return f"{node}:{output}:0" if self._in_function else node
-
-
-def _data_inputs(node: NodeDef) -> list[str]:
-    return [tensor for tensor in node.input if not tensor.startswith("^")]

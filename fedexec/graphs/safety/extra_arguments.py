@@ -13,6 +13,7 @@ from fedexec.graphs.nodes import (
     NodeDef,
     all_nodes,
     callees,
+    data_inputs,
     functions_by_name,
 )
 
@@ -57,7 +58,7 @@ def _takers(graph: GraphDef, library: Mapping[str, FunctionDef], tensor: str) ->
 
 
 def append_input(node: NodeDef, tensor: str) -> None:
-    node.input.insert(sum(not each.startswith("^") for each in node.input), tensor)
+    node.input.insert(len(data_inputs(node)), tensor)
 
 
 def _pass(node: NodeDef, library: Mapping[str, FunctionDef], tensor: str, dtype: int) -> None:

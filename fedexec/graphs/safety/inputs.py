@@ -12,7 +12,7 @@ from typing import Any, Self
 from fedexec._tensorflow import op_definition
 from fedexec._tff import tf
 from fedexec.errors import ComputationError
-from fedexec.graphs.nodes import AttrValue, NodeDef, add_node
+from fedexec.graphs.nodes import AttrValue, NodeDef, add_node, default_attrs
 
 _INT32 = AttrValue(type=tf.int32.as_datatype_enum)
 
@@ -140,7 +140,7 @@ class Inputs:
 
     def _add_all(self, op: str, *inputs: str, **attrs: AttrValue) -> list[str]:
         name = f"{self._prefix}_{len(self._nodes)}"
-        add_node(self._nodes, name, op, inputs, **_defaults(op) | attrs)
+        add_node(self._nodes, name, op, inputs, **default_attrs(op) | attrs)
         return [
             f"{name}:{output.name}:0" if self._in_function else f"{name}:{index}"
             for index, output in enumerate(op_definition(op).output_arg)
@@ -148,8 +148,4 @@ class Inputs:
 
     def _attr(self, name: str) -> AttrValue:
         """A serialised graph may leave out an attribute that has its default."""
-        return self._node.attr.get(name, _defaults(self._node.op).get(name, AttrValue()))
-
-
-def _defaults(op: str) -> dict[str, AttrValue]:
-    return {a.name: a.default_value for a in op_definition(op).attr if a.HasField("default_value")}
+        return self._node.attr.get(name, default_attrs(self._node.op).get(name, AttrValue()))

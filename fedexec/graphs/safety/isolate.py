@@ -6,7 +6,7 @@ import hashlib
 
 from fedexec._tensorflow import op_definition
 from fedexec._tff import tf
-from fedexec.errors import ComputationError, PolicyError
+from fedexec.errors import ComputationError
 from fedexec.graphs.nodes import (
     AttrValue,
     FunctionDef,
@@ -16,10 +16,13 @@ from fedexec.graphs.nodes import (
     all_nodes,
     ancestors,
     bodies,
+    data_inputs,
     function_attrs,
     functions_by_name,
+    intercept,
     producer,
     rename_outputs,
+    turn_into,
 )
 from fedexec.graphs.safety.extra_arguments import pass_to_functions
 
@@ -47,8 +50,7 @@ _KEPT_PRIVATE_ATTRS = frozenset(
     }
 )
 _RESOURCE = AttrValue(type=tf.resource.as_datatype_enum)
-_TABLES = ("MutableHashTableV2", "MutableHashTableOfTensorsV2", "MutableDenseHashTableV2")
-_BY_NAME = (*_TABLES, "VarHandleOp", "MutexV2")
+_BY_NAME = {*_ANONYMOUS_TABLES, "VarHandleOp", "MutexV2"} - {"HashTableV2"}
 _CONSTANT = frozenset({"AddV2", "Cast", "ConcatV2", "Const", "Identity", "Pack", "Range", "Size"})
 
 
@@ -65,31 +67,26 @@ def rename_functions(graph: GraphDef, prefix: str) -> None:
 
 def make_state_private(graph: GraphDef) -> None:
     """Gives variables and tables fresh state on every run."""
-    for nodes, _ in bodies(graph):
-        for node in nodes:
-            if node.op in ("VarHandleOp", "MutexV2"):
-                node.attr["shared_name"].s = ANONYMOUS
-                node.attr["container"].s = b""
-                node.attr.pop("allowed_devices", None)
-            elif node.op == "Empty":  # Or it would hold what an earlier run left in memory.
-                node.attr["init"].b = True
-            elif node.op in QUEUES:  # Then private to one loading of the graph.
-                node.attr["shared_name"].s = node.attr["container"].s = b""
-            elif node.op in _ANONYMOUS_TABLES:
-                node.op = _ANONYMOUS_TABLES[node.op]
-                for key in ("container", "shared_name", "use_node_name_sharing"):
-                    node.attr.pop(key, None)
+    for node in all_nodes(graph):
+        if node.op in ("VarHandleOp", "MutexV2"):
+            node.attr["shared_name"].s = ANONYMOUS
+            node.attr["container"].s = b""
+            node.attr.pop("allowed_devices", None)
+        elif node.op == "Empty":  # Or it would hold what an earlier run left in memory.
+            node.attr["init"].b = True
+        elif node.op in QUEUES:  # Then private to one loading of the graph.
+            node.attr["shared_name"].s = node.attr["container"].s = b""
+        elif node.op in _ANONYMOUS_TABLES:
+            node.op = _ANONYMOUS_TABLES[node.op]
+            for key in ("container", "shared_name", "use_node_name_sharing"):
+                node.attr.pop(key, None)
 
 
 def copy_before_writing(graph: GraphDef) -> None:
     """Some ops overwrite their input, which may be a constant, or shared with other clients."""
     for nodes, in_function in bodies(graph):
         for node in [node for node in nodes if node.op in _IN_PLACE and node.input]:
-            name = f"{node.name}/fedexec_copy"
-            if any(other.name == name for other in nodes):
-                raise PolicyError(f"The node name {name!r} is reserved.")
-            add_node(nodes, name, "DeepCopy", node.input[:1], T=node.attr["T"])
-            node.input[0] = f"{name}:y:0" if in_function else name
+            intercept(nodes, in_function, node, 0, "copy", "DeepCopy", T=node.attr["T"])
 
 
 def forget_handles(graph: GraphDef) -> None:
@@ -97,8 +94,7 @@ def forget_handles(graph: GraphDef) -> None:
     caches = {name for node in graph.node if node.op == "CacheDatasetV2" for name in node.input}
     for node in graph.node:
         if node.op == "Const" and node.attr["dtype"].type == tf.resource.as_datatype_enum:
-            node.op = "DummyMemoryCache" if node.name in caches else "DummySeedGenerator"
-            node.ClearField("attr")
+            turn_into(node, "DummyMemoryCache" if node.name in caches else "DummySeedGenerator")
 
 
 def drop_directives(graph: GraphDef) -> None:
@@ -135,10 +131,8 @@ def lift_state(graph: GraphDef) -> None:
                     _copy_to_top(graph, function, node, lifted[name])
             output = op_definition(node.op).output_arg[0].name
             rename_outputs(function, f"{node.name}:{output}:", f"{node.name}:output:")
-            node.op = "Identity"
+            turn_into(node, "Identity", T=_RESOURCE)
             node.input[:] = [lifted[name], *(each for each in node.input if each[0] == "^")]
-            node.ClearField("attr")
-            node.attr["T"].CopyFrom(_RESOURCE)
     for handle in lifted.values():
         pass_to_functions(graph, handle, _RESOURCE.type)
 
@@ -158,8 +152,8 @@ def _copy_to_top(graph: GraphDef, function: FunctionDef, node: NodeDef, name: st
     """A dense table has inputs: the keys that mark its free places."""
     constants = {each.name: each for each in function.node_def if each.op == "Const"}
     top = graph.node.add(name=name, op=node.op, attr=node.attr)
-    for index, tensor in enumerate(each for each in node.input if each[0] != "^"):
-        if (constant := constants.get(tensor.partition(":")[0])) is None:
+    for index, tensor in enumerate(data_inputs(node)):
+        if (constant := constants.get(producer(tensor))) is None:
             raise ComputationError("Make a DenseHashTable outside the function that uses it.")
         top.input.append(
             graph.node.add(name=f"{name}_{index}", op="Const", attr=constant.attr).name

@@ -5,7 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from fedexec._tff import tf
-from fedexec.graphs.nodes import AttrValue, GraphDef, NodeDef, add_node, rename_outputs
+from fedexec.graphs.nodes import (
+    GraphDef,
+    NodeDef,
+    add_constant,
+    add_node,
+    first_result,
+    rename_outputs,
+)
 
 _FUSED_TYPES = {dtype.as_datatype_enum for dtype in (tf.float32, tf.bfloat16, tf.float16)}
 
@@ -29,12 +36,10 @@ def _as_maximum(nodes: Any, node: NodeDef, name: str, *, in_function: bool) -> N
     dtype = node.attr["T"]
 
     def bound(number: int) -> str:
-        value = AttrValue(tensor=tf.make_tensor_proto(number, tf.as_dtype(dtype.type)))
-        add_node(nodes, f"{name}_{number}", "Const", [], value=value, dtype=dtype)
-        return f"{name}_{number}" + ":output:0" * in_function
+        return add_constant(nodes, f"{name}_{number}", number, tf.as_dtype(dtype.type), in_function)
 
     if node.op == "Relu6":
-        add_node(nodes, name, "Minimum", [node.input[0], bound(6)], T=dtype)
-        node.input[0] = name + ":z:0" * in_function
+        capped = add_node(nodes, name, "Minimum", [node.input[0], bound(6)], T=dtype)
+        node.input[0] = first_result(capped, in_function)
     node.op = "Maximum"
     node.input.insert(1, bound(0))

@@ -16,20 +16,12 @@ from typing import Any, Protocol
 from fedexec._tff import tf
 from fedexec.concurrency.cancellation import Cancellation
 from fedexec.errors import PolicyError
-from fedexec.graphs.nodes import (
-    AttrValue,
-    GraphDef,
-    NodeDef,
-    add_node,
-    all_nodes,
-)
+from fedexec.graphs.nodes import AttrValue, GraphDef, NodeDef, add_node, all_nodes
 from fedexec.graphs.safety.extra_arguments import append_input, pass_to_functions
 
 # A node of the graph, and the last argument of each function that needs it.
 TAG = "fedexec_tag"
 _TYPE = tf.int64.as_datatype_enum
-
-
 NO_CLIENT = -1
 
 # Which of a stage's clients this thread is running.

@@ -21,7 +21,9 @@ from fedexec.graphs.nodes import (
     NodeDef,
     add_function,
     add_node,
+    argument_types,
     finish_function,
+    result_types,
 )
 from fedexec.graphs.speed.speedups import Speedup
 
@@ -42,11 +44,8 @@ class OpCall:
     """
 
     def __init__(self, function: FunctionDef) -> None:
-        signature = function.signature
-        taken, given = (
-            [a.type for a in part] for part in (signature.input_arg, signature.output_arg)
-        )
-        self.attrs = ("Tin", taken, "Tout", given, "f", signature.name)
+        taken, given = argument_types(function), result_types(function)
+        self.attrs = ("Tin", taken, "Tout", given, "f", function.signature.name)
         self.wrapper = _tensorflow.call_wrapper_prefix(len(taken), len(given))
 
     @contextlib.contextmanager

@@ -7,13 +7,7 @@ from collections.abc import Mapping
 
 from fedexec._tensorflow import op_definition
 from fedexec._tff import tf
-from fedexec.graphs.nodes import (
-    CALL_OPS,
-    GraphDef,
-    NodeDef,
-    all_nodes,
-    producer,
-)
+from fedexec.graphs.nodes import CALL_OPS, GraphDef, NodeDef, all_nodes, producer
 from fedexec.graphs.safety import files
 from fedexec.graphs.speed.columns import remember_columns
 

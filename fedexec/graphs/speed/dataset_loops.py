@@ -12,9 +12,10 @@ from fedexec.graphs.nodes import (
     GraphDef,
     NodeDef,
     add_function,
+    add_loop,
     add_node,
+    argument_types,
     finish_function,
-    function_attr,
     functions_by_name,
     rename_outputs,
     turn_into_call,
@@ -59,7 +60,7 @@ def step_of(node: NodeDef, library: Mapping[str, FunctionDef]) -> NodeDef | None
 
 
 def element_types(reduction: NodeDef, step: FunctionDef) -> list[int]:
-    parameters = [argument.type for argument in step.signature.input_arg]
+    parameters = argument_types(step)
     state, captured = (len(reduction.attr[key].list.type) for key in ("Tstate", "Targuments"))
     return parameters[state : len(parameters) - captured]
 
@@ -89,18 +90,9 @@ class _Loop:
         add_node(
             nodes, "first", "IteratorGetNextAsOptional", [iterator, "^start"], **self._element_attrs
         )
-        add_node(
-            nodes,
-            "loop",
-            "While",
-            [iterator, "first:optional:0", *rest],
-            T=types_attr(self._carried),
-            cond=function_attr(self._condition()),
-            body=function_attr(self._body()),
-            parallel_iterations=AttrValue(i=1),
-        )
-        results = [f"loop:output:{2 + index}" for index in range(len(self._state))]
-        return finish_function(function, results, self._state, effect="loop")
+        inputs = [iterator, "first:optional:0", *rest]
+        results = add_loop(function, "loop", "While", inputs, self._condition(), self._body())
+        return finish_function(function, results[2:], self._state, effect="loop")
 
     def _condition(self) -> FunctionDef:
         function, arguments = add_function(self._graph, f"{self._name}_condition", self._carried)

@@ -20,10 +20,10 @@ from fedexec.graphs.nodes import (
     all_nodes,
     ancestors,
     callees,
+    drop_unneeded,
     functions_by_name,
-    keep_only,
-    needed_nodes,
     producer,
+    turn_into,
 )
 from fedexec.graphs.speed.speedups import Draft
 
@@ -61,12 +61,9 @@ def drop_dead_initializers(draft: Draft) -> None:
             and (found := _first_assignment(handle, later, function, library))
         ):
             _keep_shape_check(*found, variable)
-            initial[0].op = "NoOp"
-            initial[0].ClearField("attr")
+            turn_into(initial[0], "NoOp")
             del initial[0].input[:2]
-    # TensorFlow would keep an unused random op, since it is stateful.
-    needed = needed_nodes(function)
-    keep_only(function.node_def, [node.name in needed for node in function.node_def])
+    drop_unneeded(function)  # TensorFlow would keep an unused random op, since it is stateful.
 
 
 def _called_once(graph: GraphDef) -> dict[str, FunctionDef]:

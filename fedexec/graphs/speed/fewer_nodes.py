@@ -24,6 +24,8 @@ from fedexec.graphs.nodes import (
     keep_only,
     producer,
     reachable_functions,
+    replace_tensors,
+    turn_into,
 )
 
 
@@ -49,10 +51,7 @@ def inline_calls(function: FunctionDef, library: Mapping[str, FunctionDef]) -> N
         if callee and not ("_noinline" in callee.attr or is_compiled(callee) or is_compiled(call)):
             results.update(_inline(function, call, callee, f"fedexec_call_{index}"))
         index += 1
-    for node in function.node_def:
-        node.input[:] = [results.get(tensor, tensor) for tensor in node.input]
-    for key, tensor in list(function.ret.items()):
-        function.ret[key] = results.get(tensor, tensor)
+    replace_tensors(function, results)
 
 
 def _inline(
@@ -87,9 +86,7 @@ def _inline(
         ).name
         results[f"{call.name}:output:{index}"] = f"{name}:output:0"
     ends = callee.control_ret.values()
-    call.op = "NoOp"
-    call.ClearField("attr")
-    call.ClearField("experimental_type")
+    turn_into(call, "NoOp")
     call.input[:] = [f"^{start.name}", *(f"^{prefix}/{name}" for name in sorted(ends))]
     return results
 

@@ -19,6 +19,7 @@ from fedexec.graphs.nodes import (
     FunctionDef,
     NodeDef,
     add_node,
+    called_nodes,
     functions_by_name,
     reachable_functions,
 )
@@ -45,14 +46,11 @@ def inline_step(
     loop: NodeDef, step: NodeDef, library: Mapping[str, FunctionDef], draft: Draft
 ) -> bool:
     """Returns False, and changes nothing, if the step is better off as a call."""
-    functions = [library[name] for name in reachable_functions([loop], library)]
-    if not _can_inline() or any(
-        _needs_a_call(node) for function in functions for node in function.node_def
-    ):
+    if not _can_inline() or any(map(_needs_a_call, called_nodes([loop], library))):
         return False
     name = loop.attr["body"].func.name
     try:
-        optimized = _optimize(loop, functions)
+        optimized = _optimize(loop, library)
     except tf.errors.OpError:  # Running the graph will say what is wrong with it.
         return False
     if reachable_functions(optimized[name].node_def, optimized):  # Such as what XLA compiles.
@@ -75,9 +73,8 @@ def keep_loops_whole(step: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
 
     Returns False, and changes nothing, if a body needs a oneDNN kernel that it would not get.
     """
-    nodes = [n for name in reachable_functions([step], library) for n in library[name].node_def]
-    loops = [node for node in nodes if node.op in LOOP_OPS]
-    inner = [n for name in reachable_functions(loops, library) for n in library[name].node_def]
+    loops = [node for node in called_nodes([step], library) if node.op in LOOP_OPS]
+    inner = called_nodes(loops, library)
     if not _can_inline() or any(_needs_a_call(node) or node.op in CALL_OPS for node in inner):
         return False
     for loop in loops:
@@ -110,12 +107,12 @@ def _has_onednn_kernel(node: NodeDef) -> bool:
     )
 
 
-def _optimize(loop: NodeDef, functions: list[FunctionDef]) -> dict[str, FunctionDef]:
+def _optimize(loop: NodeDef, library: Mapping[str, FunctionDef]) -> dict[str, FunctionDef]:
     """The optimiser takes a graph, and does the functions that it finds in use there."""
     holder = tf.compat.v1.MetaGraphDef()
     graph = holder.graph_def
     graph.versions.producer = tf.version.GRAPH_DEF_VERSION
-    graph.library.function.extend(functions)
+    graph.library.function.extend(library[name] for name in reachable_functions([loop], library))
     for function in graph.library.function:
         function.attr.pop("_tf_data_function", None)
     unknown = AttrValue(shape={"unknown_rank": True})

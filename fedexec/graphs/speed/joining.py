@@ -18,12 +18,12 @@ from fedexec.graphs.nodes import (
     AttrValue,
     FunctionDef,
     GraphDef,
-    NodeDef,
     add_function,
     add_node,
     finish_function,
     functions_by_name,
     producer,
+    turn_into,
     turn_into_call,
 )
 from fedexec.graphs.safety.bind import Callbacks
@@ -139,7 +139,8 @@ def take_out_reads(joint: Joint, callbacks: Callbacks) -> list[Read]:
             inputs = [_source(tensor, part.main, known) for tensor in node.input]
             if service is not None and all(each is not None for each in inputs):
                 found.append(Read(joint.private_name(f"read{len(found)}"), service[1], inputs))
-                _replace(node, found[-1].name)
+                turn_into(node, "Identity", T=AttrValue(type=_VARIANT))
+                node.input[:] = [found[-1].name]
                 joint.add_argument(found[-1].name, tf.variant)
     return found
 
@@ -158,11 +159,3 @@ def _source(
             return None
         tensor = node.input[0]
     return arguments.get(tensor)
-
-
-def _replace(request: NodeDef, argument: str) -> None:
-    request.op = "Identity"
-    request.input[:] = [argument]
-    request.ClearField("attr")
-    request.ClearField("experimental_type")
-    request.attr["T"].CopyFrom(AttrValue(type=_VARIANT))

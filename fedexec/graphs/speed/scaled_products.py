@@ -12,6 +12,7 @@ fails with `OUT_OF_RANGE` to be run again as it was written.
 from __future__ import annotations
 
 import collections
+import functools
 import math
 from collections.abc import Container, Mapping, Sequence
 
@@ -22,10 +23,13 @@ from fedexec.graphs.nodes import (
     GraphDef,
     NodeDef,
     add_node,
+    add_op,
+    add_value,
     all_nodes,
     data_inputs,
     producer,
     rename_outputs,
+    turn_into,
 )
 
 OUT_OF_RANGE = "fedexec-factors-out-of-range"
@@ -94,9 +98,8 @@ def _spell_out(function: FunctionDef, descent: NodeDef) -> NodeDef:
     # Unlike a subtraction, this op still refuses two shapes that differ.
     terms = [f"{name}step:z:0", f"{name}read:value:0"]
     add_node(nodes, f"{name}new", "AddN", terms, T=_FLOAT, N=AttrValue(i=2))
-    descent.op, descent.input[:] = "AssignVariableOp", [variable, f"{name}new:sum:0"]
-    descent.ClearField("attr")
-    descent.attr["dtype"].CopyFrom(_FLOAT)
+    turn_into(descent, "AssignVariableOp", dtype=_FLOAT)
+    descent.input[:] = [variable, f"{name}new:sum:0"]
     return scaling
 
 
@@ -113,17 +116,10 @@ def _swap(function: FunctionDef, scaling: NodeDef, product: NodeDef, scale: str)
 
 
 def _check_range(function: FunctionDef, factors: Sequence[str]) -> None:
-    def add(name: str, op: str, inputs: Sequence[str], **attrs: AttrValue) -> str:
-        return add_node(function.node_def, f"fedexec_range/{name}", op, inputs, **attrs).name
-
-    halves = [add(str(i), "L2Loss", [each], T=_FLOAT) for i, each in enumerate(factors)]
-    count = AttrValue(i=len(halves))
-    total = add("total", "AddN", [f"{name}:output:0" for name in halves], T=_FLOAT, N=count)
+    add = functools.partial(add_op, function, T=_FLOAT)
+    total = add("AddN", *(add("L2Loss", each) for each in factors), N=AttrValue(i=len(factors)))
     # Half a squared norm of 2**29, times this, is the first number that a float cannot hold.
-    margin = AttrValue(tensor=tf.make_tensor_proto(2.0**71, tf.float32))
-    factor = add("margin", "Const", [], value=margin, dtype=_FLOAT)
-    scaled = add("scaled", "Mul", [f"{total}:sum:0", f"{factor}:output:0"], T=_FLOAT)
-    message = AttrValue(s=OUT_OF_RANGE.encode())
-    check = add("check", "CheckNumerics", [f"{scaled}:z:0"], T=_FLOAT, message=message)
+    scaled = add("Mul", total, add_value(function, 2.0**71, tf.float32))
+    check = add("CheckNumerics", scaled, message=AttrValue(s=OUT_OF_RANGE.encode()))
     function.signature.control_output.append("fedexec_range")
-    function.control_ret["fedexec_range"] = check
+    function.control_ret["fedexec_range"] = producer(check)

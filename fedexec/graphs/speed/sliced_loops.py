@@ -14,7 +14,7 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fedexec._tff import tf
 from fedexec.graphs.nodes import (
@@ -23,14 +23,14 @@ from fedexec.graphs.nodes import (
     FunctionDef,
     GraphDef,
     NodeDef,
-    add_constant,
     add_function,
+    add_loop,
     add_node,
     add_op,
+    add_value,
     ancestors,
     callees,
     finish_function,
-    function_attr,
     producer,
     rename_outputs,
     turn_into_call,
@@ -44,8 +44,7 @@ from fedexec.graphs.speed.joining import Joint
 NOT_SLICED = "fedexec-not-sliced"
 _LONGEST_ORDER = 2**22
 _INT64 = tf.int64.as_datatype_enum
-_NUMBER = AttrValue(type=_INT64)
-_BOOL = AttrValue(type=tf.bool.as_datatype_enum)
+_BOOL = tf.bool.as_datatype_enum
 # What tf.data's Python makes of constant settings.
 _ON_CONSTANTS = frozenset(
     {"Const", "Cast", "Equal", "FloorMod", "Identity", "LogicalAnd", "SelectV2"}
@@ -127,13 +126,8 @@ def _brought(step: Step, tensor: str, into: FunctionDef, prefix: str) -> str | N
     if any(node.op not in _ON_CONSTANTS for node in needed) or not all(":" in i for i in inputs):
         return None
     for node in needed:
-        add_node(
-            into.node_def,
-            prefix + node.name,
-            node.op,
-            [prefix + i for i in node.input],
-            **node.attr,
-        )
+        renamed = [prefix + name for name in node.input]
+        add_node(into.node_def, prefix + node.name, node.op, renamed, **node.attr)
     return prefix + tensor
 
 
@@ -165,46 +159,37 @@ class _Loop:
         dtypes = [tf.variant.as_datatype_enum, *self._given, *settings]
         function, (dataset, *rest) = add_function(self._graph, self._name, dtypes)
         given, (size, *others) = rest[: len(self._given)], rest[len(self._given) :]
-        add, number = functools.partial(add_op, function), functools.partial(_number, function)
+        add, number = functools.partial(add_op, function), functools.partial(add_value, function)
         steps = in_a_pass = add("DatasetCardinality", dataset)
         passes = number(1)
         if self._repeats:
-            steps = _checked(function, steps, add("GreaterEqual", steps, number(0), T=_NUMBER))
-            passes = add("Maximum", others.pop(0), passes, T=_NUMBER)
-            in_a_pass = add("FloorDiv", steps, passes, T=_NUMBER)
+            steps = _checked(function, steps, add("GreaterEqual", steps, number(0), T=_INT64))
+            passes = add("Maximum", others.pop(0), passes, T=_INT64)
+            in_a_pass = add("FloorDiv", steps, passes, T=_INT64)
         shuffled = []
         if self._shuffle is not None:
-            shape = add("Shape", given[-1], T=AttrValue(type=self.element[-1]), out_type=_NUMBER)
+            shape = add("Shape", given[-1], T=self.element[-1], out_type=_INT64)
             rows = _rows_of(function, shape, _INT64, number(0))
-            rows = add("Maximum", rows, number(1), T=_NUMBER)
-            size = add("Minimum", size, rows, T=_NUMBER)
+            rows = add("Maximum", rows, number(1), T=_INT64)
+            size = add("Minimum", size, rows, T=_INT64)
             shuffled = [rows, _order(function, self._shuffle.node, rows, passes, others)]
-        add_node(
-            function.node_def,
-            "loop",
-            "While",
-            [*given, number([0]), steps, in_a_pass, size, *shuffled],
-            T=types_attr(self._carried),
-            cond=function_attr(self._condition()),
-            body=function_attr(self._body()),
-            output_shapes=unknown_shapes_attr(len(self._carried)),
-            parallel_iterations=AttrValue(i=1),
+        inputs = [*given, number([0]), steps, in_a_pass, size, *shuffled]
+        shapes = unknown_shapes_attr(len(inputs))
+        results = add_loop(
+            function, "loop", "While", inputs, self._condition(), self._body(), output_shapes=shapes
         )
-        results = [f"loop:output:{index}" for index in range(len(self._state))]
         return finish_function(function, results, self._state, effect="loop")
 
     def _condition(self) -> FunctionDef:
         function, arguments = add_function(self._graph, f"{self._name}_condition", self._carried)
         index, steps, *_ = arguments[len(self._given) :]
+        more = add_op(function, "Less", index, steps, T=_INT64)
         # Not the vector itself, which is true if it is not empty.
-        more = add_op(
-            function, "Squeeze", add_op(function, "Less", index, steps, T=_NUMBER), T=_BOOL
-        )
-        return finish_function(function, [more], [_BOOL.type])
+        return finish_function(function, [add_op(function, "Squeeze", more, T=_BOOL)], [_BOOL])
 
     def _body(self) -> FunctionDef:
         function, arguments = add_function(self._graph, self._name + BODY, self._carried)
-        add = functools.partial(add_op, function, T=_NUMBER)
+        add = functools.partial(add_op, function, T=_INT64)
         state, captured = len(self._state), len(self._state) + len(self._captured)
         columns = list(zip(arguments[captured:], self.element))
         index, *fixed = arguments[len(self._given) :]
@@ -213,7 +198,7 @@ class _Loop:
         stop = add("AddV2", start, size)
         if self._only_row:
             element = [
-                add("EnsureShape", column, T=AttrValue(type=dtype), shape=shape)
+                add("EnsureShape", column, T=dtype, shape=shape)
                 for (column, dtype), shape in zip(columns, self._only_row)
             ]
         elif shuffled:
@@ -228,7 +213,7 @@ class _Loop:
         turn_into_call(function.node_def.add(name="step", input=inputs), self._step)
         results = [f"step:output:{position}" for position in range(state)]
         # The optimiser inlines a step only if something waits for it.
-        following = add("AddV2", index, _number(function, 1), "^step")
+        following = add("AddV2", index, add_value(function, 1), "^step")
         results += [*arguments[state : len(self._given)], following]
         return finish_function(function, [*results, *fixed], self._carried, effect="step")
 
@@ -237,40 +222,36 @@ def _order(
     function: FunctionDef, shuffle: NodeDef, rows: str, passes: str, settings: Sequence[str]
 ) -> str:
     """The numbers of the rows, for one pass after another."""
-    add, number = functools.partial(add_op, function), functools.partial(_number, function)
+    add, number = functools.partial(add_op, function), functools.partial(add_value, function)
     made = {"output_types": types_attr([_INT64]), "output_shapes": unknown_shapes_attr(1)}
-    most = add("FloorDiv", number(_LONGEST_ORDER), rows, T=_NUMBER)
-    passes = _checked(function, passes, add("LessEqual", passes, most, T=_NUMBER))
+    most = add("FloorDiv", number(_LONGEST_ORDER), rows, T=_INT64)
+    passes = _checked(function, passes, add("LessEqual", passes, most, T=_INT64))
     order = add("RangeDataset", number(0), rows, number(1), **made)
     again = {key: value for key, value in shuffle.attr.items() if key == "reshuffle_each_iteration"}
     seeds = [] if shuffle.op == "ShuffleDataset" else [add("DummySeedGenerator")]
     order = add(shuffle.op, order, *settings, *seeds, **made, **again)
     order = add("RepeatDataset", order, passes, **made)
-    order = add("BatchDataset", order, add("Mul", rows, passes, T=_NUMBER), **made)
+    order = add("BatchDataset", order, add("Mul", rows, passes, T=_INT64), **made)
     return add("DatasetToSingleElement", order, **made)
 
 
 def _checked(function: FunctionDef, number: str, holds: str) -> str:
-    sign = add_constant(function.node_def, f"node{len(function.node_def)}", NOT_SLICED, tf.string)
+    sign = add_value(function, NOT_SLICED, tf.string)
     strings = types_attr([tf.string.as_datatype_enum])
     check = add_node(
         function.node_def, f"check{len(function.node_def)}", "Assert", [holds, sign], T=strings
     )
-    return add_op(function, "Identity", number, f"^{check.name}", T=_NUMBER)
+    return add_op(function, "Identity", number, f"^{check.name}", T=_INT64)
 
 
 def _slice(function: FunctionDef, tensor: str, dtype: int, start: str, stop: str) -> str:
     """It ends with the tensor, if `stop` lies beyond."""
-    inputs = [tensor, start, stop, _number(function, [1])]
-    return add_op(function, "StridedSlice", *inputs, T=dtype, Index=_NUMBER)
+    inputs = [tensor, start, stop, add_value(function, [1])]
+    return add_op(function, "StridedSlice", *inputs, T=dtype, Index=_INT64)
 
 
 def _rows_of(function: FunctionDef, tensor: str, dtype: int, rows: str) -> str:
-    return add_op(function, "Gather", tensor, rows, Tparams=dtype, Tindices=_NUMBER)
-
-
-def _number(function: FunctionDef, value: Any) -> str:
-    return add_constant(function.node_def, f"node{len(function.node_def)}", value, tf.int64)
+    return add_op(function, "Gather", tensor, rows, Tparams=dtype, Tindices=_INT64)
 
 
 class Step(NamedTuple):
@@ -365,6 +346,5 @@ class _Flow:
 
 def _uses(function: FunctionDef, tensor: str) -> int:
     readers = [node for node in function.node_def if node.op != "DatasetCardinality"]
-    return [*(name for node in readers for name in node.input), *function.ret.values()].count(
-        tensor
-    )
+    read = [name for node in readers for name in node.input]
+    return [*read, *function.ret.values()].count(tensor)

@@ -23,21 +23,24 @@ from fedexec.graphs.nodes import (
     NodeDef,
     add_constant,
     add_function,
+    add_loop,
     add_node,
+    add_op,
     all_nodes,
     ancestors,
+    called_nodes,
     callees,
     copy_function,
     finish_function,
-    function_attr,
     function_attrs,
     functions_by_name,
     is_compiled,
     needed_nodes,
     producer,
     reachable_functions,
+    result_types,
+    runs_any,
     turn_into_call,
-    types_attr,
     unknown_shapes_attr,
 )
 from fedexec.graphs.speed import dataset_loops
@@ -104,11 +107,8 @@ def _callee(node: NodeDef) -> str:
 
 def _is_light(choice: NodeDef, library: Mapping[str, FunctionDef]) -> bool:
     """Whether the branches would gain nothing from being in a call."""
-    return _never_waits(choice, library) and not any(
-        any(part in node.op for part in HEAVY)
-        for name in reachable_functions([choice], library)
-        for node in library[name].node_def
-    )
+    is_heavy = any(part in node.op for node in called_nodes([choice], library) for part in HEAVY)
+    return not is_heavy and _never_waits(choice, library)
 
 
 def _never_waits(
@@ -166,36 +166,24 @@ def branch_in_loops(
     function, (selector, *arguments) = add_function(
         graph, name, [choice.attr["Tcond"].type, *taken]
     )
-    nodes = function.node_def
-    add_node(nodes, "holds", "ToBool", [selector], T=choice.attr["Tcond"])
-    add_node(nodes, "fails", "LogicalNot", ["holds:output:0"])
+    holds = add_op(function, "ToBool", selector, T=choice.attr["Tcond"])
+    fails = add_op(function, "LogicalNot", holds)
     results = [_stand_in(function, dtype) for dtype in given]
-    is_stateless = choice.op.startswith("Stateless")
+    op = "StatelessWhile" if choice.op.startswith("Stateless") else "While"
+    shapes = unknown_shapes_attr(len(carried))
     after: list[str] = []
-    for key, chosen in (("then_branch", "holds:output:0"), ("else_branch", "fails:y:0")):
+    for key, chosen in (("then_branch", holds), ("else_branch", fails)):
         body = _as_body(graph, f"{name}_{key}", library[choice.attr[key].func.name])
-        add_node(
-            nodes,
-            key,
-            "StatelessWhile" if is_stateless else "While",
-            [*arguments, chosen, *results, *after],
-            T=types_attr(carried),
-            cond=function_attr(condition),
-            body=function_attr(body),
-            output_shapes=unknown_shapes_attr(len(carried)),
-            parallel_iterations=AttrValue(i=1),
-        )
-        results = [f"{key}:output:{len(taken) + 1 + index}" for index in range(len(given))]
-        after = [f"^{key}"]
-    effect = None if is_stateless else "else_branch"
+        inputs = [*arguments, chosen, *results, *after]
+        outputs = add_loop(function, key, op, inputs, condition, body, output_shapes=shapes)
+        results, after = outputs[len(taken) + 1 :], [f"^{key}"]
+    effect = "else_branch" if op == "While" else None
     turn_into_call(choice, finish_function(function, results, given, effect))
 
 
 def _stand_in(function: FunctionDef, dtype: int) -> str:
     empty = AttrValue(tensor={"dtype": dtype, "tensor_shape": {"dim": [{"size": 0}]}})
-    name = f"stand_in{len(function.node_def)}"
-    add_node(function.node_def, name, "Const", [], value=empty, dtype=AttrValue(type=dtype))
-    return f"{name}:output:0"
+    return add_op(function, "Const", value=empty, dtype=dtype)
 
 
 def _as_body(graph: GraphDef, name: str, branch: FunctionDef) -> FunctionDef:
@@ -204,7 +192,7 @@ def _as_body(graph: GraphDef, name: str, branch: FunctionDef) -> FunctionDef:
     stop = add_constant(body.node_def, "fedexec_stop", False, tf.bool)
     results = [*(argument.name for argument in signature.input_arg), stop]
     results += [branch.ret[result.name] for result in signature.output_arg]
-    for index, dtype in enumerate([_BOOL, *(result.type for result in signature.output_arg)]):
+    for index, dtype in enumerate([_BOOL, *result_types(branch)]):
         signature.input_arg.add(name=f"fedexec_carried_{index}", type=dtype)
     signature.ClearField("output_arg")
     body.ClearField("ret")
@@ -235,11 +223,11 @@ def put_loops_last(graph: GraphDef, main: FunctionDef) -> bool:
 
 def _order(function: FunctionDef, library: Mapping[str, FunctionDef]) -> bool:
     nodes = needed_nodes(function)
-    loops = {name for name, node in nodes.items() if _has(node, _MAY_NOT_END, library)}
+    loops = {name for name, node in nodes.items() if runs_any(node, _MAY_NOT_END, library)}
     # To wait for a node of a branch that is not taken is never to run.
     if not loops or any(node.op == "Switch" for node in nodes.values()):
         return True
-    checks = {name for name, node in nodes.items() if _has(node, _CHECKS, library)}
+    checks = {name for name, node in nodes.items() if runs_any(node, _CHECKS, library)}
     users: dict[str, NodeDef] = {name: NodeDef() for name in nodes}
     for name, node in nodes.items():
         for source in filter(nodes.__contains__, map(producer, node.input)):
@@ -256,8 +244,3 @@ def _order(function: FunctionDef, library: Mapping[str, FunctionDef]) -> bool:
     for loop, controls in waits.items():
         nodes[loop].input.extend(controls)
     return True
-
-
-def _has(node: NodeDef, ops: Container[str], library: Mapping[str, FunctionDef]) -> bool:
-    inner = (library[name].node_def for name in reachable_functions([node], library))
-    return node.op in ops or any(each.op in ops for body in inner for each in body)

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import MutableMapping
 
-from fedexec._tensorflow import op_definition
 from fedexec._tff import tf
 from fedexec.graphs.nodes import (
     LOOP_OPS,
@@ -19,9 +18,11 @@ from fedexec.graphs.nodes import (
     add_constant,
     add_node,
     copy_function,
-    keep_only,
-    needed_nodes,
+    drop_unneeded,
+    first_result,
     producer,
+    replace_tensors,
+    turn_into,
 )
 from fedexec.graphs.speed.fewer_nodes import drop_relays
 from fedexec.graphs.speed.xla.ops import MEASURES
@@ -44,8 +45,7 @@ def simplify_loops(
             if forward := loops.get(producer(tensor)):
                 _unstack(function, forward, int(tensor.rpartition(":")[2]), backward, index)
     for loop in loops.values():
-        needed = needed_nodes(loop.body)
-        keep_only(loop.body.node_def, [node.name in needed for node in loop.body.node_def])
+        drop_unneeded(loop.body)
 
 
 class _Loop:
@@ -100,7 +100,7 @@ class _Loop:
             node.op != "ReadVariableOp" or node not in self.body.node_def for node in reads
         ):
             return
-        _replace(self._outer, f"{self.node.name}:output:{index}", handle)
+        replace_tensors(self._outer, {f"{self.node.name}:output:{index}": handle})
         if not reads:
             self.hold(index, self.node.input[0], self.types[0])
             return
@@ -109,9 +109,8 @@ class _Loop:
         add_node(self._outer.node_def, name, "ReadVariableOp", [handle, *waits], dtype=dtype)
         self.hold(index, f"{name}:value:0", dtype.type)
         for read in reads:
-            _replace(self.body, f"{read.name}:value:0", self.arguments[index])
-            read.op = "NoOp"  # Something may wait for it.
-            read.ClearField("attr")
+            replace_tensors(self.body, {first_result(read): self.arguments[index]})
+            turn_into(read, "NoOp")  # Something may wait for it.
             del read.input[0]
 
 
@@ -125,9 +124,8 @@ def _unstack(outer: FunctionDef, forward: _Loop, pushed: int, backward: _Loop, p
         return
     (push,), (pop,) = pushes, pops
     handles = [f"{node.name}:output_handle:0" for node in (push, pop)]
-    if [forward.result(pushed), backward.result(popped)] != handles or sum(
-        map(uses.count, (stack, forward.node.input[pushed]))
-    ) != 2:
+    is_shared = uses.count(stack) + uses.count(forward.node.input[pushed]) != 2
+    if is_shared or [forward.result(pushed), backward.result(popped)] != handles:
         return
     measure = _maker(forward.body, push.input[1])
     measure = measure if measure and measure.op in MEASURES else None
@@ -149,19 +147,13 @@ def _unstack(outer: FunctionDef, forward: _Loop, pushed: int, backward: _Loop, p
     else:
         return
     if measure is None:
-        _replace(backward.body, found, source)
+        replace_tensors(backward.body, {found: source})
     else:
         name = f"{pop.name}/fedexec_measure"
-        _replace(backward.body, found, f"{name}:{op_definition(measure.op).output_arg[0].name}:0")
-        add_node(backward.body.node_def, name, measure.op, [source], **measure.attr)
+        again = add_node(backward.body.node_def, name, measure.op, [], **measure.attr)
+        replace_tensors(backward.body, {found: first_result(again)})
+        again.input.append(source)  # Only now, since it may be what was replaced.
 
 
 def _maker(function: FunctionDef, tensor: str) -> NodeDef | None:
     return next((node for node in function.node_def if node.name == producer(tensor)), None)
-
-
-def _replace(function: FunctionDef, old: str, new: str) -> None:
-    for node in function.node_def:
-        if old in node.input:
-            node.input[:] = [new if tensor == old else tensor for tensor in node.input]
-    function.ret.update({key: new for key, tensor in function.ret.items() if tensor == old})

@@ -14,6 +14,7 @@ to be run again as it was written.
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Container, Mapping, MutableMapping
 
@@ -28,16 +29,22 @@ from fedexec.graphs.nodes import (
     add_constant,
     add_function,
     add_node,
+    add_op,
+    add_value,
     ancestors,
+    argument_types,
     copy_function,
     data_inputs,
     finish_function,
+    first_result,
     function_attr,
     functions_by_name,
     in_order,
     keep_only,
     producer,
     reachable_functions,
+    replace_tensors,
+    result_types,
     turn_into_call,
     types_attr,
 )
@@ -61,7 +68,7 @@ _MOST_WEIGHTS = 2**17
 _FIRST = frozenset({"GatherV2", "LookupTableFindV2", "NoOp", "ReadVariableOp", "ResourceGather"})
 _KEEP_BATCHES = frozenset({"Identity", "PrefetchDataset", "RepeatDataset", "TakeDataset"})
 _NUMBERS = {t.as_datatype_enum for t in (tf.bool, tf.float32, tf.int32, tf.int64, tf.uint8)}
-_INT64 = AttrValue(type=tf.int64.as_datatype_enum)
+_INT64 = tf.int64.as_datatype_enum
 
 
 def is_wanted() -> bool:
@@ -144,7 +151,7 @@ def _split(graph: GraphDef, step: FunctionDef, library: MutableMapping[str, Func
             kept.append(_check_again(step, node))
     core = _core(graph, step, kept, moved, unfit)
     if core is not None:
-        _call(step, kept, moved, *core)
+        _call(step, moved, *core)
     return core is not None
 
 
@@ -211,22 +218,15 @@ def _dtypes(function: FunctionDef, tensors: list[str]) -> list[int]:
 
 
 def _call(
-    step: FunctionDef,
-    kept: list[NodeDef],
-    moved: set[str],
-    core: FunctionDef,
-    taken: list[str],
-    given: list[str],
+    step: FunctionDef, moved: set[str], core: FunctionDef, taken: list[str], given: list[str]
 ) -> None:
     """Whatever waited for a moved node waits for the call, and what that waited for still runs."""
     renamed = {tensor: f"fedexec_core:output:{index}" for index, tensor in enumerate(given)}
     renamed |= {f"^{name}": "^fedexec_core" for name in moved}
-    for node in kept:
-        node.input[:] = [renamed.get(tensor, tensor) for tensor in node.input]
-    step.ret.update({key: renamed.get(tensor, tensor) for key, tensor in step.ret.items()})
     effects = {t for n in step.node_def if n.name in moved for t in n.input if t.startswith("^")}
     effects |= {f"^{name}" for name in step.control_ret.values()}
     keep_only(step.node_def, [node.name not in moved for node in step.node_def])
+    replace_tensors(step, renamed)
     call = step.node_def.add(name="fedexec_core", input=taken)
     turn_into_call(call, core)
     call.attr["_XlaMustCompile"].b = True
@@ -245,9 +245,7 @@ def _choose_by_size(
     split: FunctionDef,
 ) -> None:
     """Gives the reduction a step that calls one of the two."""
-    taken, given = (
-        [a.type for a in part] for part in (plain.signature.input_arg, plain.signature.output_arg)
-    )
+    taken, given = argument_types(plain), result_types(plain)
     results = [f"call:output:{index}" for index in range(len(given))]
     branches = {}
     for key, step in (("then_branch", split), ("else_branch", plain)):
@@ -263,30 +261,24 @@ def _choose_by_size(
 
     name, first = f"{split.signature.name}_choice", len(given)
     # The state gains the size to compile, which is 0 until TensorFlow has run one batch.
-    dtypes = [*given, _INT64.type, *taken[first:], _INT64.type]
+    dtypes = [*given, _INT64, *taken[first:], _INT64]
     choice, (*arguments, full) = add_function(graph, name, dtypes)
-    size = arguments.pop(first)
-    nodes, column = choice.node_def, AttrValue(type=taken[first])
-    add_node(nodes, "shape", "Shape", [arguments[first]], T=column, out_type=_INT64)
-    inputs = ["shape:output:0", add_constant(nodes, "zero", 0, tf.int64)]
-    add_node(nodes, "rows", "Gather", inputs, Tparams=_INT64, Tindices=_INT64)
-    add_node(nodes, "is_full", "Equal", ["rows:output:0", size], T=_INT64)
+    add, size = functools.partial(add_op, choice), arguments.pop(first)
+    shape = add("Shape", arguments[first], T=taken[first], out_type=_INT64)
+    rows = add("Gather", shape, add_value(choice, 0), Tparams=_INT64, Tindices=_INT64)
+    inputs = [add("Equal", rows, size, T=_INT64), *arguments]
     types = {"Tin": types_attr(taken), "Tout": types_attr(given)}
     types["Tcond"] = AttrValue(type=tf.bool.as_datatype_enum)
-    add_node(nodes, "call", "If", ["is_full:z:0", *arguments], **types, **branches)
-    add_node(nodes, "size", "Identity", [full], T=_INT64)
-    finish_function(choice, [*results, "size:output:0"], [*given, _INT64.type], "call")
+    add_node(choice.node_def, "call", "If", inputs, **types, **branches)
+    finish_function(choice, [*results, add("Identity", full, T=_INT64)], [*given, _INT64], "call")
     reduction.attr["f"].CopyFrom(function_attr(choice))
 
     # A client's only batch has the size of that client, so it does not count as full.
-    nodes, name = function.node_def, f"{reduction.name}/fedexec_full"
-    add_node(nodes, f"{name}_count", "DatasetCardinality", [f"{batch.name}:handle:0"])
-    inputs = [f"{name}_count:cardinality:0", add_constant(nodes, f"{name}_1", 1, tf.int64)]
-    add_node(nodes, f"{name}_only", "Equal", inputs, T=_INT64)
-    zero = add_constant(nodes, f"{name}_0", 0, tf.int64)
-    add_node(nodes, name, "SelectV2", [f"{name}_only:z:0", zero, batch.input[1]], T=_INT64)
-    append_input(reduction, f"{name}:output:0")
+    add, zero = functools.partial(add_op, function), add_value(function, 0)
+    batches = add("DatasetCardinality", first_result(batch))
+    is_only = add("Equal", batches, add_value(function, 1), T=_INT64)
+    append_input(reduction, add("SelectV2", is_only, zero, batch.input[1], T=_INT64))
     reduction.input.insert(1 + first, zero)
     for key in ("Targuments", "Tstate", "output_types"):
-        reduction.attr[key].list.type.append(_INT64.type)
+        reduction.attr[key].list.type.append(_INT64)
     reduction.attr["output_shapes"].list.shape.add()
