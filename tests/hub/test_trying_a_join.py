@@ -6,7 +6,7 @@ import socket
 import portpicker
 import pytest
 
-from fedexec.transport.channels import addresses, tls
+from fedexec.transport.channels import addresses, proxies, tls
 from fedexec.transport.dial_out import messages
 from fedexec.transport.dial_out.listener import Listener
 from harness.processes import PATIENCE
@@ -127,3 +127,14 @@ def test_a_dialled_workers_certificate_is_fetched_through_the_proxy(hub, proxy, 
     hospital(https_proxy=f"http://al:hunter3@127.0.0.1:{proxy.port}")
     with pytest.raises(OSError, match="the proxy cannot be used"):
         tls.certificate_at(f"localhost:{hub.port}", None, PATIENCE)
+    hospital(https_proxy="http://al:hunter2/@127.0.0.1:1")
+    with pytest.raises(OSError, match=r"cannot be used: InvalidURL$"):
+        tls.certificate_at(f"localhost:{hub.port}", None, PATIENCE)
+
+
+@pytest.mark.parametrize("scheme", ["", "https://", "socks5://"])
+def test_a_proxy_that_grpc_ignores_is_not_asked_for_the_certificate(hub, hospital, scheme):
+    with socket.create_server(("127.0.0.1", 0)) as unused:
+        hospital(https_proxy=f"{scheme}127.0.0.1:{unused.getsockname()[1]}", no_proxy="")
+        assert tls.certificate_at(f"localhost:{hub.port}", None, PATIENCE).name == "hub"
+        assert proxies.hint(f"localhost:{hub.port}") == ""

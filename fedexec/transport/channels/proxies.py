@@ -11,12 +11,15 @@ from fedexec.transport.channels import addresses
 
 
 def https_proxy(address: str) -> str | None:
-    return _url(urllib.request.getproxies().get("https"), address)
+    if not (proxy := urllib.request.getproxies().get("https")) or _is_direct(address):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def grpc_proxy(address: str) -> str | None:
-    """The one that gRPC would go through."""
-    return _url(os.environ.get(_grpc_variable() or ""), address)
+    """The one that gRPC would go through. It ignores one that is written in any other way."""
+    proxy = os.environ.get(_grpc_variable() or "", "")
+    return proxy if proxy.startswith("http://") and not _is_direct(address) else None
 
 
 def hint(address: str) -> str:
@@ -30,12 +33,6 @@ def hint(address: str) -> str:
 
 def _grpc_variable() -> str | None:
     return next(filter(os.environ.get, ("grpc_proxy", "https_proxy", "http_proxy")), None)
-
-
-def _url(proxy: str | None, address: str) -> str | None:
-    if not proxy or _is_direct(address):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def _is_direct(address: str) -> bool:

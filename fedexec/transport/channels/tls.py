@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
+import http.client
 import socket
 import ssl
+import urllib.parse
 
 import grpc
 from cryptography.hazmat.primitives.serialization import Encoding
-from websockets.exceptions import WebSocketException
-from websockets.proxy import parse_proxy
-from websockets.sync.client import connect_http_proxy
-from websockets.sync.utils import Deadline
-from websockets.uri import parse_uri
 
+from fedexec.display import printable
 from fedexec.pki import certificates
 from fedexec.pki.certificates import COORDINATOR, WORKER, Certificate
 from fedexec.pki.folders import Credentials, MemberFolder, Membership
@@ -100,9 +99,14 @@ def _dial(address: str, timeout: float) -> socket.socket:
     if (proxy := proxies.grpc_proxy(address)) is None:
         return socket.create_connection(addresses.split(address), timeout)
     try:
-        target = parse_uri(f"wss://{address}")
-        connection = connect_http_proxy(parse_proxy(proxy), target, Deadline(timeout))
-    except (WebSocketException, ValueError) as error:  # Its text may quote the password.
-        raise OSError(f"the proxy cannot be used: {type(error).__name__}") from None
-    connection.settimeout(timeout)
-    return connection
+        login, _, place = urllib.parse.urlsplit(proxy).netloc.rpartition("@")
+        token = base64.b64encode(urllib.parse.unquote_to_bytes(login)).decode()
+        headers = {"Proxy-Authorization": f"Basic {token}"} if login else {}
+        with contextlib.closing(http.client.HTTPConnection(place, timeout=timeout)) as tunnel:
+            tunnel.set_tunnel(address, headers=headers)
+            tunnel.connect()
+            return tunnel.sock.dup()
+    except (OSError, http.client.HTTPException, ValueError) as error:
+        # The text of the others may quote the password.
+        cause = error if isinstance(error, OSError) else type(error).__name__
+        raise OSError(f"the proxy cannot be used: {printable(str(cause), keep='')}") from None
