@@ -1,5 +1,6 @@
 """What strangers and members can make a hub hold."""
 
+import asyncio
 import contextlib
 import re
 import socket
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 from websockets.exceptions import ConnectionClosed
 
+from fedexec.transport.dial_out import dialling
 from fedexec.transport.dial_out.dialling import DialError
 from fedexec.transport.dial_out.messages import MESSAGE_BYTES
 from harness.hub import Hub
@@ -130,6 +132,21 @@ def test_a_reader_that_takes_nothing_holds_up_the_sender_and_is_dropped(start_hu
     run(flood())
     # The kernel's buffers and the reader's own queue hold these.
     assert 0 < metric(hub, "relayed_bytes_total") < 64 * MESSAGE_BYTES
+
+
+def test_a_line_outlasts_a_ping_whose_answer_is_held_up(hub, north, lab, monkeypatch):
+    async def hold_up():
+        async with dialled(hub.url, north, **WAIT) as (rung, _):
+            monkeypatch.setattr(dialling, "_PING_SECONDS", 0.01)
+            monkeypatch.setattr(dialling, "_PONG_SECONDS", 0.01)
+            async with line(hub.url, member(lab), north, rung) as (near, far):
+                near.transport.pause_reading()
+                await asyncio.sleep(0.3)
+                near.transport.resume_reading()
+                await near.send(b"model")
+                return await far.recv()
+
+    assert run(hold_up()) == b"model"
 
 
 @pytest.mark.parametrize("message", [bytes(MESSAGE_BYTES + 1), "text"], ids=["large", "text"])

@@ -25,7 +25,8 @@ from fedexec.transport.dial_out.route import Route
 NAME, CONNECTION, PROXY, OUTER_TLS = "name", "port", "proxy", "outer TLS"
 WEBSOCKET, CERTIFICATE = "WebSocket", "certificate"
 # Often enough that no proxy takes the connection for idle.
-_PINGS = {"ping_interval": 5, "ping_timeout": 30}
+_PING_SECONDS = 5
+_PONG_SECONDS = 30
 _UNKNOWN_ISSUER = (2, 18, 19, 20, 21)  # OpenSSL's codes.
 _FAILURES = (OSError, ValueError, ImportError, exceptions.WebSocketException)
 
@@ -62,7 +63,7 @@ async def dial(
     route: Route, member: Membership | None, request: Request
 ) -> AsyncIterator[tuple[ClientConnection, Reply]]:
     """A connection on which the request has been granted. Raises `DialError`."""
-    connection = await _open(route, member)
+    connection = await _open(route, member, waits=request.wants == "wait")
     try:
         try:
             async with asyncio.timeout(3 * messages.OPENING_SECONDS):  # A worker may be rung.
@@ -119,14 +120,16 @@ class _Connect(connect):
         return exc  # A site dials only where its operator has said.
 
 
-async def _open(route: Route, member: Membership | None) -> ClientConnection:
+async def _open(route: Route, member: Membership | None, *, waits: bool) -> ClientConnection:
     reached: list[ClientConnection] = []
 
     def create(*arguments: Any, **options: Any) -> ClientConnection:
         reached.append(ClientConnection(*arguments, **options))
         return reached[0]
 
-    options: dict[str, Any] = {**messages.SETTINGS, **_PINGS, "create_connection": create}
+    options: dict[str, Any] = {**messages.SETTINGS, "create_connection": create}
+    # On a line over a slow link, the answer to a ping queues behind a model.
+    options.update(ping_interval=_PING_SECONDS, ping_timeout=_PONG_SECONDS if waits else None)
     if member is not None and route.has_outer_tls:
         options["ssl"] = _outer_tls(member.own.authority.pem, ssl.get_default_verify_paths())
     proxy = proxies.https_proxy(route.address)

@@ -8,7 +8,6 @@ import socket
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from websockets.asyncio.connection import Connection
 from websockets.exceptions import ConnectionClosed
 
 from fedexec.transport.dial_out.messages import MESSAGE_BYTES
@@ -41,9 +40,6 @@ class OwnSocket:
 
 async def splice(one: End, other: End, count: Callable[[int], object] = int) -> None:
     """Returns once either has ended and its last bytes are passed on, or takes nothing for long."""
-    for end in (one, other):
-        if isinstance(end, Connection):
-            end.ping_timeout = None  # On a slow link, the answer queues behind a model.
     try:
         async with asyncio.TaskGroup() as both:
             both.create_task(_copy(one, other, count))

@@ -156,6 +156,8 @@ class Switchboard(abc.ABC):
             if request.wants == "wait":
                 await self._check_twin(caller.key)
                 self._check_worker(caller.key)
+            else:  # As at the member's end. This is before the first ping, whose limit would stay.
+                caller.ping_timeout = None
         except Refusal as refusal:
             self.turn_away(caller.peer, str(refusal))
             raise
