@@ -95,16 +95,26 @@ def ops_of(computation):
     return {node.op for node in all_nodes(check.parse(graph))}
 
 
-@pytest.mark.parametrize("wrap", [lambda same: same, tf.function], ids=["graph", "function"])
-def test_every_allowed_op_gives_what_it_gives_eagerly(bare_federation, wrap):
+@pytest.fixture(scope="module")
+def eagerly():
+    return [everything(tf.constant(lines), bert()) for lines in CLIENTS]
+
+
+# AutoGraph would take seconds to convert the package's Python.
+@pytest.mark.parametrize(
+    "wrap",
+    [pytest.param(lambda same: same, marks=pytest.mark.slow), tf.function(autograph=False)],
+    ids=["graph", "function"],
+)
+def test_every_allowed_op_gives_what_it_gives_eagerly(bare_federation, eagerly, wrap):
     def run(lines):
         wordpieces = bert()
         return wrap(lambda given: everything(given, wordpieces))(lines)
 
     computation = tff.tensorflow.computation(run, LINES)
     assert ops_of(computation) >= set(text_ops.ALLOWED)
-    for lines, found in zip(CLIENTS, mapped(computation)(CLIENTS), strict=True):
-        for actual, expected in zip(found, everything(tf.constant(lines), bert()), strict=True):
+    for found, wanted in zip(mapped(computation)(CLIENTS), eagerly, strict=True):
+        for actual, expected in zip(found, wanted, strict=True):
             np.testing.assert_array_equal(actual, expected)
 
 
