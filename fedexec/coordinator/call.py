@@ -33,7 +33,7 @@ from fedexec.errors import (
 from fedexec.executors.eager import EagerTFExecutor
 from fedexec.executors.stack import build_stack
 from fedexec.executors.strategies.latecomers import Latecomers
-from fedexec.limits import TOO_DEEP, Limits
+from fedexec.limits import TOO_DEEP
 from fedexec.transport.connection import Connection
 from fedexec.transport.streaming.conversation import Traffic
 
@@ -45,15 +45,10 @@ class Call:
     """
 
     def __init__(
-        self,
-        recording: Recording,
-        catalogue: Catalogue,
-        server: EagerTFExecutor,
-        options: Options,
-        limits: Limits,
+        self, recording: Recording, catalogue: Catalogue, server: EagerTFExecutor, options: Options
     ) -> None:
         self._recording, self._catalogue, self._server = recording, catalogue, server
-        self._options, self._limits = options, limits
+        self._options, self._limits = options, options.limits
         self._started = time.monotonic()
         self._traffic: dict[Connection, Traffic] = collections.defaultdict(Traffic)
         self._assignment = Assignment(

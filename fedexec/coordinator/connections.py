@@ -31,11 +31,10 @@ class Connections:
     ) -> None:
         """Takes over `routes`, which closes what the endpoints rest on."""
         self.options, self._routes = options, routes.pop_all()
-        self.limits = options.limits
         kind = connection_class(options.rpc_mode)
         namesakes: dict[str, set[str]] = {}
         self.workers: list[Connection] = [
-            kind(endpoint, options.timeout, self.limits, namesakes) for endpoint in endpoints
+            kind(endpoint, options.timeout, options.limits, namesakes) for endpoint in endpoints
         ]
         try:
             self._wait()

@@ -39,7 +39,7 @@ def remote_executor_factory(workers: Any, **options: Any) -> tff.framework.Execu
 
 class RemoteExecutorFactory(tff.framework.ExecutorFactory):
     def __init__(self, connections: Connections, clusters: Iterable[Any] = ()) -> None:
-        self._options, self._limits = connections.options, connections.limits
+        self._options, self._limits = connections.options, connections.options.limits
         self._clusters = set(clusters)
         self._closing = Cancellation()
         self._finalizer = weakref.finalize(self, _close, self._closing, connections, os.getpid())
@@ -90,7 +90,7 @@ class RemoteExecutorFactory(tff.framework.ExecutorFactory):
             self._limits.check(
                 "computation_bytes", function.size, "The size of a computation in bytes"
             )
-        call = Call(recording, self.catalogue, self._server, self._options, self._limits)
+        call = Call(recording, self.catalogue, self._server, self._options)
         try:
             stop = Cancellation()
             with self.serving(), stop.applied(), self._closing.calling(stop.cancel):

@@ -32,17 +32,9 @@ def ask_schema(catalogue: Catalogue, only: Sequence[Connection] = ()) -> pd.Data
         if isinstance(answer := answers.get(worker, _SILENT), str):
             left_out.setdefault(answer, []).append(worker.name)
         else:
-            rows += [
-                (
-                    worker.name,
-                    c.table or None,
-                    c.name,
-                    c.type or None,
-                    c.unit or None,
-                    list(c.levels) or None,
-                )
-                for c in answer
-            ]
+            for c in answer:
+                told = [each or None for each in (c.type, c.unit, list(c.levels))]
+                rows.append((worker.name, c.table or None, c.name, *told))
     for message, names in left_out.items():
         warnings.warn(message.format(", ".join(names)), RuntimeWarning, stacklevel=3)
     # As objects, or pandas would put NaN for None.

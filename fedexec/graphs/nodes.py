@@ -222,7 +222,7 @@ def copy_function(graph: GraphDef, function: FunctionDef, name: str) -> Function
 def finish_function(
     function: FunctionDef, results: Sequence[str], dtypes: Sequence[int], effect: str | None = None
 ) -> FunctionDef:
-    """`effect` names a node that must run even if no result needs it."""
+    """Keeps a result for each of the `dtypes`. `effect` names a node that must run regardless."""
     for index, (tensor, dtype) in enumerate(zip(results, dtypes)):
         function.signature.output_arg.add(name=f"result_{index}", type=dtype)
         function.ret[f"result_{index}"] = tensor

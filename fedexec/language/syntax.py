@@ -52,31 +52,40 @@ class Function(tff.framework.ConcreteComputation):
         return self.proto.ByteSize()
 
     @functools.cached_property
+    def _graphs(self) -> list[_Facts]:
+        return [part.facts for part in walk(self) if isinstance(part, Graph)]
+
+    @functools.cached_property
+    def marks(self) -> set[str]:
+        """The name scopes `fedexec_*` of its graphs, by which builders tell the strategies."""
+        return {mark for graph in self._graphs for mark in graph.marks}
+
+    @functools.cached_property
     def prints(self) -> bool:
-        return any(part.facts.prints for part in walk(self) if isinstance(part, Graph))
+        return any(graph.prints for graph in self._graphs)
 
     @functools.cached_property
     def reads_site(self) -> bool:
-        return any(part.facts.reads_site for part in walk(self) if isinstance(part, Graph))
+        return any(graph.reads_site for graph in self._graphs)
 
     @functools.cached_property
     def reads_data(self) -> bool:
         """As `reads_site`, but for a delivery: that needs its site, and brings nothing back."""
-        return any(part.facts.reads_data for part in walk(self) if isinstance(part, Graph))
+        return any(graph.reads_data for graph in self._graphs)
 
     @functools.cached_property
     def asks_statistic(self) -> bool:
         """Whether it has a step of `fedexec.stats`, which a worker answers for its whole site."""
-        return any(part.facts.asks_statistic for part in walk(self) if isinstance(part, Graph))
+        return any(graph.asks_statistic for graph in self._graphs)
 
     @functools.cached_property
     def saves_state(self) -> bool:
-        return any(part.facts.saves_state for part in walk(self) if isinstance(part, Graph))
+        return any(graph.saves_state for graph in self._graphs)
 
     @functools.cached_property
     def names_its_client(self) -> bool:
         """Whether it asks its site for a client by ID, and opens no file by itself."""
-        facts = [part.facts for part in walk(self) if isinstance(part, Graph)]
+        facts = self._graphs
         return any(each.names_client for each in facts) and not any(f.opens_files for f in facts)
 
     @functools.cached_property
@@ -108,6 +117,7 @@ class _Facts(NamedTuple):
     names_client: bool
     asks_statistic: bool
     saves_state: bool
+    marks: set[str]
 
 
 class Graph(Function):
@@ -130,6 +140,7 @@ class Graph(Function):
             names_client=any(service.startswith(_BY_ID) for service in services),
             asks_statistic="data/statistic/1" in services,
             saves_state="state.save/2" in services,
+            marks={s for node in nodes for s in node.name.split("/") if s.startswith("fedexec_")},
         )
 
     @property

@@ -160,8 +160,9 @@ class GuardedStrategy(Strategy):
             total = await mechanism.run(asked, functools.partial(guard.charge, asked))
         # The program's own aggregate is given the noised total as if it were one client's value.
         value, zero, accumulate, _ = asked.sink.inputs
-        pair = plan.Pack([None, None], [zero, plan.Source(total, value.type)])
-        return await (await plan.embed(self._server, plan.Call(accumulate, pair), {})).compute()
+        return await plan.compute_call(
+            self._server, accumulate, zero, plan.Source(total, value.type)
+        )
 
 
 def _asks_statistic(roots: Sequence[plan.Node]) -> bool:

@@ -103,11 +103,7 @@ class FederatedComposingStrategy(Strategy):
                     continue
                 fetched, kept = answer
                 for node, partial in zip(stage.aggregates, fetched):
-                    partial = await self._restored(node, partial)
-                    first = node not in results
-                    results[node] = (
-                        partial if first else await self._merge(node, results[node], partial)
-                    )
+                    results[node] = await self._merge(node, results, partial)
                 for gather, members in zip(stage.gathers, list(fetched)[len(stage.aggregates) :]):
                     if len(members) != len(group):
                         raise ComputationError(
@@ -164,16 +160,14 @@ class FederatedComposingStrategy(Strategy):
             sent[child] = await executor.create_value(value, source.type)
         return sent[child]
 
-    async def _restored(self, aggregate: plan.Aggregate, partial: Any) -> Any:
-        if (restore := aggregate.restore) is None:
+    async def _merge(self, node: plan.Aggregate, totals: dict[plan.Node, Any], partial: Any) -> Any:
+        if (restore := node.restore) is not None:
+            shrunk = plan.Source(partial, restore.type.parameter)
+            partial = await plan.compute_call(self._server, restore, shrunk)
+        if node not in totals:
             return partial
-        call = plan.Call(restore, plan.Source(partial, restore.type.parameter))
-        return await (await plan.embed(self._server, call, {})).compute()
-
-    async def _merge(self, aggregate: plan.Aggregate, total: Any, partial: Any) -> Any:
-        pair = plan.Pack([None, None], [plan.Source(v, aggregate.type) for v in (total, partial)])
-        merged = plan.Call(aggregate.merge_parts or aggregate.inputs[3], pair)
-        return await (await plan.embed(self._server, merged, {})).compute()
+        pair = [plan.Source(value, node.type) for value in (totals[node], partial)]
+        return await plan.compute_call(self._server, node.merge_parts or node.inputs[3], *pair)
 
 
 async def _result_or_any_failure(tasks: dict[int, asyncio.Task], wanted: int) -> Any:

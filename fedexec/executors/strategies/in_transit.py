@@ -37,7 +37,7 @@ def halves(function: plan.Node) -> tuple[plan.Node, plan.Node] | None:
         case syntax.Call(
             syntax.Graph() as restore,
             syntax.Call(syntax.Graph() as shrink, syntax.Reference(whole.parameter)),
-        ) if SHRINKS.encode() in shrink.proto.tensorflow.graph_def.value:
+        ) if SHRINKS in shrink.marks:
             return (
                 plan.Source(shrink, shrink.type_signature),
                 plan.Source(restore, restore.type_signature),

@@ -193,3 +193,12 @@ async def embed(executor: Executor, root: Node, known: dict[Node, ExecutorValue]
     for node in pending([root], known):
         known[node] = await apply(executor, node, [await place(source) for source in node.inputs])
     return await place(root)
+
+
+async def compute(executor: Executor, node: Node) -> Any:
+    return await (await embed(executor, node, {})).compute()
+
+
+async def compute_call(executor: Executor, function: Node, *arguments: Node) -> Any:
+    packed = arguments[0] if len(arguments) == 1 else Pack([None] * len(arguments), arguments)
+    return await compute(executor, Call(function, packed))

@@ -95,7 +95,7 @@ class Strategy(abc.ABC):
             else:
                 at_server = isinstance(node, plan.Call) and node.placement is tff.SERVER
                 executor = self._server if at_server else self._unplaced
-                node.finish(await (await plan.embed(executor, node, {})).compute())
+                node.finish(await plan.compute(executor, node))
 
     async def _slices(self, node: plan.Slices) -> list[datasets.LiveDataset]:
         keys, server = [np.ravel(client).tolist() for client in node.inputs[0].value], self._server

@@ -24,14 +24,14 @@ _neutral: Cache[bool] = Cache(4096)
 async def check_neutral(server: Executor, aggregate: plan.Aggregate, total: Any) -> None:
     """Raises `ComputationError` if one more zero would change the result that `total` gives."""
     _, start, _, merge = aggregate.inputs
+    keeps_apart = any(KEEPS_GROUPS_APART in function.marks for function in merge.functions)
     key = _key(plan.Pack([None, None], [start, merge]))
-    if isinstance(aggregate, secure_sums.SecureSum) or _neutral.get(key) or _keeps_apart(merge):
+    if keeps_apart or isinstance(aggregate, secure_sums.SecureSum) or _neutral.get(key):
         return
 
     async def run(function: plan.Node, *given: Any) -> Any:
-        parts = [plan.Source(value, aggregate.type) for value in given]
-        argument = parts[0] if len(parts) == 1 else plan.Pack([None, None], parts)
-        return await (await plan.embed(server, plan.Call(function, argument), {})).compute()
+        arguments = [plan.Source(value, aggregate.type) for value in given]
+        return await plan.compute_call(server, function, *arguments)
 
     async def changes(pair: tuple[Any, Any], expected: Any) -> bool:
         nonlocal key
@@ -45,7 +45,7 @@ async def check_neutral(server: Executor, aggregate: plan.Aggregate, total: Any)
         except ComputationError:  # A zero that only `accumulate` can take is gone once that has.
             return False
 
-    zero = await (await plan.embed(server, start, {})).compute()
+    zero = await plan.compute(server, start)
     for pair, expected in (((zero, zero), zero), ((total, zero), total), ((zero, total), total)):
         if await changes(pair, expected):
             raise ComputationError(
@@ -63,12 +63,6 @@ def _key(node: plan.Node) -> Any:
         return node.value.digest if isinstance(node.value, syntax.Function) else None
     parts = tuple(map(_key, node.inputs))
     return None if None in parts else (type(node), getattr(node, "index", None), parts)
-
-
-def _keeps_apart(merge: plan.Node) -> bool:
-    parts = (part for function in merge.functions for part in syntax.walk(function))
-    graphs = (part.proto.tensorflow.graph_def for part in parts if isinstance(part, syntax.Graph))
-    return any(KEEPS_GROUPS_APART.encode() in graph.value for graph in graphs)
 
 
 def _same(found: Any, expected: Any) -> bool:
