@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import concurrent.futures
+import contextlib
 import datetime
 import decimal
 import functools
@@ -36,13 +37,12 @@ class _Kind(NamedTuple):
 
     dialect: str
     driver: str
-    module: str
     read_only: str
 
 
-_POSTGRESQL = _Kind("postgresql", "psycopg", "psycopg", "SET TRANSACTION READ ONLY")
-_MYSQL = _Kind("mysql", "pymysql", "pymysql", "SET SESSION TRANSACTION READ ONLY")
-_SQLITE = _Kind("sqlite", "pysqlite", "sqlite3", "PRAGMA query_only = ON")
+_POSTGRESQL = _Kind("postgresql", "psycopg", "SET TRANSACTION READ ONLY")
+_MYSQL = _Kind("mysql", "pymysql", "SET SESSION TRANSACTION READ ONLY")
+_SQLITE = _Kind("sqlite", "pysqlite", "PRAGMA query_only = ON")
 _KINDS = {
     **dict.fromkeys(("postgresql", "postgres"), _POSTGRESQL),
     **dict.fromkeys(("mysql", "mariadb"), _MYSQL),
@@ -71,8 +71,7 @@ class Database:
             )
         if driver not in ("", kind.driver):
             raise ArgumentError(f"{variable} names the driver {driver!r}. Use {name}:// alone.")
-        _require(kind.module)
-        self._read_only, self._secrets = kind.read_only, _secrets(url)
+        self._kind, self._secrets = kind, _secrets(url)
         self.file: Path | None = None
         settings: dict[str, Any] = {"poolclass": sqlalchemy.NullPool}
         if kind is _SQLITE:
@@ -82,10 +81,9 @@ class Database:
             uri = f"{self.file.as_uri()}?mode=ro"
             settings["creator"] = functools.partial(sqlite3.connect, uri, uri=True)
         else:
-            waits = {
-                "connect_timeout": CONNECT_SECONDS,
-                **(_KEEPALIVE if kind is _POSTGRESQL else {}),
-            }
+            _require(kind.driver)
+            waits = {"connect_timeout": CONNECT_SECONDS}
+            waits |= _KEEPALIVE if kind is _POSTGRESQL else {}
             settings["connect_args"] = {k: v for k, v in waits.items() if k not in url.query}
         try:
             url = url.set(drivername=f"{kind.dialect}+{kind.driver}")
@@ -117,13 +115,17 @@ class Database:
             with self._engine.connect() as connection:
                 reason = "the site's query has failed. `fedexec data check` at the site says why."
                 driver: Any = connection.connection.driver_connection
-                interrupt = getattr(driver, "cancel_safe", getattr(driver, "interrupt", bool))
-                with stop.calling(functools.partial(start_thread, interrupt)):
-                    connection.exec_driver_sql(self._read_only)
+                with stop.calling(functools.partial(start_thread, self._interrupt, driver)):
+                    connection.exec_driver_sql(self._kind.read_only)
                     # Without parameters, a % or a : in the text is only that.
                     plain = {"stream_results": True, "no_parameters": True}
                     with connection.exec_driver_sql(query, execution_options=plain) as result:
-                        return _collected(result, limits, stop)
+                        try:
+                            return _collected(result, limits, stop)
+                        except Exception:
+                            if self._kind is _MYSQL:
+                                self._abandon(driver, result.cursor)
+                            raise
         except Fault:
             raise
         except Exception as error:
@@ -132,6 +134,21 @@ class Database:
         for secret in self._secrets:
             detail = detail.replace(secret, "***")
         raise Fault(reason, detail=detail[:2000])  # Out here, it has no driver's error as context.
+
+    def _interrupt(self, driver: Any) -> None:
+        if self._kind is _POSTGRESQL:
+            driver.cancel_safe()
+        elif self._kind is _SQLITE:
+            driver.interrupt()
+        else:
+            with self._engine.connect() as other:
+                other.exec_driver_sql(f"KILL QUERY {driver.thread_id()}")
+
+    def _abandon(self, driver: Any, cursor: Any) -> None:
+        """PyMySQL closes a cursor by reading the rest of its rows, up to the error of a kill."""
+        with contextlib.suppress(Exception):
+            self._interrupt(driver)
+            cursor.close()
 
 
 def _require(module: str) -> None:
