@@ -110,6 +110,29 @@ def test_values_are_physical_with_a_slope_for_each_slice(tmp_path, folder):
         images(tmp_path, tf.TensorSpec([2, 2, 2, 1], tf.int32))
 
 
+def test_a_ct_stays_small_and_values_that_need_more_room_stay_exact(tmp_path, folder, capsys):
+    for intercept, kind in ((-1024, "int16"), (32_000, "float64"), (2.0**-30, "float64")):
+        series, image = slices(), facing(SCAN, "RAS")
+        for one in series:
+            one.RescaleSlope, one.RescaleIntercept = 1, f"{intercept:.9g}"
+        image.header.set_slope_inter(1, intercept)
+        save_series(folder / "1", series)
+        save_nifti(folder / "2.nii", image)
+        expected = [SCAN + np.float64(series[0].RescaleIntercept), SCAN + np.float64(intercept)]
+        assert_array_equal(images(tmp_path, tf.TensorSpec([None] * 3, tf.float64)), expected)
+        assert main(["data", "check", str(tmp_path)]) == 0
+        assert f"{kind} [4, 5, 6, 1]" in capsys.readouterr().out
+
+
+def test_a_lookup_table_may_span_all_signed_pixels(tmp_path, folder):
+    table = pydicom.Dataset()
+    table.add_new("LUTDescriptor", "SS", [0, -(2**15), 16])
+    table.add_new("LUTData", "OW", np.arange(2**16, dtype="<u2").tobytes())
+    pixels = np.array([[-5, 0], [7, 30_000]], np.int16)
+    save_dicom(folder / "1.dcm", radiograph(pixels, ModalityLUTSequence=[table]))
+    assert_array_equal(images(tmp_path, SLICE), [pixels + 2.0**15])
+
+
 def test_a_lookup_table_gives_the_values(tmp_path, folder):
     table = pydicom.Dataset()
     table.add_new("LUTDescriptor", "US", [3, 1, 16])

@@ -247,10 +247,12 @@ def _claimed_size(frame: bytes) -> tuple[int, ...] | None:
 def _physical(values: np.ndarray, frame: _Frame) -> np.ndarray:
     holder = frame.holder("PixelValueTransformationSequence")
     if holder.get("ModalityLUTSequence"):
-        return pixels.apply_modality_lut(values, holder)
+        # pydicom subtracts the table's first value in the pixels' own type, which may wrap round.
+        return pixels.apply_modality_lut(values.astype(np.int64), holder)
     slope = _numbers(holder.get("DoseGridScaling", holder.get("RescaleSlope")))
     intercept = _numbers(holder.get("RescaleIntercept"))
     if slope is not None and not slope.item():
         raise Fault("its slope is 0, which would make all its values the same. Export it again.")
-    values = values if slope is None else values * slope.item()
-    return values if intercept is None else values + intercept.item()
+    return volumes.rescaled(
+        values, 1 if slope is None else slope.item(), 0 if intercept is None else intercept.item()
+    )

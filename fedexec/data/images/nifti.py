@@ -15,6 +15,8 @@ from fedexec.data.images.grid import Grid
 from fedexec.data.readers.formats import unzipped
 from fedexec.limits import Limits
 
+# nibabel would apply a slope to the whole volume in float64.
+_PARTS = 32
 _CIFTI_INTENTS = range(3000, 3100)
 
 
@@ -32,10 +34,15 @@ def read(path: str, limits: Limits) -> tuple[np.ndarray, Grid]:
         if sum(size > 1 for size in shape[3:]) + bool(dtype.names) > 1:
             raise Fault("it has more than four axes. Save each volume as a file of its own.")
         affine = _affine(header)
-        values = np.asarray(ArrayProxy(file, header, mmap=False))
+        proxy = ArrayProxy(file, header, mmap=False)
+        values = proxy.get_unscaled()
         file.read(2**16)  # gzip compares its checksum only at the end.
         values = structured_to_unstructured(values) if dtype.names else values
-        return volumes.oriented(values.reshape(*shape[:3], -1).transpose(2, 1, 0, 3), affine)
+        values = values.reshape(*shape[:3], -1).transpose(2, 1, 0, 3)
+        if (proxy.slope, proxy.inter) != (1, 0) and not dtype.names:  # Colours have no slope.
+            parts = np.array_split(values, _PARTS)
+            values = np.concatenate([volumes.rescaled(p, proxy.slope, proxy.inter) for p in parts])
+        return volumes.oriented(values, affine)
 
 
 def _header(block: bytes) -> nibabel.Nifti1Header:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import TiffImagePlugin as tiff
 
 from fedexec.data.faults import Fault, check_limit, reading
 from fedexec.data.images.grid import MASK, MOST_LABELS, Grid, nearest
@@ -20,8 +21,7 @@ _SCALE = "a picture"
 # Listed, because Pillow hands some other formats to outside programs.
 _FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "GIF", "WEBP", "PPM")
 _MODES = {1: "L", 2: "LA", 3: "RGB", 4: "RGBA"}
-# TIFF's tags.
-_BITS, _PHOTOMETRIC, _SAMPLES, _SAMPLE_FORMAT = 258, 262, 277, 339
+# Values of TIFF's tags.
 _WHITE_IS_ZERO, _UNSIGNED = 0, 1
 
 # The limit image_pixels takes the place of Pillow's own, which would call an image damaged.
@@ -66,7 +66,7 @@ def _opened(path: str) -> Iterator[Image.Image]:
             stored = Image.open(file, formats=_FORMATS)
         except UnidentifiedImageError:
             file.seek(0)
-            if file.read(4) not in (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"):
+            if file.read(4) not in tiff.PREFIXES:
                 raise
             raise Fault(
                 "it is a TIFF whose depth or bands cannot be read, or it is cut short. Save it as "
@@ -96,20 +96,22 @@ def _decode(stored: Image.Image, image: Image.Image, field: Field, kind: str | N
         )
     if kind == MASK or (may_be_labels and (deep or looks_like_a_mask(image))):
         return _mask(image, size, channels)
-    signed = set(tags.get(_SAMPLE_FORMAT, ())) - {_UNSIGNED}
+    signed = set(tags.get(tiff.SAMPLEFORMAT, ())) - {_UNSIGNED}
     if signed or (stored.mode in ("I", "F") and not deep):
         raise Fault(
             "its pixels have no fixed range. Save it with 8 or 16 unsigned bits, or as .npz."
         )
-    if tags.get(_SAMPLES, 1) > len(stored.getbands()) and channels in (None, 4):
+    if tags.get(tiff.SAMPLESPERPIXEL, 1) > len(stored.getbands()) and channels in (None, 4):
         raise Fault("it has bands beyond colour and opacity. Ask for 3, or save it as .npz.")
     if deep:
         # Pillow's own conversion would clip all but the darkest 256 shades.
         shades = np.asarray(image, np.float32)
         if "transparency" in image.info and channels in (2, 4):
             raise Fault("one of its 16-bit shades is transparent. Ask for 1 or 3 channels.")
-        white = 2 ** tags.get(_BITS, (16,))[0] - 1
-        if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO:  # Pillow inverts only up to 8 bits.
+        white = 2 ** tags.get(tiff.BITSPERSAMPLE, (16,))[0] - 1
+        if (
+            tags.get(tiff.PHOTOMETRIC_INTERPRETATION) == _WHITE_IS_ZERO
+        ):  # Pillow inverts only up to 8 bits.
             shades = white - shades
         image = Image.fromarray(shades / np.float32(white / 255))
     else:

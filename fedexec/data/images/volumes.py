@@ -19,6 +19,16 @@ PHYSICAL = "a scan"
 _MOST_CHANNELS = 4
 
 
+def rescaled(stored: np.ndarray, slope: float, intercept: float) -> np.ndarray:
+    """A few slices' physical values: in int16 if that holds them exactly, as it does a CT's."""
+    if (slope, intercept) == (1, 0):
+        return stored
+    values = stored * np.float64(slope) + intercept
+    with np.errstate(invalid="ignore"):
+        narrow = values.astype(np.int16)
+    return narrow if np.array_equal(narrow, values) else values
+
+
 def oriented(
     values: np.ndarray, affine: np.ndarray | None, scale: str = PHYSICAL
 ) -> tuple[np.ndarray, Grid]:
