@@ -75,6 +75,8 @@ def run_check(arguments: argparse.Namespace) -> int:
     if arguments.write_dictionary is not None and options.dictionary:
         raise ArgumentError("--write-dictionary drafts a new one, so leave out --dictionary.")
     tables = Tables(options, name=arguments.name, cache_bytes=options.limits().data_cache_bytes)
+    for query in tables.queries.values():
+        query.require_clients()
     surveys: dict[str | None, Survey] = {}
     for name, table in tables.each.items():
         if name is not None:

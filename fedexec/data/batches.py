@@ -17,8 +17,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedexec.concurrency import cancellation
 from fedexec.data.faults import Fault, quote
-from fedexec.data.request import Field
+from fedexec.data.request import Field, columns_of
 
 # About how much a reader takes from its file at a time.
 BATCH_BYTES = 2**21
@@ -175,7 +176,10 @@ class Batch:
     def refuse(self, rows: np.ndarray, reason: str, name: str) -> None:
         """Raises `BadCells` at the first of the masked rows of a column, if there is one."""
         if rows.any():
-            fault = BadCells(**vars(self.fault_at(int(rows.argmax()), reason, name)))
+            index = int(rows.argmax())
+            detail = f"The cell holds {quote_cell(self.column(name), index)}."
+            detail += f" See {self.files[index]!r}." if self.files else ""
+            fault = BadCells(reason, int(self.rows[index]), name, detail, self.part)
             fault.mask = rows
             raise fault
 
@@ -195,11 +199,6 @@ class Batch:
                 fault.column, fault.file = name, fault.file or self.part
             raise
 
-    def fault_at(self, index: int, reason: str, name: str) -> Fault:
-        detail = f"The cell holds {quote_cell(self.column(name), index)}."
-        detail += f" See {self.files[index]!r}." if self.files else ""
-        return Fault(reason, int(self.rows[index]), name, detail, self.part)
-
     @functools.cached_property
     def _header(self) -> Header:
         return Header(self.table.column_names, self.style.advice)
@@ -212,6 +211,14 @@ def quote_cell(column: pa.Array, index: int) -> str:
     if pa.types.is_temporal(cell.type):  # Python's dates end with the year 9999.
         cell = cell.cast(pa.string())
     return quote(cell.as_py())
+
+
+def in_pieces(table: pa.Table, rows_before: int = 0) -> Iterator[Batch]:
+    """Cuts a table that is in memory. One without rows still shows its columns."""
+    step = rows_per_batch(table.nbytes // max(1, table.num_rows), table.num_columns)
+    for start in range(0, max(1, table.num_rows), step):
+        cancellation.current().check()
+        yield Batch.following(rows_before + start, table.slice(start, step))
 
 
 def merged(batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -240,16 +247,16 @@ def merged(batches: Iterable[Batch]) -> Iterator[Batch]:
 
 
 def wanted_keys(fields: Sequence[Field] | None) -> set[str] | None:
-    return None if fields is None else {name_key(name) for f in fields for name in f.columns}
+    return None if fields is None else set(map(name_key, columns_of(fields)))
 
 
 def with_late_columns(
     read: Callable[[Sequence[Field] | None], Iterator[Batch]], fields: Sequence[Field] | None
 ) -> Iterator[Batch]:
     """Where rows name their own keys, one that a whole batch lacks is missing, not unknown."""
-    names = [name for field in fields or () for name in field.columns]
+    names = columns_of(fields)
     for number, batch in enumerate(read(fields)):
-        if not number and (unseen := (wanted_keys(fields) or set()) - batch.keys):
+        if not number and (unseen := set(map(name_key, names)) - batch.keys):
             for later in read(fields):
                 if not (unseen := unseen - later.keys):
                     break
@@ -269,14 +276,14 @@ class Header:
             self._positions[name_key(name)].append(position)
 
     def find(self, name: str) -> int:
-        matches = self._positions.get(name_key(name), [])
-        if len(matches) > 1:
-            matches = [position for position in matches if self._names[position] == name] or matches
-        if len(matches) == 1:
-            return matches[0]
+        found = self._positions.get(name_key(name), [])
+        if len(found) > 1:
+            found = [position for position in found if self._names[position] == name] or found
+        if len(found) == 1:
+            return found[0]
         # A file that lacks its header has cells in that place, so the names stay at the site.
         detail = f"Its columns are {', '.join(map(quote, self._names[:50]))}."
-        if matches:
+        if found:
             reason = f"several columns have this name. Rename one. {self._advice}".strip()
             raise Fault(reason, column=name, detail=detail)
         raise NoSuchColumn(
@@ -290,7 +297,7 @@ class Header:
         """The names of the columns that `fields` need, or all of them."""
         if fields is None:
             return list(self._names)
-        positions = {self.find(column) for field in fields for column in field.columns}
+        positions = set(map(self.find, columns_of(fields)))
         return [self._names[position] for position in sorted(positions)]
 
 
@@ -351,9 +358,8 @@ def from_objects(cells: Sequence[Any] | np.ndarray) -> pa.Array:
     if not (bool in kinds and len(kinds) > 1):  # Arrow would take True for 1.0.
         with contextlib.suppress(pa.ArrowException, TypeError, OverflowError):
             column = plain(pa.array(cells, from_pandas=True))
-            return (
-                pc.add(column, 0.0) if column.type == pa.float64() else column
-            )  # As text, -0 is 0 too.
+            # Adding turns -0 into 0, as spelling it would.
+            return pc.add(column, 0.0) if column.type == pa.float64() else column
     floats = pa.array([c if isinstance(c, float) else None for c in cells], pa.float64())
     others = [None if c is None or isinstance(c, float) else _spelled(c) for c in cells]
     return pc.coalesce(spell_floats(floats), pa.array(others, pa.large_string()))
@@ -378,6 +384,13 @@ def spell_floats(column: pa.Array) -> pa.Array:
 def to_mask(flags: pa.Array) -> np.ndarray:
     """Arrow's booleans as NumPy's, with null as false."""
     return (flags.fill_null(False) if flags.null_count else flags).to_numpy(zero_copy_only=False)
+
+
+def matches(column: pa.Array, pattern: str) -> np.ndarray:
+    """Marks the cells that are text, and have the pattern in them."""
+    if not is_text(column):
+        return np.zeros(len(column), bool)
+    return to_mask(pc.match_substring_regex(column, pattern))
 
 
 def null_mask(column: pa.Array) -> np.ndarray:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedexec.concurrency.cancellation import Cancelled
-from fedexec.errors import DataError
+from fedexec.errors import DataError, facts
 from fedexec.limits import Limits
 
 
@@ -29,10 +29,6 @@ class Fault(Exception):
     file: str | None = None
 
     def to_error(self, client_id: str | None, file: str | None) -> DataError:
-        message = f"Cannot read {self._place(client_id, file)}: {self.reason}"
-        return DataError(message, client_id=client_id, _detail=self.detail)
-
-    def _place(self, client_id: str | None, file: str | None) -> str:
         places = {
             "client": client_id,
             "file": self.file or file,
@@ -40,7 +36,8 @@ class Fault(Exception):
             "column": self.column,
         }
         where = ", ".join(f"{kind} {at!r}" for kind, at in places.items() if at is not None)
-        return where or "the data"
+        message = f"Cannot read {where or 'the data'}: {self.reason}"
+        return DataError(message, client_id=client_id, _detail=self.detail)
 
 
 class Unread(Fault):
@@ -81,6 +78,11 @@ def reading(format_name: str) -> Iterator[None]:
             f"it is damaged, cut short, or not {format_name}. Save or copy it again.",
             detail=describe(error),
         ) from error
+
+
+def afresh(error: DataError, client_id: str | None = None) -> DataError:
+    """A copy to keep or to raise again. The error's own traceback would keep rows alive."""
+    return DataError(facts(error).message, client_id=client_id, _detail=facts(error).detail)
 
 
 def describe(error: BaseException) -> str:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -18,8 +19,6 @@ from fedexec.data.data_options import CLIENT, ROW
 from fedexec.data.faults import Fault
 from fedexec.data.request import Request
 
-# The number of rows before a batch; or, where some are left out, before each of its rows.
-Places = int | np.ndarray
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 _GROUPED = re.compile(r"\d{1,3}([.,'\u2019\s]\d{3})+")
 
@@ -56,11 +55,17 @@ def people_named(batch: Batch, person: str | None, client_id: str) -> np.ndarray
     return people
 
 
-def people_of(batch: Batch, client_id: str, places: Places) -> np.ndarray:
+def with_places(batches: Iterable[Batch]) -> Iterator[tuple[Batch, np.ndarray]]:
+    """Each of a client's batches, and the number of rows before each of its rows."""
+    before = 0
+    for batch in batches:
+        yield batch, np.arange(before, before + len(batch.rows), dtype=np.uint64)
+        before += len(batch.rows)
+
+
+def people_of(batch: Batch, client_id: str, places: np.ndarray) -> np.ndarray:
     """Where no column names them, each row is a person."""
-    if batch.people is not None:
-        return batch.people
-    return _row_people(client_id, _positions(batch, places))
+    return _row_people(client_id, places) if batch.people is None else batch.people
 
 
 class Holdout:
@@ -70,7 +75,7 @@ class Holdout:
         self._request, self._client_id = request, client_id
         self._sides: tuple[list[np.ndarray], list[np.ndarray]] = ([], [])
 
-    def keeps(self, batch: Batch, places: Places) -> np.ndarray:
+    def keeps(self, batch: Batch, places: np.ndarray) -> np.ndarray:
         request, known = self._request, np.ones(len(batch.rows), bool)
         if request.holdout is None:
             return known
@@ -86,8 +91,7 @@ class Holdout:
         elif batch.people is not None:
             held = is_held_out(batch.people, request.holdout, request.seed)
         else:
-            positions = _positions(batch, places)
-            held = _places_held_out(positions, self._client_id, request.holdout, request.seed)
+            held = _places_held_out(places, self._client_id, request.holdout, request.seed)
         return known & (held == (request.split == "test"))
 
     def finish(self) -> None:
@@ -113,12 +117,6 @@ def _plain_id(key: str) -> str:
     if not key.isdecimal() and _GROUPED.fullmatch(key):
         key = re.sub(r"\D", "", key)
     return (key.lstrip("0") or "0") if key.isdecimal() else key
-
-
-def _positions(batch: Batch, places: Places) -> np.ndarray:
-    if isinstance(places, np.ndarray):
-        return places.astype(np.uint64)
-    return np.arange(places, places + len(batch.rows), dtype=np.uint64)
 
 
 def _key(text: str) -> np.uint64:

@@ -12,7 +12,7 @@ import numpy as np
 from fedexec.data import holdout
 from fedexec.data.bad_rows import BadRows
 from fedexec.data.batches import Batch
-from fedexec.data.convert.examples import Values, with_people
+from fedexec.data.convert.examples import Values, read_fields
 from fedexec.data.convert.frames import Columns, Wanted, read_columns, stored_fields
 from fedexec.data.request import Field, Request
 from fedexec.data.sources.source import Table
@@ -47,14 +47,10 @@ class PeopleRows:
 
 
 def readable_examples(table: Table, request: Request, client_id: str) -> PeopleRows:
-    whole = request.replace(holdout=None, holdout_by=None)
-
     def convert(batch: Batch, places: np.ndarray) -> PeopleRows:
-        numbered = dataclasses.replace(batch, people=np.arange(len(batch.rows)))
-        ((fields, kept),) = with_people([numbered], whole, client_id)
-        people = holdout.people_of(batch, client_id, places)
-        on_side = holdout.Holdout(request, client_id).keeps(batch, places)
-        return PeopleRows(fields, people[kept]).keep(on_side[kept])
+        fields, keep = read_fields(batch, request)
+        rows = PeopleRows(fields, holdout.people_of(batch, client_id, places))
+        return rows.keep(keep & holdout.Holdout(request, client_id).keeps(batch, places))
 
     parts = _converted(table, request.stored_fields, convert, client_id)
     return PeopleRows.join(request.fields, parts)
@@ -71,26 +67,20 @@ def readable_columns(table: Table, wanted: Sequence[Wanted], client_id: str) -> 
 
 
 def _converted(
-    table: Table,
-    fields: Sequence[Field] | None,
-    convert: Callable[[Batch, np.ndarray], T],
-    client_id: str,
+    table: Table, fields: Sequence[Field], convert: Callable[[Batch, np.ndarray], T], client_id: str
 ) -> list[T]:
     """`convert` takes some rows, and their places in the table."""
-    bad_rows, parts, rows_before = BadRows(), list[T](), 0
+    bad_rows, parts = BadRows(), list[T]()
     with table.view(fields) as (stored, translate):
 
-        def attempt(batch: Batch, before: int, positions: np.ndarray) -> T:
-            return convert(translate(batch.take(positions)), before + positions)
+        def attempt(batch: Batch, places: np.ndarray, positions: np.ndarray) -> T:
+            return convert(translate(batch.take(positions)), places[positions])
 
-        for batch in table.stored(stored or None):
+        for batch, places in holdout.with_places(table.stored(stored or None)):
             batch = dataclasses.replace(batch.alone(), table=batch.table.combine_chunks())
             if batch.broken:
                 bad_rows.add(1, batch.broken)
             else:
-                parts += bad_rows.around(
-                    len(batch.rows), functools.partial(attempt, batch, rows_before)
-                )
-            rows_before += len(batch.rows)
+                parts += bad_rows.around(len(places), functools.partial(attempt, batch, places))
     bad_rows.log(f"client {client_id!r}")
     return parts

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Annotated, Literal, Self
 
 import numpy as np
@@ -98,6 +98,10 @@ class Field(Model):
         return math.prod(known) if len(known) == len(self.shape) else None
 
 
+def columns_of(fields: Sequence[Field] | None) -> list[str]:
+    return [name for field in fields or () for name in field.columns]
+
+
 class Request(Model):
     """The arguments of `client_dataset`, with the fields in `tf.nest`'s order."""
 
@@ -128,7 +132,7 @@ class Request(Model):
     @property
     def stored_fields(self) -> tuple[Field, ...]:
         """What to ask of a reader."""
-        if self.holdout_by is None or any(self.holdout_by in f.columns for f in self.fields):
+        if self.holdout_by is None or self.holdout_by in columns_of(self.fields):
             return self.fields
         return (*self.fields, Field.any(self.holdout_by))
 

@@ -15,6 +15,7 @@ import pandas as pd
 
 from fedexec._tff import tf
 from fedexec.cache import Cache
+from fedexec.data.batches import NoSuchColumn
 from fedexec.data.consistent_read import read_steadily, while_unchanged
 from fedexec.data.convert import dates
 from fedexec.data.convert.examples import (
@@ -23,7 +24,6 @@ from fedexec.data.convert.examples import (
     noting_dates,
     read_field,
     to_examples,
-    with_people,
 )
 from fedexec.data.convert.frames import KINDS, Columns, Wanted, read_columns, stored_fields
 from fedexec.data.data_options import ROW, DataOptions, person_column
@@ -35,7 +35,6 @@ from fedexec.data.request import DATASET_SERVICE, METADATA_SERVICE, Request
 from fedexec.data.schema import SiteSchema
 from fedexec.data.sources.choose import data_path
 from fedexec.data.sources.described import DescribedSource
-from fedexec.data.sources.people import column_lacking
 from fedexec.data.sources.source import Catalogue, Table
 from fedexec.data.sources.tables import Tables
 from fedexec.errors import ArgumentError
@@ -77,9 +76,8 @@ class Site:
     """Answers `client_dataset` and `client_metadata`, on any number of threads.
 
     Args:
-        name: The ID of the only client, if the data is a single file.
-        known_as: As for `Tables`.
         cache_bytes: The most memory that parsed data may keep between calls.
+        names: What the worker is called, as `Tables` takes it.
 
     Attributes:
         root: Where users' own relative paths open: the folder, or the single file itself.
@@ -87,24 +85,13 @@ class Site:
         schemas: For each table, the columns that it can show to coordinators.
     """
 
-    def __init__(
-        self,
-        options: DataOptions,
-        *,
-        name: str | None,
-        cache_bytes: int,
-        known_as: str | None = None,
-    ) -> None:
+    def __init__(self, options: DataOptions, *, cache_bytes: int, **names: str | None) -> None:
         path = data_path(options)
         self.root: Path | None = path.resolve() if path else None
         self.tables = Tables(
-            options,
-            name=name,
-            cache_bytes=cache_bytes,
-            known_as=known_as,
-            pins=lambda: reads.current_observer().pins,
+            options, cache_bytes=cache_bytes, pins=lambda: reads.current_observer().pins, **names
         )
-        self._person = options.person
+        self._options = options
         self.schemas = {name: SiteSchema(*table) for name, table in self.tables.each.items()}
         # For what all the tables have in common: who a person is, and whether there is metadata.
         self._first = next(iter(self.tables.each.values())).source
@@ -113,11 +100,9 @@ class Site:
         self._largest_client = cache_bytes // 3
         self._answers: Cache[_Answer] = Cache(cache_bytes)
         # A stream needs its plan while it runs, so even the smallest bound leaves room for some.
-        self._plans: Cache[tuple[Request, DatasetMaker]]
-        self._plans, self._planning = (
-            Cache(max(cache_bytes // 16, 64 * _PLAN_BYTES)),
-            threading.Lock(),
-        )
+        room = max(cache_bytes // 16, 64 * _PLAN_BYTES)
+        self._plans: Cache[tuple[Request, DatasetMaker]] = Cache(room)
+        self._planning = threading.Lock()
         self.services: SiteServices = {
             DATASET_SERVICE: functools.partial(self._serve, DATASET_SERVICE, self._load_dataset),
             METADATA_SERVICE: functools.partial(self._serve, METADATA_SERVICE, self._load_metadata),
@@ -154,8 +139,7 @@ class Site:
                 found = Columns(new.people, {column: found.arrays[column] for column in wanted})
             return _Answer(found, table.is_current, _overhead(table) + found.nbytes)
 
-        find = functools.partial(self.tables.find, name, client_id, "train")
-        return self._keep(key, read_steadily(client_id, find, load)).frame(wanted)
+        return self._keep(key, self._load(name, client_id, "train", load)).frame(wanted)
 
     def people(
         self, client_id: str, asked: Request | None, *, each_row: bool = False
@@ -169,8 +153,9 @@ class Site:
             if asked is None:
                 parts = [read_columns(table.read([]), [], client_id).people]
             else:
-                examples = with_people(table.read(asked.stored_fields), asked, client_id)
-                parts = [np.empty(0, np.uint64), *(people for _, people in examples)]
+                parts = [np.empty(0, np.uint64)]
+                for _ in to_examples(table.read(asked.stored_fields), asked, client_id, parts):
+                    pass
             people = np.concatenate(parts) if each_row else np.unique(np.concatenate(parts))
             people.flags.writeable = False
             return people
@@ -181,21 +166,27 @@ class Site:
 
     def person_lacking(self) -> str | None:
         """Says so if a first look at the data does not find the column that `--person` names."""
-        if (column := person_column(self._person)) is None:
+        if (column := person_column(self._options.person)) is None:
             return None
         # A query is left to its first call, since the database may be down.
-        lacks = (column_lacking(each, column) for each in self.tables.files)
-        return next(filter(None, lacks), None)
+        for source in self.tables.files:
+            # Any other fault can be mended while the worker runs, and a call names it.
+            with contextlib.suppress(Exception):
+                client_id = source.catalogue().ids[0]
+                try:
+                    source.table(client_id, "train").require(column)
+                except NoSuchColumn as fault:
+                    return f"the client {client_id!r} has no column {column!r}. {fault.detail}"
+        return None
 
     def first_columns(self) -> Sequence[str | None]:
         """Those of the first client's file, without a dictionary. None is a name in doubt."""
-        source, flags = next(iter(self.tables.each.values()))
+        source, flags = self._first, self._options
         # The operator's word that there is a header: without that column, the read fails.
         named = person_column(flags.person) or flags.client_column
         is_sure = named or flags.csv_columns or flags.csv_header_row
-        # A fault can be mended while the worker runs, and a call names it.
-        with contextlib.suppress(Exception):
-            if self.root and not isinstance(source, DescribedSource):
+        with contextlib.suppress(Exception):  # As in `person_lacking`.
+            if self.root and not flags.dictionary:
                 table = source.table(source.catalogue().ids[0], "train")
                 if is_known(table.file or ""):  # Images would take long, and have no columns.
                     rows = next(table.read(None)).table
@@ -207,7 +198,7 @@ class Site:
         source = self._first
         if isinstance(source, DescribedSource):
             return source.file.current().person not in (None, ROW)
-        return self._person not in (None, ROW)
+        return self._options.person not in (None, ROW)
 
     def readable_examples(self, client_id: str, request: Request) -> PeopleRows:
         """A request's examples and their people, without the rows that cannot be read."""
@@ -221,8 +212,7 @@ class Site:
         """`table`, without the rows that cannot be read."""
         wanted = _wanted(columns)
         read = functools.partial(readable_columns, wanted=wanted, client_id=client_id)
-        found = self._read_once(repr(wanted), name, client_id, "train", read)
-        return found.frame(wanted)
+        return self._read_once(repr(wanted), name, client_id, "train", read).frame(wanted)
 
     def dataset_maker(self, request: Request) -> DatasetMaker:
         return self._plan(request.to_json().encode())[1]
@@ -236,8 +226,12 @@ class Site:
 
         if kept := self._recall(key := ("read", what, name, client_id)):
             return kept.value
-        find = functools.partial(self.tables.find, name, client_id, split)
-        return self._keep(key, read_steadily(client_id, find, load))
+        return self._keep(key, self._load(name, client_id, split, load))
+
+    def _load(
+        self, name: str | None, client_id: str, split: str, load: Callable[[Table], _Answer]
+    ) -> _Answer:
+        return read_steadily(client_id, lambda: self.tables.find(name, client_id, split), load)
 
     def _serve(
         self, service: str, load: Callable[[bytes, str], _Answer], *arguments: tf.Tensor
@@ -298,8 +292,7 @@ class Site:
             dataset = maker.in_memory(examples)
             return _Answer([dataset], table.is_current, overhead + nbytes, None, in_table(dated))
 
-        find = functools.partial(self.tables.find, request.table, client_id, request.stored_split)
-        return read_steadily(client_id, find, load)
+        return self._load(request.table, client_id, request.stored_split, load)
 
     def _stream(self, request: Request, client_id: str) -> Iterator[list[Values]]:
         with carried():

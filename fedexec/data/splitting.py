@@ -36,7 +36,7 @@ _LONGEST_NAME_BYTES = 255
 
 @dataclass(frozen=True)
 class Plan:
-    """The flags of `fedexec data split` that say who gets what."""
+    """The flags of `fedexec data split` that say who gets what: `clients` or `client_column`."""
 
     sites: int
     clients: int | None = None
@@ -48,8 +48,6 @@ class Plan:
     def __post_init__(self) -> None:
         if self.sites < 1:
             raise ArgumentError(f"--sites must be at least 1, not {self.sites}.")
-        if (self.clients is None) == (self.client_column is None):
-            raise ArgumentError("Give either --clients or --client-column.")
         if self.clients is not None and self.clients < self.sites:
             raise ArgumentError(
                 f"--clients counts those of all the sites, so it must be at least {self.sites}."
@@ -77,7 +75,7 @@ def split(options: DataOptions, plan: Plan, out: Path) -> dict[str, dict[str, in
         None, lambda: data_table(path, options), lambda t: _read_whole(t, plan.client_column)
     )
     random = np.random.default_rng(plan.seed)
-    extension, write = _writer_for(_reader(path, options))
+    extension, write = _writer_for(path, options)
     with located(None, path.name):
         ids, owners = _deal(whole, plan, extension, random)
     if len(ids) < plan.sites:
@@ -99,12 +97,6 @@ def split(options: DataOptions, plan: Plan, out: Path) -> dict[str, dict[str, in
             raise DataError(f"Cannot write to {str(out)!r}: {error}") from error
         raise
     return {site: {ids[c]: len(rows[c]) for c in clients} for site, clients in sites.items()}
-
-
-def _reader(path: Path, options: DataOptions) -> str:
-    if path.is_dir():
-        return PartsFolder(path.resolve(), path.resolve(), options).reader
-    return formats.reader_for(path, formats.DELIMITED)
 
 
 def _read_whole(table: Table, client_column: str | None) -> Batch:
@@ -162,12 +154,9 @@ def _deal(
     if count < clients:
         raise ArgumentError(f"{count} rows are too few for {clients} clients. Lower --clients.")
     if plan.label is None or plan.alpha is None:
-        return _numbered("client", clients), _evenly(count, clients, random)
-    try:
+        return _numbered("client", clients), random.permutation(count) % clients
+    with whole.about(plan.label):
         names = pc.utf8_trim_whitespace(to_text(whole.column(plan.label))).fill_null("")
-    except Fault as fault:
-        fault.column = plan.label
-        raise
     labels = names.dictionary_encode().indices.to_numpy()
     return _numbered("client", clients), _with_label_skew(labels, clients, plan.alpha, random)
 
@@ -179,10 +168,6 @@ def _is_file_name(name: str) -> bool:
 
 def _numbered(kind: str, count: int) -> list[str]:
     return [f"{kind}-{number:0{len(str(count))}}" for number in range(1, count + 1)]
-
-
-def _evenly(rows: int, clients: int, random: np.random.Generator) -> np.ndarray:
-    return random.permutation(rows) % clients
 
 
 def _with_label_skew(
@@ -208,8 +193,12 @@ def _rows_by_owner(owners: np.ndarray) -> list[np.ndarray]:
     return np.split(owners.argsort(kind="stable"), np.bincount(owners).cumsum()[:-1])
 
 
-def _writer_for(reader: str) -> tuple[str, Callable[[pa.Table, Path], None]]:
-    """The extension and the function for rows that came from a reader."""
+def _writer_for(path: Path, options: DataOptions) -> tuple[str, Callable[[pa.Table, Path], None]]:
+    """The extension and the function for the rows of a table."""
+    if path.is_dir():
+        reader = PartsFolder(path.resolve(), path.resolve(), options).reader
+    else:
+        reader = formats.reader_for(path, formats.DELIMITED)
     if reader in formats.GRIDS:
         return ".csv", _write_csv
     return (".npz", _write_npz) if reader == "npz" else (".parquet", _write_parquet)

@@ -17,6 +17,7 @@ from fedexec.data.batches import (
     is_bytes,
     is_list,
     is_text,
+    matches,
     name_key,
     plain,
     quote_cell,
@@ -203,7 +204,7 @@ def _read_split(client_id: str, name: str, table: Table) -> Split:
 
 def _marks(values: pa.Array, batch: Batch) -> Iterator[str]:
     for mark in ".,":
-        if to_mask(pc.match_substring_regex(values, rf"\{mark}\d+\s*$")).any():
+        if matches(values, rf"\{mark}\d+\s*$").any():
             if batch.style.stated_mark or mark == batch.style.usual_mark:
                 yield f"decimal mark {batch.style.stated_mark or mark!r}"
             else:
@@ -357,7 +358,7 @@ def _kinds_of_text(column: pa.Array, batch: Batch, name: str) -> dict[str, np.nd
     infinite = np.isinf(numbers.values)
     whole = (numbers.values == np.floor(numbers.values)) & ~infinite
     text = numbers.refused.get(cells.NOT_A_NUMBER, none) & ~boolean
-    date = text & dates.spelled_as(column, dates.ANY_ORDER) if text.any() else none
+    date = text & matches(column, dates.ANY_ORDER) if text.any() else none
     kinds = {
         "infinite": infinite,
         "missing": blank,
@@ -370,7 +371,7 @@ def _kinds_of_text(column: pa.Array, batch: Batch, name: str) -> dict[str, np.nd
         "text": text & ~date,
     }
     # Digits are codes where the file declares them as text, or where they keep a leading zero.
-    codes = to_mask(pc.match_substring_regex(words, r"^0\d")) | batch.style.declares_types
+    codes = matches(words, r"^0\d") | batch.style.declares_types
     return kinds | {"text code" if batch.style.declares_types else "code": readable & codes}
 
 

@@ -249,6 +249,27 @@ def test_a_worker_follows_its_database(tmp_path, database, start_cluster):
         assert totals([odd]) == [5]
 
 
+def test_a_worker_that_starts_before_its_database_lists_no_clients_until_then(
+    tmp_path, database, start_cluster
+):
+    dictionary = declare(tmp_path, "q", sql="SELECT * FROM t", client_column="ward")
+    away = database.rename(tmp_path / "away")
+    checked = command("data", "check", "--dictionary", dictionary)
+    assert checked.code == 1 and "cannot be reached" in checked.out + checked.err
+    cluster = start_cluster([None], dictionary=dictionary, threads=1)
+    with pytest.raises(DataError, match="cannot be reached.* cannot list its clients"):
+        fedexec.connect(cluster.addresses)
+    away.rename(database)
+    with fedexec.connect(cluster.addresses) as federation:
+        assert federation.client_ids == ["east", "west"]
+        assert len(Cohort(federation.client_ids)) == 60
+
+
+def test_a_wrong_query_with_a_client_column_fails_the_start(query):
+    with refused("query has failed"):
+        query("SELECT * FROM elsewhere", client_column="ward")
+
+
 @pytest.fixture
 def restless(tmp_path, database, start_worker):
     """Each run of its query shifts `y` by another amount."""

@@ -19,6 +19,7 @@ from fedexec.data.batches import (
     Cells,
     is_bytes,
     is_text,
+    matches,
     null_mask,
     plain,
     spell_floats,
@@ -101,7 +102,7 @@ def _to_numbers_or_days(column: pa.Array, batch: Batch, name: str, widen: bool) 
     numbers = to_numbers(column, batch, name, widen)
     if not numbers.refused.get(NOT_A_NUMBER, np.False_).any():
         return numbers
-    is_date = dates.spelled_as(to_text(column), f"{dates.ANY_ORDER}|^NaT$")
+    is_date = matches(to_text(column), f"{dates.ANY_ORDER}|^NaT$")
     if not is_date.any():
         return numbers
     days = dates.to_days(pc.if_else(is_date, to_text(column), None))

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedexec.data.batches import Cells, is_bytes, is_text, to_mask
+from fedexec.data.batches import Cells, is_bytes, is_text, matches, to_mask
 from fedexec.data.convert.numerals import MISSING
 from fedexec.data.convert.spelling import local_clock, to_text
 from fedexec.errors import DataError
@@ -65,19 +65,13 @@ def is_typed(column: pa.Array) -> bool:
     return pa.types.is_date(column.type) or pa.types.is_timestamp(column.type)
 
 
-def spelled_as(column: pa.Array, pattern: str) -> np.ndarray:
-    if not is_text(column):
-        return np.zeros(len(column), bool)
-    return to_mask(pc.match_substring_regex(column, pattern))
-
-
 def fitting_formats(column: pa.Array) -> frozenset[str] | None:
     """Those that fit all of its dates that end in their year, or None if it has no such date."""
-    cells = column.filter(pa.array(spelled_as(column, _YEAR_LAST))).unique()
+    cells = column.filter(pa.array(matches(column, _YEAR_LAST))).unique()
 
     def fits(format_: str) -> bool:
         pattern = re.sub("%.", lambda part: _PARTS.get(part[0], r"\d\d?"), re.escape(format_))
-        return bool(spelled_as(cells, rf"^\s*{pattern}\s*$").all())
+        return bool(matches(cells, rf"^\s*{pattern}\s*$").all())
 
     return frozenset(filter(fits, _FORMATS)) if len(cells) else None
 
@@ -107,8 +101,8 @@ def to_days(column: pa.Array, format_: str | None = None) -> Cells:
     refused = {_NOT_THE_FORMAT: wrong}
     if format_ is None:
         refused = {
-            AMBIGUOUS: wrong & spelled_as(distinct, _YEAR_LAST),
-            _HAS_MONTH_NAME: wrong & spelled_as(distinct, _NAMED_MONTH),
+            AMBIGUOUS: wrong & matches(distinct, _YEAR_LAST),
+            _HAS_MONTH_NAME: wrong & matches(distinct, _NAMED_MONTH),
             NOT_A_DATE: wrong,
         }
     return Cells(days[rows], missing[rows], {why: mask[rows] for why, mask in refused.items()})

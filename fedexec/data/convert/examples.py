@@ -12,13 +12,12 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from fedexec import _tensorflow
 from fedexec._tff import tf
 from fedexec.concurrency import cancellation
 from fedexec.data import holdout
-from fedexec.data.batches import Batch, is_list, is_text, to_mask
+from fedexec.data.batches import Batch, is_list, is_text, matches, to_mask
 from fedexec.data.convert import cells, dates, shapes
 from fedexec.data.faults import Fault
 from fedexec.data.readers.formats import IMAGE_NAME
@@ -28,6 +27,8 @@ from fedexec.graphs.speed.columns import remember_columns
 
 # Every reply names the columns that may hold dates, so a wider vector is taken to hold none.
 _MOST_DATES = 200
+
+Shape = tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,9 @@ class Values:
     @property
     def nbytes(self) -> int:
         # TensorFlow keeps 24 bytes for each string beside its text.
-        text = (
-            sum(map(len, self.data.flat)) + 16 * self.data.size if self.data.dtype == object else 0
-        )
-        return self.data.nbytes + text + (0 if self.shapes is None else 3 * self.shapes.nbytes)
+        data = self.data
+        text = sum(map(len, data.flat)) + 16 * data.size if data.dtype == object else 0
+        return data.nbytes + text + (0 if self.shapes is None else 3 * self.shapes.nbytes)
 
     def keep(self, rows: np.ndarray) -> Values:
         if self.shapes is None:
@@ -69,38 +69,30 @@ class Values:
 
 
 def to_examples(
-    batches: Iterable[Batch], request: Request, client_id: str
+    batches: Iterable[Batch],
+    request: Request,
+    client_id: str,
+    people: list[np.ndarray] | None = None,
 ) -> Iterator[list[Values]]:
-    """Yields, for each batch, the values of each field. Raises a `Fault` at a bad cell."""
-    return (fields for fields, _, _ in _with_rows(batches, request, client_id))
+    """Yields, for each batch, the values of each field. Raises a `Fault` at a bad cell.
 
-
-def with_people(
-    batches: Iterable[Batch], request: Request, client_id: str
-) -> Iterator[tuple[list[Values], np.ndarray]]:
-    """The same, each beside the person of every example."""
-    rows_before = 0
-    for fields, batch, keep in _with_rows(batches, request, client_id):
-        yield fields, holdout.people_of(batch, client_id, rows_before)[keep]
-        rows_before += len(keep)
-
-
-def _with_rows(
-    batches: Iterable[Batch], request: Request, client_id: str
-) -> Iterator[tuple[list[Values], Batch, np.ndarray]]:
-    """Beside the values are their batch, and a mask of its rows that they are from."""
-    rows_before, sides = 0, holdout.Holdout(request, client_id)
-    for batch in batches:
-        keep = np.ones(len(batch.rows), bool)
-        fields = []
-        for field in request.fields:
-            values, missing = read_field(batch, field, request.missing)
-            fields.append(values)
-            keep &= ~missing
-        keep &= sides.keeps(batch, rows_before)
-        rows_before += len(keep)
-        yield fields if keep.all() else [values.keep(keep) for values in fields], batch, keep
+    Args:
+        people: If it is a list, it gets the person of each of those examples.
+    """
+    sides = holdout.Holdout(request, client_id)
+    for batch, places in holdout.with_places(batches):
+        fields, keep = read_fields(batch, request)
+        keep &= sides.keeps(batch, places)
+        if people is not None:
+            people.append(holdout.people_of(batch, client_id, places)[keep])
+        yield fields if keep.all() else [values.keep(keep) for values in fields]
     sides.finish()
+
+
+def read_fields(batch: Batch, request: Request) -> tuple[list[Values], np.ndarray]:
+    """The values of all the rows, and a mask of those that are not dropped for a gap."""
+    fields, dropped = zip(*(read_field(batch, field, request.missing) for field in request.fields))
+    return list(fields), ~np.logical_or.reduce(dropped)
 
 
 def noting_dates(
@@ -112,15 +104,13 @@ def noting_dates(
     for batch in batches:
         yield batch
         found = {name: dates.holds_dates(batch.column(name)) for name in names}
-        dates.require_alike(
-            dated, {n: is_date for n, is_date in found.items() if is_date is not None}
-        )
+        dates.require_alike(dated, {n: told for n, told in found.items() if told is not None})
 
 
 def read_field(batch: Batch, field: Field, missing: str) -> tuple[Values, np.ndarray]:
     """Returns a field's values, and a mask of the rows to drop."""
     if len(field.columns) == 1:
-        return _Column(batch, field.columns[0]).read(field, field.shape, missing)
+        return _read_column(batch, field.columns[0], field, field.shape, missing)
     data, dropped = _read_together(batch, field, missing) or _read_apart(batch, field, missing)
     if field.size is None:
         return Values(data.reshape(-1), np.full([len(data), 1], len(field.columns))), dropped
@@ -143,103 +133,82 @@ def _read_together(
     joined, rows = pa.table({"": pa.concat_arrays(columns)}), np.tile(batch.rows, len(columns))
     one = dataclasses.replace(batch, table=joined, rows=rows, signs=signs)
     with contextlib.suppress(Fault):
-        values, gaps = _Column(one, "").read(field, (), missing)
+        values, gaps = _read_column(one, "", field, (), missing)
         shape = (len(columns), len(batch.rows))
         return np.ascontiguousarray(values.data.reshape(shape).T), gaps.reshape(shape).any(axis=0)
     return None
 
 
 def _read_apart(batch: Batch, field: Field, missing: str) -> tuple[np.ndarray, np.ndarray]:
-    parts = [_Column(batch, name).read(field, (), missing) for name in field.columns]
+    parts = [_read_column(batch, name, field, (), missing) for name in field.columns]
     data = np.stack([values.data for values, _ in parts], axis=1)
     return data, np.logical_or.reduce([rows for _, rows in parts])
 
 
-class _Column:
-    """One column of a batch, which knows how to say where a fault is."""
-
-    def __init__(self, batch: Batch, name: str) -> None:
-        self._batch = batch
-        self._name = name
-
-    def read(
-        self, field: Field, shape: tuple[int | None, ...], missing: str
-    ) -> tuple[Values, np.ndarray]:
-        cancellation.current().check()
-        column = cells.as_meant(self._batch, self._name, field)
-        nested = shapes.unnest(self._as_lists(column, field, shape))
-        self._refuse(nested.uneven, shapes.UNEVEN)
-        fitted, misfit = shapes.fit(nested.shapes, shape)
-        # A tf.train.Example has no null, only an empty list.
-        absent = nested.absent | (misfit & (nested.sizes == 0))
-        if (misfit := misfit & ~absent).any():
-            stored = nested.shapes[misfit.argmax()].tolist()
-            self._refuse(
-                misfit,
-                f"the value has the shape {stored}, but field {field.name!r} needs {list(shape)}. "
-                "Change the spec, with None for a size that varies.",
-            )
-        with self._batch.about(self._name):
-            converted = cells.convert(nested.values, field, self._batch, self._name)
-        gaps = absent | nested.rows_with(converted.missing)
-        for reason, refused in converted.refused.items():
-            if reason == cells.INFINITE and missing == "drop":
-                gaps |= nested.rows_with(refused)
-            else:
-                self._refuse(nested.rows_with(refused), reason)
-        if missing != "drop":
-            self._refuse_gaps(gaps, absent, field, shape, missing)
-            gaps = np.zeros_like(gaps)
-        if None in shape:
-            fitted[absent] = 0
-            return Values(converted.values, fitted), gaps
-        return Values(_with_placeholders(converted.values, absent, shape)), gaps
-
-    def _refuse_gaps(
-        self,
-        gaps: np.ndarray,
-        absent: np.ndarray,
-        field: Field,
-        shape: tuple[int | None, ...],
-        missing: str,
-    ) -> None:
-        """Under `"nan"` a missing float is NaN, and missing text is empty."""
-        reason = 'the value is missing. Fill it in, or pass missing="drop"'
-        # An image without a label is no empty cell.
-        has_gaps = field.dtype in FLOATS or (field.dtype == "string" and not self._batch.files)
-        if missing == "nan" and not has_gaps:
-            reason = f'the value is missing, and {field.name!r} holds no NaN. Pass missing="drop"'
-        if None in shape:
-            self._refuse(absent, f"{reason}.")
-        if not has_gaps:
-            self._refuse(gaps, f"{reason}.")
-        if missing == "error":
-            empty = ", which makes it empty text" * (field.dtype == "string")
-            self._refuse(gaps, f'{reason} or "nan"{empty}.')
-
-    def _as_lists(self, column: pa.Array, field: Field, shape: tuple[int | None, ...]) -> pa.Array:
-        if all(size == 1 for size in shape) or is_list(column):
-            return column
-        if not is_text(column) or field.dtype == "string":
-            # Each value is a list of one, so that a gap is the same whatever its column holds.
-            present = np.append(0, np.cumsum(to_mask(column.is_valid())))
-            values, absent = column.drop_null(), column.is_null()
-            return pa.LargeListArray.from_arrays(present, values, mask=absent)
-        self._refuse(
-            to_mask(pc.match_substring_regex(column, IMAGE_NAME)),
-            "the value is a path. Give its column the type image or mask in the site's dictionary.",
+def _read_column(
+    batch: Batch, name: str, field: Field, shape: Shape, missing: str
+) -> tuple[Values, np.ndarray]:
+    cancellation.current().check()
+    nested = shapes.unnest(_as_lists(batch, name, field, shape))
+    batch.refuse(nested.uneven, shapes.UNEVEN, name)
+    fitted, misfit = shapes.fit(nested.shapes, shape)
+    # A tf.train.Example has no null, only an empty list.
+    absent = nested.absent | (misfit & (nested.sizes == 0))
+    if (misfit := misfit & ~absent).any():
+        reason = (
+            f"the value has the shape {nested.shapes[misfit.argmax()].tolist()}, but field "
+            f"{field.name!r} needs {list(shape)}. "
+            "Change the spec, with None for a size that varies."
         )
-        lists, unclear = shapes.split_lists(column)
-        self._refuse(unclear, "its commas may be decimal. Write a list as [1, 2.5] or as 1 2.5.")
-        return lists
+        batch.refuse(misfit, reason, name)
+    with batch.about(name):
+        converted = cells.convert(nested.values, field, batch, name)
+    gaps = absent | nested.rows_with(converted.missing)
+    for reason, refused in converted.refused.items():
+        if reason == cells.INFINITE and missing == "drop":
+            gaps |= nested.rows_with(refused)
+        else:
+            batch.refuse(nested.rows_with(refused), reason, name)
+    if missing != "drop":
+        _refuse_gaps(batch, name, field, missing, gaps, absent & (None in shape))
+        gaps = np.zeros_like(gaps)
+    if None in shape:
+        fitted[absent] = 0
+        return Values(converted.values, fitted), gaps
+    return Values(_with_placeholders(converted.values, absent, shape)), gaps
 
-    def _refuse(self, rows: np.ndarray, reason: str) -> None:
-        self._batch.refuse(rows, reason, self._name)
+
+def _refuse_gaps(
+    batch: Batch, name: str, field: Field, missing: str, gaps: np.ndarray, shapeless: np.ndarray
+) -> None:
+    """Under `"nan"` a missing float is NaN and missing text is empty, if it has a shape to fill."""
+    reason = 'the value is missing. Fill it in, or pass missing="drop"'
+    # An image without a label is no empty cell.
+    has_gaps = field.dtype in FLOATS or (field.dtype == "string" and not batch.files)
+    if missing == "nan" and not has_gaps:
+        reason = f'the value is missing, and {field.name!r} holds no NaN. Pass missing="drop"'
+    batch.refuse(shapeless if has_gaps else gaps, f"{reason}.", name)
+    if missing == "error":
+        empty = ", which makes it empty text" * (field.dtype == "string")
+        batch.refuse(gaps, f'{reason} or "nan"{empty}.', name)
 
 
-def _with_placeholders(
-    values: np.ndarray, absent: np.ndarray, shape: tuple[int | None, ...]
-) -> np.ndarray:
+def _as_lists(batch: Batch, name: str, field: Field, shape: Shape) -> pa.Array:
+    column = cells.as_meant(batch, name, field)
+    if all(size == 1 for size in shape) or is_list(column):
+        return column
+    if not is_text(column) or field.dtype == "string":
+        # Each value is a list of one, so that a gap is the same whatever its column holds.
+        present = np.append(0, np.cumsum(to_mask(column.is_valid())))
+        return pa.LargeListArray.from_arrays(present, column.drop_null(), mask=column.is_null())
+    reason = "the value is a path. Give its column the type image or mask in the site's dictionary."
+    batch.refuse(matches(column, IMAGE_NAME), reason, name)
+    lists, unclear = shapes.split_lists(column)
+    batch.refuse(unclear, "its commas may be decimal. Write a list as [1, 2.5] or as 1 2.5.", name)
+    return lists
+
+
+def _with_placeholders(values: np.ndarray, absent: np.ndarray, shape: Shape) -> np.ndarray:
     present = values.reshape(-1, *(size or 1 for size in shape))
     if not absent.any():
         return present
@@ -260,8 +229,7 @@ class DatasetMaker:
     def __init__(
         self, fields: Sequence[Field], read: Callable[[str], Iterator[list[Values]]]
     ) -> None:
-        self._fields = fields
-        self._read = read
+        self._fields, self._read = fields, read
         self._batch_spec = tuple(map(_batch_spec, fields))
 
     def in_memory(self, examples: Sequence[Values]) -> tf.Tensor:
@@ -327,9 +295,8 @@ class _Traced:
         def make_variant(*arguments: Any) -> tf.Tensor:
             return tf.data.experimental.to_variant(make(*arguments))
 
-        self._function = tf.function(make_variant, autograph=False).get_concrete_function(
-            *signature
-        )
+        function = tf.function(make_variant, autograph=False)
+        self._function = function.get_concrete_function(*signature)
         self._call = calling_thread.OpCall(self._function.function_def)
         weakref.finalize(self, self._call.release).atexit = False
 

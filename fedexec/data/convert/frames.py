@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedexec.concurrency import cancellation
 from fedexec.data import holdout
-from fedexec.data.batches import Batch, to_mask
+from fedexec.data.batches import Batch, matches, to_mask
 from fedexec.data.convert import cells, dates, levels
 from fedexec.data.request import Field
 
@@ -51,15 +51,14 @@ class Columns:
 
 def read_columns(batches: Iterable[Batch], wanted: Sequence[Wanted], client_id: str) -> Columns:
     """Raises a `Fault` at a bad cell."""
-    people, rows_before = [np.empty(0, np.uint64)], 0
+    people = [np.empty(0, np.uint64)]
     parts: dict[Wanted, list[np.ndarray]] = {column: [np.empty(0, np.int8)] for column in wanted}
-    for batch in batches:
+    for batch, places in holdout.with_places(batches):
         for name, kind in wanted:
             cancellation.current().check()
             with batch.about(name):
                 parts[name, kind].append(_values(batch.single_values(name), name, kind))
-        people.append(holdout.people_of(batch, client_id, rows_before))
-        rows_before += len(batch.rows)
+        people.append(holdout.people_of(batch, client_id, places))
     arrays = {
         (name, kind): _joined([np.empty(0), *found])
         if isinstance(kind, str)
@@ -87,7 +86,7 @@ def _values(batch: Batch, name: str, kind: str | tuple[str, ...]) -> np.ndarray:
         batch.refuse(to_mask(column.is_valid()) & dates.is_typed(column), _A_DATE, name)
         found = cells.to_numbers(column, batch, name)
         if found.refused:
-            batch.refuse(dates.spelled_as(column, dates.ANY_ORDER), _A_DATE, name)
+            batch.refuse(matches(column, dates.ANY_ORDER), _A_DATE, name)
     values = np.where(batch.accepted(found, name).missing, np.nan, found.values)
     batch.refuse(np.isinf(values), cells.INFINITE, name)
     return values

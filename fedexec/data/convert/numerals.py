@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedexec.data.batches import to_mask
+from fedexec.data.batches import matches, to_mask
 
 MISSING = (
     *("", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "?", "\\n"),
@@ -63,18 +63,18 @@ def respell(cells: pa.Array, stated: str, shown: Callable[[], str]) -> Numerals:
     point, comma = _has(text, "."), _has(text, ",")
     if stated:
         ambiguous = point & ~comma_style if stated == "," else comma & ~point_style
-        ambiguous &= point_style | comma_style | _matches(text, _PLAIN)
+        ambiguous &= point_style | comma_style | matches(text, _PLAIN)
         as_commas = comma_style & (stated == ",")
     else:
         marks = shown() if either.any() else ""
         ambiguous = either & ~(point & ("." in marks)) & ~(comma & ("," in marks))
         as_commas = comma_style & ~(either & point)
-    if not (_matches(text, _PLAIN) & ~(as_commas & point) | missing).all():
+    if not (matches(text, _PLAIN) & ~(as_commas & point) | missing).all():
         digits = pc.replace_substring_regex(text, _SPACES, "")
         text = pc.if_else(point_style, pc.replace_substring(digits, ",", ""), text)
         with_point = pc.replace_substring(pc.replace_substring(digits, ".", ""), ",", ".")
         text = pc.if_else(as_commas, with_point, text)
-    readable = _matches(text, _PLAIN) & ~ambiguous
+    readable = matches(text, _PLAIN) & ~ambiguous
     text = pc.if_else(readable, pc.utf8_ltrim(text, "+"), None)
     return Numerals(text, ~(readable | missing | ambiguous), ambiguous)
 
@@ -85,12 +85,12 @@ def signs(cells: pa.Array) -> set[str]:
     either, point_style, comma_style = _styles(text)
     styles = {".": point_style, ",": comma_style}
     marks = {mark for mark, style in styles.items() if (style & ~either & _has(text, mark)).any()}
-    numbers = (point_style | comma_style | _matches(text, _PLAIN)) & _matches(text, r"\d")
+    numbers = (point_style | comma_style | matches(text, _PLAIN)) & matches(text, r"\d")
     return marks | ({NUMBER} if numbers.any() else set())
 
 
 def has_doubtful(cells: pa.Array) -> bool:
-    return bool(_matches(_tidied(cells), _EITHER_STYLE).any())
+    return bool(matches(_tidied(cells), _EITHER_STYLE).any())
 
 
 def _tidied(cells: pa.Array) -> pa.Array:
@@ -98,11 +98,7 @@ def _tidied(cells: pa.Array) -> pa.Array:
 
 
 def _styles(text: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    return _matches(text, _EITHER_STYLE), _matches(text, _POINT_STYLE), _matches(text, _COMMA_STYLE)
-
-
-def _matches(text: pa.Array, pattern: str) -> np.ndarray:
-    return to_mask(pc.match_substring_regex(text, pattern))
+    return matches(text, _EITHER_STYLE), matches(text, _POINT_STYLE), matches(text, _COMMA_STYLE)
 
 
 def _has(text: pa.Array, mark: str) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedexec.data.batches import is_list, null_mask, plain, to_mask
+from fedexec.data.batches import is_list, matches, null_mask, plain
 from fedexec.data.convert.numerals import MISSING
 
 UNEVEN = "its lists differ in length. Pad them to one length."
@@ -102,7 +102,7 @@ def split_lists(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
     """
     text = pc.utf8_trim_whitespace(cells)
     text = pc.if_else(pc.is_in(pc.utf8_lower(text), pa.array(MISSING)), None, text)
-    unclear = to_mask(pc.match_substring_regex(text, r"^[^\[(][^,]*,"))
+    unclear = matches(text, r"^[^\[(][^,]*,")
     text = pc.replace_substring_regex(text, r"(?s)^[\[(]\s*(.*?)[\s,]*[\])]$", r"\1")
     lists = pc.split_pattern_regex(text, r"\s*,\s*|\s+")
     return pc.if_else(pc.equal(text, ""), pa.scalar([], lists.type), lists), unclear

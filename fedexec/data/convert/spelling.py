@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedexec.data.batches import Batch, is_list, is_text, spell_floats, to_mask
+from fedexec.data.batches import Batch, is_list, is_text, matches, spell_floats, to_mask
 from fedexec.data.faults import Fault
 
 # As Excel saves a long number.
@@ -78,6 +78,6 @@ def client_ids(batch: Batch, column: str) -> pa.Array:
 def has_lost_digits(cells: pa.Array) -> np.ndarray:
     """Marks the numbers that are too long for the way in which they are stored."""
     if not pa.types.is_floating(cells.type):
-        return to_mask(pc.match_substring_regex(to_text(cells), _ROUNDED))
+        return matches(to_text(cells), _ROUNDED)
     values = cells.to_numpy(zero_copy_only=False)
     return np.isfinite(values) & (np.abs(values) >= 2.0 ** (np.finfo(values.dtype).nmant + 1))

@@ -64,11 +64,10 @@ def find_layout(head: Rows, options: DataOptions) -> Layout:
         return layout if given is None else Layout(given, row_number, max(len(given), layout.width))
     usual = usual_width(head)
     if given is not None:
+        keys = sorted(map(name_key, given))
         for index, row in enumerate(head):
             # Some of a site's files may have the header that others lack.
-            if sorted(name_key(cell) for cell in row if cell.strip()) == sorted(
-                map(name_key, given)
-            ):
+            if sorted(name_key(cell) for cell in row if cell.strip()) == keys:
                 return _layout_under(head, index, usual)
             if _filled(row) > 1 and any(map(NUMBER.fullmatch, row)):
                 break

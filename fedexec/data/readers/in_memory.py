@@ -11,8 +11,7 @@ import pandas as pd
 import pyarrow as pa
 
 from fedexec._tff import tf
-from fedexec.concurrency import cancellation
-from fedexec.data.batches import Batch, Header, from_numpy, from_objects, rows_per_batch
+from fedexec.data.batches import Batch, Header, from_numpy, from_objects, in_pieces, rows_per_batch
 from fedexec.data.faults import Fault
 from fedexec.data.request import KERAS_NAMES, Field
 
@@ -26,10 +25,7 @@ def read(examples: Any, fields: Sequence[Field] | None) -> Iterator[Batch]:
     rows_before = 0
     for part in in_batches(examples) if isinstance(examples, tf.data.Dataset) else [examples]:
         table = _to_table(part, fields)
-        step = rows_per_batch(table.nbytes // max(1, table.num_rows), table.num_columns)
-        for start in range(0, max(1, table.num_rows), step):
-            cancellation.current().check()
-            yield Batch.following(rows_before + start, table.slice(start, step))
+        yield from in_pieces(table, rows_before)
         rows_before += table.num_rows
 
 

@@ -7,20 +7,17 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from fedexec.data.batches import Batch, rows_per_batch
+from fedexec.data.batches import Batch, in_pieces
 from fedexec.data.data_options import DataOptions
 from fedexec.data.readers import apart
-from fedexec.data.request import Field
+from fedexec.data.request import Field, columns_of
 
 
 def read(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> Iterator[Batch]:
-    table = _parse_apart(path, options, fields)
-    step = rows_per_batch(table.nbytes // max(1, table.num_rows), table.num_columns)
-    for start in range(0, max(1, table.num_rows), step):
-        yield Batch.following(start, table.slice(start, step))
+    return in_pieces(_parse_apart(path, options, fields))
 
 
 def _parse_apart(path: Path, options: DataOptions, fields: Sequence[Field] | None) -> pa.Table:
-    columns = None if fields is None else [name for field in fields for name in field.columns]
+    columns = None if fields is None else columns_of(fields)
     request = [str(path), options.encoding, list(options.limit), columns]
     return pa.ipc.open_stream(apart.parse("labelled_parser.py", "pyreadstat", request)).read_all()

@@ -17,7 +17,7 @@ from fedexec.data.data_options import DataOptions
 from fedexec.data.faults import Fault, quote
 from fedexec.data.readers import formats
 from fedexec.data.readers.formats import as_text, is_stray, require_inside
-from fedexec.data.request import Field
+from fedexec.data.request import Field, columns_of
 
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _REFUSED = {
@@ -94,9 +94,8 @@ class PartsFolder:
                     for name, value in values.items():
                         cells = pa.repeat(pa.scalar(value, pa.string()), len(batch.rows))
                         batch = batch.with_columns([name], cells)
-                    keys = set(map(name_key, batch.table.column_names))
-                    first = first or keys
-                    if keys != first and self.reader not in formats.KEYED:
+                    first = first or batch.keys
+                    if batch.keys != first and self.reader not in formats.KEYED:
                         raise Fault("its columns differ from the first part's. Make them alike.")
                     yield dataclasses.replace(batch, part=file)
             except Fault as fault:
@@ -107,8 +106,7 @@ class PartsFolder:
 def _without(fields: Sequence[Field] | None, values: dict[str, str | None]) -> list[Field] | None:
     """What is left to ask of a part. With nothing left it is read whole, to count its rows."""
     given = set(map(name_key, values))
-    names = [name for field in fields or () for name in field.columns]
-    return [Field.any(name) for name in names if name_key(name) not in given] or None
+    return [Field.any(name) for name in columns_of(fields) if name_key(name) not in given] or None
 
 
 def _by_number(name: str) -> list[str | int]:

@@ -6,7 +6,6 @@ import contextlib
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -39,7 +38,9 @@ def _batches(path: Path, limits: Limits, wanted: set[str] | None) -> Iterator[Ba
     dataset = dataset.batch(rows_per_batch(longest))
     # A feature that a record lacks must not depend on which others share its batch.
     kinds, words = {}, ""
-    for merged in map(_merged, iterate(dataset)):
+    for records in iterate(dataset):
+        # Protocol buffers merge when they are joined, so one parse names every feature.
+        merged = tf.train.SequenceExample.FromString(b"".join(records.numpy()))
         kinds.update({name: f.WhichOneof("kind") for name, f in merged.context.feature.items()})
         words = _SEQUENCES if merged.feature_lists.feature_list else words
     if not kinds:
@@ -53,11 +54,6 @@ def _batches(path: Path, limits: Limits, wanted: set[str] | None) -> Iterator[Ba
         rows = rows_before + 1 + np.arange(len(records))
         yield Batch(pa.table(columns), rows, Style(words, words, declares_types=True))
         rows_before += len(records)
-
-
-def _merged(records: tf.Tensor) -> Any:
-    """Protocol buffers merge when they are joined, so one parse names every feature."""
-    return tf.train.SequenceExample.FromString(b"".join(records.numpy()))
 
 
 def _compression(path: Path) -> str:
@@ -100,12 +96,8 @@ def _longest_record(path: Path, compression: str, limits: Limits) -> int | None:
 def _column(records: tf.Tensor, name: str, likely_kind: str | None) -> pa.Array:
     for kind in sorted(_DTYPES, key=lambda kind: kind != likely_kind):
         with contextlib.suppress(tf.errors.InvalidArgumentError):
-            return _parse(records, name, _DTYPES[kind])
+            lists = tf.io.parse_example(records, {name: tf.io.RaggedFeature(_DTYPES[kind])})[name]
+            # A record has no scalars, only lists of one.
+            single = (np.diff(lists.row_splits.numpy()) == 1).all()
+            return from_tensor(lists.values if single else lists)
     raise Fault("its kind differs from record to record. Write one kind of list.", column=name)
-
-
-def _parse(records: tf.Tensor, name: str, dtype: Any) -> pa.Array:
-    lists = tf.io.parse_example(records, {name: tf.io.RaggedFeature(dtype)})[name]
-    # A record has no scalars, only lists of one.
-    single = (np.diff(lists.row_splits.numpy()) == 1).all()
-    return from_tensor(lists.values if single else lists)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from fedexec.data.data_options import FILE_OPTIONS, ROW, DataOptions, person_column
@@ -63,8 +63,8 @@ def dictionary_files(options: DataOptions) -> list[DictionaryFile]:
     if any(table.sql is None for table in tables) and not (root or options.loader):
         raise ArgumentError("--dictionary needs --data, unless its table is a query.")
     if tables and all(table.sql for table in tables):
-        is_for_images = root and any(table.images for table in tables)
-        for flag in ("loader", *FILE_OPTIONS, *["data"] * (not is_for_images)):
+        unused = () if any(table.images for table in tables) else ("data",)
+        for flag in ("loader", *FILE_OPTIONS, *unused):
             if getattr(options, flag):
                 raise ArgumentError(f"Each table is a query, so leave out {options.spell(flag)}.")
     return files
@@ -110,10 +110,10 @@ def open_source(
 ) -> Source:
     """One table. `cut_bytes` is the memory in which to keep it, if it has a client column."""
     if file is None:
-        person, stored = options.person, _stored(options, None, name, cut_bytes, lambda: False)
+        person, stored = options.person, _stored(options, None, name, cut_bytes)
         return stored if person is None or person == ROW else PeopleSource(stored, person)
     if file.first.sql is None:
-        stored = _stored(options, file.first.file, name, cut_bytes, file.names_images)
+        stored = _stored(options, file, name, cut_bytes)
     else:
         root = data_path(options)
         place = Place(root.resolve(), root.resolve()) if root and root.is_dir() else None
@@ -125,18 +125,15 @@ def open_source(
 
 
 def _stored(
-    options: DataOptions,
-    inner: str | None,
-    name: str | None,
-    cut_bytes: int,
-    names_images: Callable[[], bool],
+    options: DataOptions, file: DictionaryFile | None, name: str | None, cut_bytes: int
 ) -> Source:
-    """`inner` is a dictionary's `file`, which is read as `--data` itself would be."""
+    inner = file.first.file if file else None  # It is read as `--data` itself would be.
     path, root = data_path(options), None
     given_columns(options)
     if options.loader is not None:
         given = [options.spell(option) for option in LAYOUT if getattr(options, option)]
-        for option in [*given, *["the dictionary's file"] * bool(inner)]:
+        if given or inner:
+            option = given[0] if given else "the dictionary's file"
             raise ArgumentError(f"--loader reads its own data, so leave out {option}.")
         from fedexec.data.sources.loader import Loader
 
@@ -147,7 +144,7 @@ def _stored(
         path = _inside(root := path.resolve(), inner)
     if path.is_dir() and options.client_column is None and not (inner and is_table(path)):
         with located(None, path.name):
-            return Folder(path.resolve(), options, names_images)
+            return Folder(path.resolve(), options, file.names_images if file else lambda: False)
     if path.is_dir() and not is_table(path):
         raise ArgumentError(
             "--client-column cuts a single file or a folder of parts, but "

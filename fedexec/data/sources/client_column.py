@@ -12,21 +12,22 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedexec.concurrency import cancellation
 from fedexec.data.batches import BadCells, Batch, Header, NoSuchColumn, merged, to_mask
 from fedexec.data.consistent_read import Snapshot, read_steadily
 from fedexec.data.convert.spelling import client_ids
-from fedexec.data.faults import Fault, located
-from fedexec.data.request import Field
+from fedexec.data.faults import Fault, afresh, located
+from fedexec.data.request import Field, columns_of
 from fedexec.data.sources.source import (
     Catalogue,
     Fields,
+    Source,
     Table,
     has_changed,
+    in_turn,
     require_train,
     unknown_client,
 )
-from fedexec.errors import DataError, facts
+from fedexec.errors import DataError
 
 # What Arrow keeps for each column of a batch, beside its values.
 _COLUMN_BYTES = 512
@@ -82,7 +83,7 @@ class _Contents:
     rows: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
-class CutFile:
+class CutFile(Source):
     """Parses the file once for each change, unless it takes more than `cache_bytes`.
 
     Args:
@@ -101,7 +102,7 @@ class CutFile:
         self._name, self._find, self._paths = name, find, paths
         self._column, self._cache_bytes = column, cache_bytes
         self._lock = threading.Lock()
-        self._contents = self._parse_steadily()
+        self._contents = read_steadily(None, self._find, self._parse)
         self._catalogue = self._list_clients()
 
     def checked(self) -> CutFile:
@@ -114,13 +115,10 @@ class CutFile:
         self._current()
         return self._catalogue
 
-    def splits(self, client_id: str) -> Sequence[str]:
-        return ["train"]
-
     def table(self, client_id: str, split: str) -> Table:
         contents = self._current()
-        if (error := contents.error) is not None:
-            raise DataError(facts(error).message, client_id=client_id, _detail=facts(error).detail)
+        if contents.error is not None:
+            raise afresh(contents.error, client_id)
         if client_id not in contents.numbers:
             raise unknown_client(client_id)
         with located(client_id, self._name):
@@ -130,21 +128,17 @@ class CutFile:
             if contents.parts is None:
                 return merged(self._scan(contents.table, client_id, fields))
             # Where rows name their own columns, this client's may lack one that others have.
-            kept, number = contents.parts, contents.numbers[client_id]
             Header(contents.names).select(fields)
-            names = [name for field in fields or () for name in field.columns]
-            own = merged(part.rows_of(number) for part in kept[number])
+            number = contents.numbers[client_id]
+            own = merged(part.rows_of(number) for part in contents.parts[number])
             if fields is None:
                 return (_without_others_keys(batch, len(contents.names)) for batch in own)
-            return (batch.with_columns(names) for batch in own)
+            return (batch.with_columns(columns_of(fields)) for batch in own)
 
         def with_doubt(fields: Fields) -> Iterator[Batch]:
             return (dataclasses.replace(batch, doubt=contents.doubt) for batch in read(fields))
 
         return dataclasses.replace(contents.table, stored=with_doubt)
-
-    def metadata(self, client_id: str) -> Table | None:
-        return None
 
     def _scan(self, table: Table, client_id: str, fields: Fields) -> Iterator[Batch]:
         for stored in table.stored(fields and [*fields, Field.any(self._column)]):
@@ -152,29 +146,20 @@ class CutFile:
             yield batch.take(np.flatnonzero(to_mask(pc.equal(ids, client_id))))
 
     def _current(self) -> _Contents:
-        # Another call may be parsing the file, and this one must still be able to stop.
-        while not self._lock.acquire(timeout=0.1):
-            cancellation.current().check()
-        try:
+        with in_turn(self._lock):
             if has_changed(self._contents.table):
                 # The old rows go first, so that two versions are never in memory together.
                 self._contents = dataclasses.replace(self._contents, parts=None)
                 watch = Snapshot(self._paths()).is_current
                 broken = Table(self._name, self._contents.table.stored, watch)
                 try:
-                    self._contents = self._parse_steadily()
+                    self._contents = read_steadily(None, self._find, self._parse)
                     if not self._contents.doubt:
                         self._catalogue = self._list_clients()
                 except DataError as error:
                     # The catalogue stays: a broken file must not look like a site without clients.
-                    bare = DataError(facts(error).message, _detail=facts(error).detail)
-                    self._contents = _Contents(broken, {}, error=bare)
+                    self._contents = _Contents(broken, {}, error=afresh(error))
             return self._contents
-        finally:
-            self._lock.release()
-
-    def _parse_steadily(self) -> _Contents:
-        return read_steadily(None, self._find, self._parse)
 
     def _list_clients(self) -> Catalogue:
         return Catalogue.of(self._contents.numbers, self._contents.rows.__getitem__)

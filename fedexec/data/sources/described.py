@@ -19,7 +19,7 @@ from fedexec.data.data_options import CLIENT, ROW, person_column
 from fedexec.data.dictionary import Column, Dictionary, DictionaryFile
 from fedexec.data.faults import Fault, Unread
 from fedexec.data.images.named import with_images
-from fedexec.data.request import Field
+from fedexec.data.request import Field, columns_of
 from fedexec.data.sources.people import hide_column
 from fedexec.data.sources.source import Catalogue, Fields, Source, Table, Translate
 from fedexec.limits import Limits
@@ -41,7 +41,7 @@ _NOT_A_LEVEL = (
 )
 
 
-class DescribedSource:
+class DescribedSource(Source):
     """Its tables and metadata raise `PolicyError` while the dictionary is wrong."""
 
     def __init__(self, stored: Source, file: DictionaryFile, limits: Limits) -> None:
@@ -136,12 +136,11 @@ def _select(dictionary: Dictionary, fields: Fields) -> list[Column]:
     known = dictionary.columns
     if fields is None:
         return list(known.values())
-    wanted = {name_key(name): name for field in fields for name in field.columns}
+    wanted = {name_key(name): name for name in columns_of(fields)}
     for key, name in wanted.items():
         if key not in known:
-            hint = " Its holdouts are by person without holdout_by." * (
-                dictionary.person not in (None, ROW)
-            )
+            names_people = dictionary.person not in (None, ROW)
+            hint = " Its holdouts are by person without holdout_by." if names_people else ""
             raise Fault(
                 "the site's dictionary has no such column. federation.schema() lists those that "
                 f"can be read.{hint}",
@@ -155,15 +154,9 @@ def _rename(fault: Fault, columns: Sequence[Column], person: str | None) -> None
     """The site's own names for its columns stay at the site."""
     if (source := fault.column) is None:
         return
-    hide_column(fault)
+    key = "person" if person and name_key(person) == name_key(source) else "from"
+    hide_column(fault, f"the site's dictionary names as `{key}`")
     fault.column = next((c.name for c in columns if name_key(c.source) == name_key(source)), None)
-    is_person = person is not None and name_key(person) == name_key(source)
-    if isinstance(fault, NoSuchColumn):
-        fault.reason = (
-            f"it lacks the column that the site's dictionary names as "
-            f"`{'person' if is_person else 'from'}`. Correct that; `fedexec data check` at the "
-            "site lists the file's columns."
-        )
 
 
 def _translate(batch: Batch, column: Column) -> pa.Array:

@@ -24,6 +24,7 @@ from fedexec.data.settled import with_signs
 from fedexec.data.sources.source import (
     Catalogue,
     Place,
+    Source,
     Table,
     has_changed,
     require_train,
@@ -43,7 +44,7 @@ class _Listing:
     names_images: bool
 
 
-class Folder:
+class Folder(Source):
     """IDs and splits are looked up among the entries that exist, and never joined to a path.
 
     Args:
@@ -51,9 +52,7 @@ class Folder:
     """
 
     def __init__(self, root: Path, options: DataOptions, names_images: Callable[[], bool]) -> None:
-        self._root = root
-        self._options = options
-        self._names_images = names_images
+        self._root, self._options, self._names_images = root, options, names_images
         self._lock = threading.Lock()
         self._listing = self._list()
 
@@ -75,13 +74,11 @@ class Folder:
         names = self._names(client_id)
         path = entry = self._data_entry(names)
         with located(client_id, self._relative(entry)):
-            is_folder = entry.is_dir()
-            named = is_folder and split.casefold() != "metadata" and not self._is_one_split(entry)
-            inner = self._inside(entry, split) if named else []
-            if inner := list(filter(_has_a_table, inner)) if self._names_images() else inner:
-                path = self._only(inner)
-            elif not is_folder or self._is_one_split(entry):
+            inner = []
+            if not entry.is_dir() or self._is_one_split(entry):
                 require_train(split)
+            elif inner := self._split_entries(entry, split):
+                path = self._only(inner)
             else:
                 raise Fault(
                     f"it has no split {split!r}. Add a file or a folder with that name, or pass "
@@ -93,7 +90,7 @@ class Folder:
             if inner:
                 self._require_inside(path)
             around = self._watch(client_id, names, Snapshot([entry] if inner else []))
-            if is_folder and path.is_dir():
+            if path.is_dir():
                 table = _folder_table(path, name, self._root, self._options)
             else:
                 table = _file_table(path, name, self._options)
@@ -145,6 +142,10 @@ class Folder:
         return [
             folder / name for key, names in entries if key.casefold() == wanted for name in names
         ]
+
+    def _split_entries(self, folder: Path, split: str) -> list[Path]:
+        paths = [] if split.casefold() == "metadata" else self._inside(folder, split)
+        return list(filter(_has_a_table, paths)) if self._names_images() else paths
 
     def _require_inside(self, path: Path) -> None:
         require_inside(path, self._root, self._relative(path))
@@ -204,20 +205,16 @@ def _is_json(path: Path) -> bool:
     return path.suffix.lower() == ".json" and not path.is_dir()
 
 
-class SingleFile:
+class SingleFile(Source):
     def __init__(
         self, path: Path, options: DataOptions, name: str | None, root: Path | None
     ) -> None:
-        self._path, self._root = path, root
-        self._options = options
+        self._path, self._options, self._root = path, options, root
         self._stem = formats.split_extension(path.name)[0]
         self._catalogue = Catalogue.of([name or as_text(self._stem)])
 
     def catalogue(self) -> Catalogue:
         return self._catalogue
-
-    def splits(self, client_id: str) -> Sequence[str]:
-        return ["train"]
 
     def table(self, client_id: str, split: str) -> Table:
         self._require_known(client_id)

@@ -8,7 +8,7 @@ import os
 import pkgutil
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,9 +18,15 @@ from fedexec.concurrency.cancellation import Cancelled
 from fedexec.data.batches import Batch
 from fedexec.data.faults import Fault, describe, located
 from fedexec.data.readers import in_memory
-from fedexec.data.request import Field
 from fedexec.data.settled import with_signs
-from fedexec.data.sources.source import Catalogue, Table, require_train, unknown_client
+from fedexec.data.sources.source import (
+    Catalogue,
+    Fields,
+    Source,
+    Table,
+    require_train,
+    unknown_client,
+)
 from fedexec.errors import ArgumentError
 
 
@@ -32,7 +38,7 @@ class _Listing:
     catalogue: Catalogue
 
 
-class Loader:
+class Loader(Source):
     """Nothing that it loads is cached, since only the loader can know when its data changes."""
 
     def __init__(self, reference: str) -> None:
@@ -46,17 +52,9 @@ class Loader:
         try:
             self._refresh()
         except Fault as fault:
-            logging.log_every_n_seconds(
-                logging.WARNING,
-                "Keeping the last known clients: %s %s",
-                60,
-                fault.reason,
-                fault.detail,
-            )
+            message = "Keeping the last known clients: %s %s"
+            logging.log_every_n_seconds(logging.WARNING, message, 60, fault.reason, fault.detail)
         return self._listing.catalogue
-
-    def splits(self, client_id: str) -> Sequence[str]:
-        return ["train"]
 
     def table(self, client_id: str, split: str) -> Table:
         if client_id not in self._listing.originals:
@@ -72,10 +70,7 @@ class Loader:
         read = functools.partial(self._read, originals[client_id], split)
         return Table(None, with_signs(read, None), None)
 
-    def metadata(self, client_id: str) -> Table | None:
-        return None
-
-    def _read(self, client_id: Any, split: str, fields: Sequence[Field] | None) -> Iterator[Batch]:
+    def _read(self, client_id: Any, split: str, fields: Fields) -> Iterator[Batch]:
         with _running(f"for the split {split!r}"):
             if self._is_client_data:
                 examples = self._loader.create_tf_dataset_for_client(client_id)

@@ -12,29 +12,23 @@ from fedexec.data.batches import Batch, NoSuchColumn
 from fedexec.data.data_options import person_column
 from fedexec.data.dictionary import is_person_column
 from fedexec.data.faults import Fault, quote
-from fedexec.data.request import Field
+from fedexec.data.request import Field, columns_of
 from fedexec.data.sources.source import Catalogue, Fields, Source, Table, Translate
 
 
-def hide_column(fault: Fault) -> None:
+def hide_column(fault: Fault, named_by: str) -> None:
     """Moves its name to the detail, which stays at the site."""
-    words = "The file has no column" if isinstance(fault, NoSuchColumn) else "The file's column is"
+    words = "The file's column is"
+    if isinstance(fault, NoSuchColumn):
+        words = "The file has no column"
+        fault.reason = (
+            f"it lacks the column that {named_by}. Correct that; `fedexec data check` at the site "
+            "lists the file's columns."
+        )
     fault.detail, fault.column = f"{words} {quote(fault.column)}. {fault.detail}".strip(), None
 
 
-def column_lacking(stored: Source, column: str) -> str | None:
-    """Says so if the first rows of the first client lack a column."""
-    try:
-        client_id = stored.catalogue().ids[0]
-        stored.table(client_id, "train").require(column)
-    except NoSuchColumn as fault:
-        return f"the client {client_id!r} has no column {column!r}. {fault.detail}"
-    except Exception:  # Any other fault can be mended while the worker runs, and a call names it.
-        pass
-    return None
-
-
-class PeopleSource:
+class PeopleSource(Source):
     """Hides the column of people's IDs, as a dictionary would, and no other."""
 
     def __init__(self, stored: Source, person: str) -> None:
@@ -73,20 +67,14 @@ class PeopleSource:
             yield fields, with_people
         except Fault as fault:
             if self._is_hidden(fault.column):
-                hide_column(fault)
-                if isinstance(fault, NoSuchColumn):
-                    fault.reason = (
-                        "it lacks the column that the site names as --person. Correct that; "
-                        "`fedexec data check` at the site lists the file's columns."
-                    )
+                hide_column(fault, "the site names as --person")
             raise
 
     def _is_hidden(self, name: str | None) -> bool:
         return is_person_column(name, self._person)
 
     def _check(self, fields: Fields) -> None:
-        names = (name for field in fields or () for name in field.columns)
-        if name := next(filter(self._is_hidden, names), None):
+        if name := next(filter(self._is_hidden, columns_of(fields)), None):
             raise Fault(
                 "it holds people's IDs, which no study may read. The site's holdouts are by "
                 "person without holdout_by.",

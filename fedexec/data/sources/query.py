@@ -12,7 +12,7 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -20,19 +20,21 @@ import pyarrow.compute as pc
 from absl import logging
 
 from fedexec.cache import Cache
-from fedexec.concurrency import cancellation
 from fedexec.concurrency.threads import start_thread
-from fedexec.data.batches import Batch, Header, Style, rows_per_batch
+from fedexec.data.batches import Batch, Header, Style, in_pieces
 from fedexec.data.dictionary import Dictionary
-from fedexec.data.faults import Fault
+from fedexec.data.faults import Fault, afresh
 from fedexec.data.readers.sql import CONNECT_SECONDS, Database
+from fedexec.data.request import columns_of
 from fedexec.data.settled import with_signs
 from fedexec.data.sources.client_column import CutFile
 from fedexec.data.sources.source import (
     Catalogue,
     Fields,
     Place,
+    Source,
     Table,
+    in_turn,
     require_train,
     unknown_client,
 )
@@ -61,8 +63,8 @@ class _Result(NamedTuple):
     version: object
 
 
-class QuerySource:
-    """With a client column, raises `DataError` if the query fails to begin with.
+class QuerySource(Source):
+    """With a client column, raises `DataError` if the database answers and the query fails.
 
     Args:
         client_id: That of the only client, if there is no client column.
@@ -84,26 +86,42 @@ class QuerySource:
         self._column, self._place, self._pins = column, place, pins
         self._limits, self._cache_bytes = limits, cache_bytes
         self._refresh_seconds = dictionary.refresh_seconds
-        self._catalogue, self._lock = Catalogue.of([client_id]), threading.Lock()
+        self._catalogue = Catalogue.of([client_id] if column is None else [])
+        self._lock = threading.Lock()
         self._good: _Result | None = None
         self._of_statistics: Cache[tuple[_Result, float]] = Cache(limits.expanded_bytes)
         # When the query last began, and how that ended.
         self._began = -math.inf
         self._latest: _Result | DataError | None = None
-        # At once, or the site would seem to lack these clients.
-        if column is not None and (cut := self._result().cut):
+        if column is not None and not self._down_at_first and (cut := self._result().cut):
             cut.checked()
 
-    def warn_if_down(self) -> None:
+    @functools.cached_property
+    def _down_at_first(self) -> DataError | None:
         try:
             self.database.read("SELECT 1", Limits(query_seconds=CONNECT_SECONDS + 1))
         except Fault as fault:
-            logging.warning("%s", printable(str(self._error(fault))))
+            return self._error(fault)
+        return None
+
+    def warn_if_down(self) -> None:
+        if error := self._down_at_first:
+            logging.warning("%s", printable(str(error)))
 
     def look_for_clients(self) -> None:
         """Waits only a little: a slow database must not keep a coordinator from the site."""
         if self._column is not None:
             start_thread(self._outcome, {}).join(_LISTING_SECONDS)
+        self.require_clients()
+
+    def require_clients(self) -> None:
+        """Raises `DataError` until they have been listed once, or a study would go without them."""
+        if self._column is None or self._good is not None:
+            return
+        if isinstance(cause := self._latest or self._down_at_first, DataError):
+            error = afresh(cause)
+            facts(error).message += " Until it has been read, the site cannot list its clients."
+            raise error
 
     def begin_step(self, researcher: str, goes_on: bool) -> None:
         """A statistic's later steps read the result of its first, whatever others have fetched."""
@@ -117,9 +135,6 @@ class QuerySource:
     def catalogue(self) -> Catalogue:
         return self._catalogue
 
-    def splits(self, client_id: str) -> Sequence[str]:
-        return ["train"]
-
     def table(self, client_id: str, split: str) -> Table:
         if self._column is None and client_id not in self._catalogue.ids:
             raise unknown_client(client_id)
@@ -130,17 +145,13 @@ class QuerySource:
             table, is_current=functools.partial(self._is_current, result.version)
         )
 
-    def metadata(self, client_id: str) -> Table | None:
-        return None
-
     def _is_current(self, version: object) -> bool:
         outcome = self._outcome(self._pins())
         return isinstance(outcome, _Result) and outcome.version is version
 
     def _result(self, client_id: str | None = None) -> _Result:
         if isinstance(outcome := self._outcome(self._pins()), DataError):
-            known = facts(outcome)
-            raise DataError(known.message, client_id=client_id, _detail=known.detail)
+            raise afresh(outcome, client_id)
         return outcome
 
     def _outcome(self, pins: dict[Any, Any] | None) -> _Result | DataError:
@@ -150,22 +161,19 @@ class QuerySource:
         if self in pins:
             return pins[self]
         asked = time.monotonic()
-        while not self._lock.acquire(timeout=0.1):
-            cancellation.current().check()
-        try:
+        with in_turn(self._lock):
             leeway = self._refresh_seconds if isinstance(self._latest, _Result) else 0
             if self not in pins and self._began < asked - leeway:
                 self._began, self._latest = time.monotonic(), self._run()
             return pins.setdefault(self, self._latest)
-        finally:
-            self._lock.release()
 
     def _run(self) -> _Result | DataError:
         try:
             rows, old = self.database.read(self._sql, self._limits), self._good
             if old is not None and _are_same(rows, old.rows):
                 return old
-            rows = rows if _has_order(self._sql) else _sorted(rows)
+            # A row's place decides its side of a holdout, so it may not be left to the database.
+            rows = rows if _has_order(self._sql) else rows.take(_order(rows))
             read = with_signs(functools.partial(_batches, rows), None)
             whole, cut = Table(None, read, lambda: True, place=self._place), None
             if self._column is not None:
@@ -174,7 +182,7 @@ class QuerySource:
         except Fault as fault:
             return self._error(fault)
         except DataError as error:
-            return DataError(facts(error).message, _detail=facts(error).detail)
+            return afresh(error)
         self._good = _Result(rows, whole, cut, object())
         return self._good
 
@@ -186,11 +194,8 @@ class QuerySource:
 def _batches(rows: pa.Table, fields: Fields) -> Iterator[Batch]:
     header = Header(rows.column_names)
     if fields is not None:
-        rows = rows.select(sorted({header.find(name) for f in fields for name in f.columns}))
-    step = rows_per_batch(rows.nbytes // max(1, rows.num_rows), rows.num_columns)
-    for start in range(0, max(1, rows.num_rows), step):
-        cancellation.current().check()
-        yield dataclasses.replace(Batch.following(start, rows.slice(start, step)), style=_STYLE)
+        rows = rows.select(sorted(set(map(header.find, columns_of(fields)))))
+    return (dataclasses.replace(batch, style=_STYLE) for batch in in_pieces(rows))
 
 
 def _has_order(sql: str) -> bool:
@@ -204,11 +209,6 @@ def _has_order(sql: str) -> bool:
 def _order(rows: pa.Table) -> pa.Array:
     places = list(map(str, range(rows.num_columns)))  # Two columns may have one name.
     return pc.sort_indices(rows.rename_columns(places), [(name, "ascending") for name in places])
-
-
-def _sorted(rows: pa.Table) -> pa.Table:
-    """A row's place decides its side of a holdout, so it may not be left to the database."""
-    return rows.take(_order(rows))
 
 
 def _are_same(new: pa.Table, old: pa.Table) -> bool:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import dataclasses
 import hashlib
 import itertools
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
 
+from fedexec.concurrency import cancellation
 from fedexec.data.batches import Batch
 from fedexec.data.faults import Fault
 from fedexec.data.request import Field
@@ -40,10 +42,6 @@ Translate = Callable[[Batch], Batch]
 View = Callable[[Fields], contextlib.AbstractContextManager[tuple[Fields, Translate]]]
 
 
-def _as_stored(fields: Fields) -> contextlib.AbstractContextManager[tuple[Fields, Translate]]:
-    return contextlib.nullcontext((fields, lambda batch: batch))
-
-
 @dataclass(frozen=True)
 class Place:
     """The folder from which a table's paths start, and the one that they may not leave."""
@@ -70,7 +68,7 @@ class Table:
     stored: Callable[[Fields], Iterator[Batch]]
     is_current: Callable[[], bool] | None
     watched: int = 1
-    view: View = _as_stored
+    view: View = lambda fields: contextlib.nullcontext((fields, lambda batch: batch))
     place: Place | None = None
 
     def read(self, fields: Fields, broken: list[Fault] | None = None) -> Iterator[Batch]:
@@ -99,17 +97,32 @@ def has_changed(table: Table) -> bool:
     return table.is_current is not None and not table.is_current()
 
 
-class Source(Protocol):
+class Source(abc.ABC):
     """Safe to use from many threads. Methods raise `Fault`, `OSError` or `UnknownClientError`."""
 
+    @abc.abstractmethod
     def catalogue(self) -> Catalogue:
         """The clients now; or the last known ones, while the data cannot be listed."""
 
-    def splits(self, client_id: str) -> Sequence[str]: ...
-
+    @abc.abstractmethod
     def table(self, client_id: str, split: str) -> Table: ...
 
-    def metadata(self, client_id: str) -> Table | None: ...
+    def splits(self, client_id: str) -> Sequence[str]:
+        return ["train"]
+
+    def metadata(self, client_id: str) -> Table | None:
+        return None
+
+
+@contextlib.contextmanager
+def in_turn(lock: threading.Lock) -> Iterator[None]:
+    """Holds a lock. While another call is reading under it, this one must still be able to stop."""
+    while not lock.acquire(timeout=0.1):
+        cancellation.current().check()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def unknown_client(client_id: str) -> UnknownClientError:

@@ -65,9 +65,7 @@ class Tables:
                 raise
             flags = flags.replace(data=None) if file and file.first.is_located else flags
             self.each[file.first.table if file else None] = SiteTable(source, flags)
-        stored = {
-            name: getattr(source, "stored", source) for name, (source, _) in self.each.items()
-        }
+        stored = {n: getattr(source, "stored", source) for n, (source, _) in self.each.items()}
         self.queries = {n: each for n, each in stored.items() if isinstance(each, QuerySource)}
         self.files = [each for name, each in stored.items() if name not in self.queries]
         self._united: tuple[list[str], Catalogue] = [], Catalogue.of([])
