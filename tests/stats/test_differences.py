@@ -140,7 +140,14 @@ def incomes_found(site, rows, seed):
     return [i for i, income in enumerate(rows.income) if np.isclose(figures, income, 1e-11).any()]
 
 
-@pytest.mark.parametrize(("seed", "income"), [(0, 98_765_432.1), (1, 12_345.678), (2, 9_876.543)])
+@pytest.mark.parametrize(
+    ("seed", "income"),
+    [
+        pytest.param(0, 98_765_432.1, marks=pytest.mark.slow),
+        pytest.param(1, 12_345.678, marks=pytest.mark.slow),
+        (2, 9_876.543),
+    ],
+)
 def test_a_planted_persons_value_is_in_no_answer_and_no_difference(federation, sites, seed, income):
     rows = people(seed=seed)
     rows.loc[0, "income"] = income

@@ -53,6 +53,7 @@ def test_a_file_that_is_corrected_between_steps(ward, sites, monkeypatch, name, 
     assert not np.array_equal(found, ask(ward(OLD)), equal_nan=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["table1", "validate"])
 def test_a_result_of_several_parts_is_of_one_version(ward, sites, monkeypatch, name):
     """The file changes after each of the steps in turn."""
