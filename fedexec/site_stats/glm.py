@@ -56,20 +56,23 @@ def newton_sums(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndar
     return np.concatenate([totals, gradient, information.ravel()])
 
 
-def scores(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
-    """Each row's part of the gradient. `parameters` is the centres, and the coefficients."""
+def predicted(rows: Rows, request: Request, parameters: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The centred terms, and each row's mean and variance, from the centres and coefficients."""
     centres, coefficients = np.split(parameters, 2)
     x = rows.matrix(request.design, centres)
-    mean, _, _ = moments(request.family, rows.outcome, coefficients @ x + rows.offset)
+    return x, *moments(request.family, rows.outcome, coefficients @ x + rows.offset)[:2]
+
+
+def scores(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
+    """Each row's part of the gradient."""
+    x, mean, _ = predicted(rows, request, parameters)
     x *= rows.weight * (rows.outcome - mean)
     return x
 
 
 def responses(rows: Rows, request: Request, parameters: np.ndarray) -> np.ndarray:
     """The sums of each term by weight: alone, times the response, and times its prediction."""
-    centres, coefficients = np.split(parameters, 2)
-    x = rows.matrix(request.design, centres)
-    mean, _, _ = moments(request.family, rows.outcome, coefficients @ x + rows.offset)
+    x, mean, _ = predicted(rows, request, parameters)
     return np.array([x @ (rows.weight * each) for each in (1, rows.outcome, mean)])
 
 

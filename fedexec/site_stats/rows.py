@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -54,9 +54,18 @@ class Rows:
 
     @classmethod
     def of(
-        cls, columns: dict[str, np.ndarray], people: np.ndarray, request: Request, place: int
+        cls,
+        columns: dict[str, np.ndarray],
+        people: np.ndarray,
+        request: Request,
+        place: int,
+        known: Mapping[int, np.ndarray],
     ) -> Rows:
+        """`known` has the values of some of the request's expressions, by their `id`."""
+
         def value(expression: Expression, default: int = 0) -> np.ndarray:
+            if id(expression) in known and np.isfinite(known[id(expression)]).all():
+                return known[id(expression)]
             return value_of(default if expression is None else expression, columns, len(people))
 
         layer = value(0)
@@ -173,17 +182,19 @@ def select(table: pd.DataFrame, request: Request, client_id: str = "", place: in
     if request.holdout is not None:
         held_out = rows_held_out(everyone, client_id, request.holdout, request.seed)
         in_cohort &= held_out == request.held_out
+    values = {id(tree): evaluate(tree, columns) for tree in request.needed}
     used, gaps = in_cohort.copy(), []
-    for expression in request.needed:
-        value = evaluate(expression, columns)
-        used &= np.abs(value) > 0 if expression is request.weights else ~np.isnan(value)
+    for key, value in values.items():
+        used &= np.abs(value) > 0 if key == id(request.weights) else ~np.isnan(value)
     chosen = slice(None) if used.all() else used
-    rows = Rows.of(
-        {name: v[chosen] for name, v in columns.items()}, everyone[chosen], request, place
-    )
+    kept = {name: value[chosen] for name, value in columns.items()}
+    # A weight can be a whole model, and so is not worked out again. A column need not be copied.
+    plain = set(map(id, columns.values()))
+    known = {key: v[chosen] for key, v in values.items() if np.ndim(v) and id(v) not in plain}
+    rows = Rows.of(kept, everyone[chosen], request, place, known)
     _check(rows, request)
     if request.event is not None:
-        event, duration = evaluate(request.event, columns), evaluate(request.outcome, columns)
+        event, duration = values[id(request.event)], values[id(request.outcome)]
         lost = in_cohort & (np.isnan(event) | np.isnan(duration))
         gaps = [lost & (event != 1), lost & (event == 1), lost & ~np.isnan(duration)]
     return Selection(rows, table, everyone, in_cohort, used, gaps)

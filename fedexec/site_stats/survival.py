@@ -74,9 +74,7 @@ def counts(rows: Rows, request: Request, grid: np.ndarray) -> np.ndarray:
 
     A site that groups times gives each late entry as a row of negative weight.
     """
-    amounts = [np.sign(rows.weight), rows.weight, rows.square][
-        : 1 if request.weights is None else 3
-    ]
+    amounts = [np.sign(rows.weight)] + [rows.weight, rows.square] * (request.weights is not None)
     return np.column_stack(list(map(Spans.within(grid, rows, request).sums, amounts)))
 
 

@@ -18,7 +18,7 @@ from fedexec.site_stats.request import MODELS, OVER_TIME, Factor, Request
 
 Kinds = Mapping[str, Any]
 
-_ARITHMETIC = {
+ARITHMETIC = {
     "+": ast.Add(),
     "-": ast.Sub(),
     "*": ast.Mult(),
@@ -26,7 +26,7 @@ _ARITHMETIC = {
     "//": ast.FloorDiv(),
     "**": ast.Pow(),
 }
-_COMPARISONS = {
+COMPARISONS = {
     "<": ast.Lt(),
     "<=": ast.LtE(),
     ">": ast.Gt(),
@@ -140,11 +140,13 @@ def _syntax(tree: Expression, kinds: Kinds) -> ast.expr:
     if conditions := _flow(tree):
         return _call("first_unmet", *(_syntax(each, kinds) for each in conditions))
     parts = [_syntax(operand, kinds) for operand in operands]
-    if operator in _COMPARISONS:
-        first, second = (
-            _compared(operands, kinds) or _compared(operands[::-1], kinds)[::-1] or parts
-        )
-        return ast.Compare(first, [_COMPARISONS[operator]], [second])
+    if operator in COMPARISONS:
+        for own, other in (0, 1), (1, 0):
+            if named := _named(operands[other], operands[own], kinds):
+                is_day = operands[own][0] == "floor"
+                parts[own] = _syntax(operands[own][1], kinds) if is_day else parts[own]
+                parts[other] = named
+        return ast.Compare(parts[0], [COMPARISONS[operator]], [parts[1]])
     if operator == "days" and "date" in map(kinds.get, columns_in(operands)):
         later, earlier = (_moment(each) or part for each, part in zip(operands, parts))
         return ast.BinOp(later, ast.Sub(), earlier)
@@ -159,8 +161,8 @@ def _syntax(tree: Expression, kinds: Kinds) -> ast.expr:
         return ast.IfExp(parts[0], parts[1], ast.Constant(None))
     if operator in ("+", "-") and operands[0] == 0:
         return parts[1] if operator == "+" else ast.UnaryOp(ast.USub(), parts[1])
-    if operator in _ARITHMETIC:
-        return ast.BinOp(parts[0], _ARITHMETIC[operator], parts[1])
+    if operator in ARITHMETIC:
+        return ast.BinOp(parts[0], ARITHMETIC[operator], parts[1])
     if operator == "missing":
         return ast.Compare(parts[0], [ast.Is()], [ast.Constant(None)])
     if operator == "not" and isinstance(parts[0], ast.Compare):
@@ -210,25 +212,19 @@ def _filling(tree: Expression, kinds: Kinds) -> ast.expr | None:
     *_, value, filled = tree
     if isinstance(levels := _kind(filled, kinds), list) and value == len(levels):
         return _FURTHER_LEVEL
-    return next(iter(_compared([filled, value], kinds)[1:]), None)
+    return _named(value, filled, kinds)
 
 
-def _compared(operands: list[Expression], kinds: Kinds) -> list[ast.expr]:
-    """Both sides, if the second is a level or a date. Those travel as a position, and as days."""
-    tree, number = operands
-    if isinstance(number, list):
-        return []
-    kind = _kind(tree, kinds)
+def _named(number: Expression, tree: Expression, kinds: Kinds) -> ast.expr | None:
+    """The level or the date that a number stands for beside `tree`, if it does."""
+    if isinstance(number, list) or not isinstance(tree, list):
+        return None
     if tree == ["column", CLIENT]:
-        return [_syntax(tree, kinds), ast.Name(f"<number {_whole(number)} in the question>")]
-    if isinstance(kind, list) and number in range(len(kind)):
-        level = kind[int(number)]
-        return [_syntax(tree, kinds), _FURTHER_LEVEL if level is None else ast.Constant(level)]
-    by_day = isinstance(tree, list) and tree[0] == "floor" and number % 1 == 0
-    tree = tree[1] if by_day else tree
-    if _kind(tree, kinds) == "date" and (moment := _moment(number, day=by_day)):
-        return [_syntax(tree, kinds), moment]
-    return []
+        return ast.Name(f"<number {_whole(number)} in the question>")
+    if isinstance(kind := _kind(tree, kinds), list) and number in range(len(kind)):
+        return _FURTHER_LEVEL if kind[int(number)] is None else ast.Constant(kind[int(number)])
+    by_day = tree[0] == "floor" and number % 1 == 0
+    return _moment(number, by_day) if _kind(tree[1] if by_day else tree, kinds) == "date" else None
 
 
 def _moment(days: Expression, day: bool = False) -> ast.expr | None:

@@ -60,10 +60,8 @@ def at_each(query: Query, method: Callable[[Query], T]) -> dict[str, T]:
     """For each client that has rows in the cohort."""
     found = {}
     for client in query.clients:
-        try:
+        with contextlib.suppress(EmptyCohort):
             found[label(client)] = method(dataclasses.replace(query, only=client))
-        except EmptyCohort:
-            continue
     return found
 
 

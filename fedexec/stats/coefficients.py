@@ -32,15 +32,7 @@ def _number(value: float) -> str:
 
 
 class Coefficients:
-    """Some estimates, by name.
-
-    Attributes:
-        params: The coefficients.
-        bse: Their standard errors.
-        pvalues: Two-sided, from the normal distribution.
-        notes: What a reader must know, such as what the sites withheld. Each table and plot shows
-            them.
-    """
+    """Some estimates, by name. `Fit` says what the attributes are."""
 
     def __init__(
         self,

@@ -99,9 +99,8 @@ def _shared(schema: pd.DataFrame) -> dict[str, Kind]:
     workers, differences, remarks = set(schema["worker"]), [], []
     for name, rows in schema.groupby("column", sort=False):
         if lacking := workers - set(rows["worker"]):
-            remarks += [
-                f"The cohort leaves out {name}, which is not at {', '.join(sorted(lacking))}."
-            ]
+            where = ", ".join(sorted(lacking))
+            remarks += [f"The cohort leaves out {name}, which is not at {where}."]
             continue
         # An empty column has no type. Text at a small site may be a category, and 0 and 1 booleans.
         types = set(rows["type"]) - {None}
@@ -133,9 +132,8 @@ def _difference(rows: pd.DataFrame, field: str) -> str | None:
     holders: dict[Any, list[str]] = {}
     for worker, value in zip(rows["worker"], rows[field]):
         if value is not None:
-            holders.setdefault(str(sorted(value)) if field == "levels" else value, []).append(
-                worker
-            )
+            version = str(sorted(value)) if field == "levels" else value
+            holders.setdefault(version, []).append(worker)
     if len(holders) < 2:
         return None
     versions = "; ".join(f"{value} at {', '.join(names)}" for value, names in holders.items())

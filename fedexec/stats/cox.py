@@ -26,8 +26,8 @@ _ROBUST = "The tests are robust, as the fit's errors are."
 _MOVED = 1e-8
 
 
-class _Sums:
-    """The steps of one design."""
+class _Steps:
+    """Those of one design."""
 
     def __init__(self, query: Query, design: Design) -> None:
         self._query, self._products = query, design.products
@@ -69,7 +69,8 @@ class _Sums:
                 )
             else:
                 sums = self._ask("own_cox", coefficients, self._ended, trend=self._trend)
-            halves, withheld = sums[:, 1 + size :].reshape(-1, 2, size, size), self._is_withheld()
+            halves = sums[:, 1 + size :].reshape(-1, 2, size, size)
+            withheld = self._query.header.concentrated > 0
             return [
                 (Point(each[0], each[1 : 1 + size], second - outer, withheld), second)
                 for each, (second, outer) in zip(sums, halves)
@@ -82,9 +83,6 @@ class _Sums:
         strata = self._strata(coefficients)
         tables = [np.hstack([each.for_scores() for each in sets[:2]]) for sets, _ in strata]
         return self._ask("shared_scores", coefficients, *self._grids, *tables, **fields)
-
-    def _is_withheld(self) -> bool:
-        return self._query.header.concentrated > 0
 
     def _strata(self, coefficients: np.ndarray) -> list[tuple[list[Efron], np.ndarray]]:
         """For each: its risk sets for each power, and the sums of x x' by cell."""
@@ -109,8 +107,8 @@ def _second(sets: Efron, squares: np.ndarray) -> np.ndarray:
     return second + np.triu(second, 1).T
 
 
-def _start(sums: _Sums, size: int) -> tuple[Point, np.ndarray]:
-    ((first, second),) = sums.points(np.zeros(size))
+def _start(steps: _Steps, size: int) -> tuple[Point, np.ndarray]:
+    ((first, second),) = steps.points(np.zeros(size))
     if first.is_withheld:
         raise newton.on_a_few()
     if not first.likelihood and not second.any():
@@ -120,7 +118,7 @@ def _start(sums: _Sums, size: int) -> tuple[Point, np.ndarray]:
 
 def absorbed(query: Query, formula: Formula, design: Design) -> np.ndarray:
     """The columns for which strata stand: site's in `arm * site`, and as many in `arm / site`."""
-    first, second = _start(_Sums(query, design), len(design.names))
+    first, second = _start(_Steps(query, design), len(design.names))
     within, sizes, products = first.information, np.diag(second), design.products
     is_constant = np.diag(within) <= newton.LEAST_OWN_VARIANCE * sizes
     # Backwards, so that it is the first level's columns that go.
@@ -130,27 +128,27 @@ def absorbed(query: Query, formula: Formula, design: Design) -> np.ndarray:
 
 
 def estimate(query: Query, design: Design, cov_type: str | None) -> Estimate:
-    sums, names = _Sums(query, design), design.names
-    (first, second), header = _start(sums, len(names)), query.header
+    steps, names = _Steps(query, design), design.names
+    (first, second), header = _start(steps, len(names)), query.header
     newton.refuse_collinear(first.information, np.diag(second), names, header)
     cov_type = estimates.chosen(cov_type, query)
     unit = estimates.mean_weight(header, len(names), cov_type)
     first, start = first.over(unit), np.zeros(len(names))
     coefficients, point = newton.maximise(
-        lambda tried: sums.at(tried).over(unit), start, first, first.information, names, header
+        lambda tried: steps.at(tried).over(unit), start, first, first.information, names, header
     )
     point = point.over(1 / unit)
     found = Estimate(coefficients, inverse(point.information), point.likelihood, header, cov_type)
-    ask = functools.partial(sums.scores, coefficients)
+    ask = functools.partial(steps.scores, coefficients)
     estimates.make_robust(found, query, point.information, ask)
     return found
 
 
 def check_ph(query: Query, design: Design, found: Estimate) -> pd.DataFrame:
     """Score tests of adding each term times g(t), as in R's `cox.zph` with its default g."""
-    sums, size = _Sums(query, design), len(design.names)
-    sums.add_trend()
-    (plain, tilted, twice), header = (p for p, _ in sums.points(found.coefficients)), query.header
+    steps, size = _Steps(query, design), len(design.names)
+    steps.add_trend()
+    (plain, tilted, twice), header = (p for p, _ in steps.points(found.coefficients)), query.header
     if plain.is_withheld:
         raise newton.on_a_few()
     if plain.step() @ plain.gradient > _MOVED * header.weight / header.used:
@@ -163,7 +161,7 @@ def check_ph(query: Query, design: Design, found: Estimate) -> pd.DataFrame:
             [[plain.information, tilted.information], [tilted.information, twice.information]]
         )
     else:
-        ask = functools.partial(sums.scores, found.coefficients)
+        ask = functools.partial(steps.scores, found.coefficients)
         both, _ = estimates.score_products(query, found.cov_type, size, ask)
         notes.append(_ROBUST)
     score, variance = left @ np.append(plain.gradient, tilted.gradient), left @ both @ left.T

@@ -119,23 +119,22 @@ class Formula:
         (design,) = patsy.design_matrix_builders(
             [lookups], lambda: [made_up], patsy.EvalEnvironment([])
         )
+        subterms = list(itertools.chain(*design.term_codings.values()))
         products = [
             list(product)
-            for subterms in design.term_codings.values()
             for subterm in subterms
             # The first factor's levels change fastest.
             for product in itertools.product(
                 *(self._columns(f, subterm, levels) for f in reversed(subterm.factors))
             )
         ]
-        references = {
-            f"{factor.name()} = {list(levels[factor.name()])[contrast.matrix.sum(1).argmin()]}": 0
-            for subterms in design.term_codings.values()
+        references = [
+            f"{factor.name()} = {list(levels[factor.name()])[contrast.matrix.sum(1).argmin()]}"
             for subterm in subterms
             for factor, contrast in subterm.contrast_matrices.items()
             if not contrast.matrix.sum(1).all()
-        }
-        self.references = list(map(label, references))
+        ]
+        self.references = list(map(label, dict.fromkeys(references)))
         terms = [
             label(name)
             for name, columns in design.term_name_slices.items()

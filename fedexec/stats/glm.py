@@ -25,8 +25,8 @@ _ALIKE = (
 _MOST_SD = 10
 
 
-class Sums:
-    """The steps of one design, in terms less their `centres`."""
+class _Steps:
+    """Those of one design, in terms less their `centres`."""
 
     def __init__(self, query: Query, design: Design, centres: np.ndarray) -> None:
         self.query, self.design, self.centres = query, design, centres
@@ -55,8 +55,8 @@ def estimate(query: Query, design: Design, cov_type: str | None) -> Estimate:
     centres = np.zeros(size)
     if design.names[0] == INTERCEPT and size > 1:
         centres[1:] = query.means(design=design.products)[0, 1:]
-    sums = Sums(query, design, centres)
-    (totals, guess), header = sums.at(np.zeros(size), is_start=True), query.header
+    steps = _Steps(query, design, centres)
+    (totals, guess), header = steps.at(np.zeros(size), is_start=True), query.header
     if header.used < size + is_gaussian:  # Which needs a row for its variance too.
         raise DataError(f"{size} terms need more than the cohort's {header.used} complete rows.")
     newton.refuse_collinear(guess.information, np.diag(guess.information), design.names, header)
@@ -64,16 +64,16 @@ def estimate(query: Query, design: Design, cov_type: str | None) -> Estimate:
     cov_type = _of_mixed(query, cov_type) if is_mixed else estimates.chosen(cov_type, query)
     unit = estimates.mean_weight(header, size, cov_type)
     found, information = (
-        _least_squares(sums, guess) if is_gaussian else _likeliest(sums, guess, unit)
+        _least_squares(steps, guess) if is_gaussian else _likeliest(steps, guess, unit)
     )
     if is_mixed and found.covariance.any():
-        found = (_linear_mixed if is_gaussian else _mixed)(sums, found.coefficients)
+        found = (_linear_mixed if is_gaussian else _mixed)(steps, found.coefficients)
         found.notes = [_ALIKE] * (found.random_sd == 0)
     found.likelihood += totals.log_weights / 2
     found.response, found.has_shares = totals.response / header.weight, totals.shares > 0
     found.cov_type, usual = cov_type, found.errors * (1 if is_gaussian else unit**0.5)
     if usual.any():
-        ask = functools.partial(sums.ask, "scores", found.coefficients)
+        ask = functools.partial(steps.ask, "scores", found.coefficients)
         estimates.make_robust(found, query, information, ask)
     if cov_type != "nonrobust" and np.all(found.errors <= 1e-10 * usual):
         found.covariance *= 0  # They are rounding.
@@ -86,9 +86,9 @@ def estimate(query: Query, design: Design, cov_type: str | None) -> Estimate:
     return found
 
 
-def _least_squares(sums: Sums, guess: Point) -> tuple[Estimate, np.ndarray]:
+def _least_squares(steps: _Steps, guess: Point) -> tuple[Estimate, np.ndarray]:
     """The start is the answer, and one step takes out its rounding."""
-    (_, point), header = sums.at(start := guess.step()), sums.query.header
+    (_, point), header = steps.at(start := guess.step()), steps.query.header
     squares, rows = -2 * point.likelihood - point.step() @ point.gradient, header.used
     if is_exact := squares <= _EXACT * (start @ guess.gradient):
         squares = 0
@@ -97,12 +97,12 @@ def _least_squares(sums: Sums, guess: Point) -> tuple[Estimate, np.ndarray]:
     return Estimate(start + point.step(), covariance, likelihood, header), point.information
 
 
-def _likeliest(sums: Sums, guess: Point, unit: float) -> tuple[Estimate, np.ndarray]:
+def _likeliest(steps: _Steps, guess: Point, unit: float) -> tuple[Estimate, np.ndarray]:
     def at(coefficients: np.ndarray) -> Point:
-        return sums.at(coefficients)[1].over(unit)
+        return steps.at(coefficients)[1].over(unit)
 
-    start, header, usual = guess.step(), sums.query.header, guess.information / unit
-    found, point = newton.maximise(at, start, at(start), usual, sums.design.names, header)
+    start, header, usual = guess.step(), steps.query.header, guess.information / unit
+    found, point = newton.maximise(at, start, at(start), usual, steps.design.names, header)
     point = point.over(1 / unit)
     return Estimate(found, inverse(point.information), point.likelihood, header), point.information
 
@@ -117,14 +117,14 @@ def _of_mixed(query: Query, cov_type: str | None) -> str:
     return "nonrobust"
 
 
-def _linear_mixed(sums: Sums, start: np.ndarray) -> Estimate:
+def _linear_mixed(steps: _Steps, start: np.ndarray) -> Estimate:
     """By REML, as lme4's `lmer`. Given the two variances' ratio, it is least squares."""
-    header, latest = sums.query.header, start
-    free, scale = header.used - len(start), len(sums.query.clients) / header.weight
+    header, latest = steps.query.header, start
+    free, scale = header.used - len(start), len(steps.query.clients) / header.weight
 
     def at(ratio: float) -> Estimate:
         nonlocal latest  # From a start that is far off, the squares would lose their digits.
-        spread, whole = sums.mixed_at(np.append(latest, ratio**0.5))
+        spread, whole = steps.mixed_at(np.append(latest, ratio**0.5))
         if whole.is_withheld:
             raise newton.on_a_few()
         point = Point(whole.likelihood, whole.gradient[:-1], whole.information[:-1, :-1])
@@ -148,11 +148,11 @@ def _linear_mixed(sums: Sums, start: np.ndarray) -> Estimate:
     return at(ratio)
 
 
-def _mixed(sums: Sums, start: np.ndarray) -> Estimate:
+def _mixed(steps: _Steps, start: np.ndarray) -> Estimate:
     """By Laplace's approximation, as lme4's `glmer`. The deviation's sign does not matter."""
 
     def at(parameters: np.ndarray) -> Point:
-        spread, point = sums.mixed_at(parameters)
+        spread, point = steps.mixed_at(parameters)
         point = point._replace(likelihood=point.likelihood - spread / 2)
         if point.is_withheld or not np.isfinite(point.information).all():
             return point
@@ -161,11 +161,11 @@ def _mixed(sums: Sums, start: np.ndarray) -> Estimate:
         bends, axes = np.linalg.eigh(point.information / scales)
         return point._replace(information=(axes * np.abs(bends)) @ axes.T * scales)
 
-    first, header = at(start := np.append(start, 1)), sums.query.header
-    names = [*sums.design.names, "random_sd"]
+    first, header = at(start := np.append(start, 1)), steps.query.header
+    names = [*steps.design.names, "random_sd"]
     found, point = newton.maximise(at, start, first, first.information, names, header)
     covariance, sd = inverse(point.information), abs(float(found[-1]))
-    if sd > _MOST_SD and sums.query.fixed["family"] == "binomial":
+    if sd > _MOST_SD and steps.query.fixed["family"] == "binomial":
         raise ComputationError(
             "The random intercepts have no sound estimate, because the client all but decides the "
             "outcome. Leave out random=. Errors are then clustered if people have several rows."

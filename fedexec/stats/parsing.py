@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from fedexec.data.convert.levels import level_key
 from fedexec.errors import ArgumentError
+from fedexec.site_stats import words
 from fedexec.site_stats.expressions import (
     CLIENT,
     FUNCTIONS,
@@ -26,22 +27,8 @@ from fedexec.stats.columns import Kind, kind_of
 from fedexec.stats.notes import label
 
 MAX_TEXT = 20_000
-_ARITHMETIC = {
-    ast.Add: "+",
-    ast.Sub: "-",
-    ast.Mult: "*",
-    ast.Div: "/",
-    ast.FloorDiv: "//",
-    ast.Pow: "**",
-}
-_COMPARISONS = {
-    ast.Lt: "<",
-    ast.LtE: "<=",
-    ast.Gt: ">",
-    ast.GtE: ">=",
-    ast.Eq: "==",
-    ast.NotEq: "!=",
-}
+_ARITHMETIC = {type(node): name for name, node in words.ARITHMETIC.items()}
+_COMPARISONS = {type(node): name for name, node in words.COMPARISONS.items()}
 _LOGIC = {ast.And: "and", ast.Or: "or", ast.BitAnd: "and", ast.BitOr: "or"}
 # As `ast.unparse` writes it, with spaces that no quoted date has.
 _BARE_DATE = re.compile(

@@ -27,6 +27,7 @@ from matplotlib.transforms import Bbox
 
 _BLUE = "#0072B2"
 _SMALL: dict[str, Any] = {"textcoords": "offset points", "annotation_clip": False, "size": 8}
+_OUTSIDE: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1)}
 _INTERVAL = ["coef", "[0.025", "0.975]"]
 # In points: the height of a line of numbers at risk, and how far below the axes the first is.
 _LINE, _UNDER_LABEL = 12, 40
@@ -72,9 +73,7 @@ def plot_survival(
             for time, count in curve["at_risk"][ticks].items():
                 axes.annotate(f"{count}", (time, 0), (0, down), ha="center", **below)
         if by is not None:
-            place: dict[str, Any] = (
-                {} if is_few else {"loc": "upper left", "bbox_to_anchor": (1, 1)}
-            )
+            place = {} if is_few else _OUTSIDE
             axes.legend(lines, names, title=_as_text(by), frameon=False, fontsize=9, **place)
         axes.set(xlabel="Time", ylabel="Survival", xticks=ticks, xlim=(ticks[0], None))
         axes.set_ylim(0, 1.02)
@@ -125,10 +124,8 @@ def plot_validation(table: pd.DataFrame, groups: pd.DataFrame | None) -> Figure:
         axes.set_xlabel(title)
         axes.tick_params(labelleft=not place)
     if groups is not None:
-        axes, means = (
-            figure.add_subplot(grid[1, :], aspect="equal"),
-            groups[["expected", "observed"]],
-        )
+        axes = figure.add_subplot(grid[1, :], aspect="equal")
+        means = groups[["expected", "observed"]]
         ends = [means.min(axis=None), means.max(axis=None)]
         axes.plot(ends, ends, color="grey", linewidth=0.8)
         points, sizes = (means["expected"], means["observed"]), groups["weight"]

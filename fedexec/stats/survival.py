@@ -28,7 +28,6 @@ from fedexec.stats.query import Query, grid_of
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-
 _GROUPED = "The sites grouped people's times, so that none shows, and {}."
 _WITHIN_SITES = "People are compared only within each site, since one has a group with few events."
 _NOT_REACHED = "NaN is a time that was not reached: that curve, or its limit, stays above a half."
@@ -111,6 +110,10 @@ class SurvivalCurves(_CurveRows):
 
     __copy__ = __deepcopy__
 
+    @property
+    def _by(self) -> str | None:
+        return self.index.names[0] if self.index.nlevels > 1 else None
+
     def median_survival(self) -> pd.DataFrame:
         """For each curve: the `median`, and the times at which its 95% interval reaches a half."""
         rows = [
@@ -118,13 +121,9 @@ class SurvivalCurves(_CurveRows):
             [_half(curve.survival), _half(curve.lower), _half(curve.upper[curve.survival > 0])]
             for curve in self._whole.values()
         ]
-        names = (
-            pd.Index(self._whole, name=self.index.names[0]) if self.index.nlevels > 1 else ["all"]
-        )
-        table, notes = (
-            pd.DataFrame(rows, names, ["median", "lower", "upper"]),
-            self.attrs.get("notes", []),
-        )
+        names = ["all"] if self._by is None else pd.Index(self._whole, name=self._by)
+        table = pd.DataFrame(rows, names, ["median", "lower", "upper"])
+        notes = self.attrs.get("notes", [])
         unreached = table["median"].isna().any() or (
             table.isna().any(axis=None) and _NO_INTERVALS not in notes
         )
@@ -136,8 +135,7 @@ class SurvivalCurves(_CurveRows):
 
         end = self._ticks[-1] if self._is_read else None
         shown = {name: curve.loc[:end] for name, curve in self._whole.items()}
-        by = self.index.names[0] if self.index.nlevels > 1 else None
-        return plot_survival(shown, self._ticks, by, self.attrs.get("notes", ()), ax)
+        return plot_survival(shown, self._ticks, self._by, self.attrs.get("notes", ()), ax)
 
 
 def _half(curve: pd.Series) -> float:

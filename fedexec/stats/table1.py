@@ -81,10 +81,8 @@ def _rows(
         for place, level in enumerate(kind, 1):
             own = [table.iloc[place] for table in tables]
             if any(x["count"] != 0 for x in own):
-                yield (
-                    f"{label(level)}, n (%)",
-                    [_share(x["weight"], x["mean"], digits) for x in own],
-                )
+                cells = [_share(x["weight"], x["mean"], digits) for x in own]
+                yield f"{label(level)}, n (%)", cells
     elif kind == "boolean":
         yield "n (%)", [_share(x["weight"] * x["mean"], x["mean"], digits) for x in firsts]
     else:
@@ -129,8 +127,7 @@ def _difference(tables: Sequence[pd.DataFrame], kind: Kind) -> str:
     for (first, one), (second, other) in itertools.combinations(moments, 2):
         gap, inverse = first - second, np.linalg.pinv(pooled := (one + other) / 2, 1e-12)
         # Groups that differ where neither varies are infinitely far apart.
-        is_finite = np.allclose(
-            pooled @ inverse @ gap, gap, 1e-6, 1e-12 * np.abs(first).max(initial=0)
-        )
+        rounding = 1e-12 * np.abs(first).max(initial=0)
+        is_finite = np.allclose(pooled @ inverse @ gap, gap, 1e-6, rounding)
         found.append(max(gap @ inverse @ gap, 0) ** 0.5 if is_finite else np.inf)
     return f"{np.mean(found):.3f}"

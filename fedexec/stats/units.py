@@ -63,23 +63,17 @@ def _converted(items: list, is_date: bool, is_in_days: bool) -> tuple[np.ndarray
     if is_in_days and all_are(datetime.timedelta, np.timedelta64):
         spans = pd.TimedeltaIndex(list(map(pd.Timedelta, items)))
         return spans.to_numpy() / _DAY, spans
-    # NumPy's timedelta passes for an integer.
-    if not all_are(numbers.Real, decimal.Decimal) or any(map(_has_other_meaning, items)):
+    # Booleans and NumPy's timedelta pass for integers.
+    has_other_meaning = any(isinstance(item, (bool, np.timedelta64)) for item in items)
+    if has_other_meaning or not all_are(numbers.Real, decimal.Decimal):
         raise TypeError
     values = np.array(items, float)
     finite = values[np.isfinite(values)]
-    if (
-        is_date
-        and len(finite)
-        and any(np.all((low < finite) & (finite < high)) for low, high in _NOT_DAYS)
-    ):
+    is_not_days = any(np.all((low < finite) & (finite < high)) for low, high in _NOT_DAYS)
+    if is_date and len(finite) and is_not_days:
         raise ValueError
     is_whole = all_are(numbers.Integral) and np.all(np.abs(values) < 2**53)
     return values, pd.Index(values.astype(int) if is_whole else values)
-
-
-def _has_other_meaning(number: Any) -> bool:
-    return isinstance(number, (bool, np.timedelta64))
 
 
 def _is_in_days(tree: Expression) -> bool:

@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedexec.policy.disclosure.memory import Secret
 from fedexec.policy.disclosure.outliers import Few, on_a_few, unusual
-from fedexec.site_stats.glm import moments
+from fedexec.site_stats.glm import predicted
 from fedexec.site_stats.request import Request
 from fedexec.site_stats.rows import Rows, count_people, positions_by
 
@@ -108,10 +108,8 @@ def with_responses(
     A group of risk with a few cases shares them with its neighbours, each by its predictions. To
     withhold such groups would leave out just those in which the model is tested hardest.
     """
-    centres, coefficients = np.split(parameters, 2)
-    linear = coefficients @ rows.matrix(request.design, centres) + rows.offset
     with np.errstate(all="ignore"):
-        means, variances, _ = moments(request.family, rows.outcome, linear)
+        _, means, variances = predicted(rows, request, parameters)
     levels = [each for each, factor in zip(rows.factors, request.factors) if factor.category]
     groups = positions_by(np.unique([0 * means, *levels], axis=1, return_inverse=True)[1].ravel())
 
