@@ -37,6 +37,11 @@ class Sums(NamedTuple):
     total: Any
     squares: Any
 
+    @property
+    def shift(self) -> np.ndarray:
+        """How far the mean is from the centre. Of no rows it is 0."""
+        return self.total / np.where(self.rows, self.weight, 1)
+
     def moments(self, centres: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean to its last digits, and the squares about it. NaN without rows."""
         with np.errstate(invalid="ignore"):

@@ -109,8 +109,10 @@ def _groups(query: Query, kinds: Mapping[str, Kind]) -> Iterator[_Group]:
         np.array([each == sort for each in sorts], bool)
         for sort in ("category", "level", "boolean", "number")
     )
-    sums = query.sums(means := query.means())
-    everyone, ones = sums.rows[:, :1], np.rint(sums.unweighted + means * sums.rows)[:, places]
+    totals = query.totals()
+    sums = query.sums(means := totals.shift)
+    # Only about 0 does a site that hides a level add nothing to its count.
+    everyone, ones = sums.rows[:, :1], totals.unweighted[:, places]
     count, weight, spread, mean, squares = (
         each[:, places] for each in (*sums[:3], *sums.moments(means))
     )

@@ -221,11 +221,12 @@ class Query:
         computation = _computation(request.to_json(), size, settings.checked(privacy))
         return computation(list(self.clients), parameters) / privacy.sampling_rate
 
+    def totals(self, **fields: Any) -> Sums:
+        """Those about 0."""
+        return self.sums(np.zeros(step_of(self.request("sums", **fields)).shape[:2]), **fields)
+
     def means(self, **fields: Any) -> np.ndarray:
-        """By group and value. Of no rows it is 0."""
-        zeros = np.zeros(step_of(self.request("sums", **fields)).shape[:2])
-        sums = self.sums(zeros, **fields)
-        return sums.total / np.where(sums.rows, sums.weight, 1)
+        return self.totals(**fields).shift
 
     def sums(self, centres: np.ndarray, **fields: Any) -> Sums:
         """Each is by group and value."""

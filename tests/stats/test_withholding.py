@@ -93,6 +93,15 @@ def test_a_pooled_cell_says_what_the_other_sites_have(spread, sites):
     assert [site.audited()[-1].get("withheld") for site in sites] == [None, None, ["small_cell"]]
 
 
+@pytest.mark.parametrize("weights", [None, "1 + size / 10"])
+def test_a_pooled_level_says_what_the_other_sites_have(spread, weights):
+    table = pd.DataFrame({"rare": np.resize([1, 0], 120), "size": np.arange(120) % 7})
+    table.loc[100:, "rare"] = [1] * 2 + [0] * 18
+    clients = spread(table)._clients
+    cohort = fedexec.stats.Cohort(clients, {"rare": bool, "size": float})
+    assert "rare (at least 50)" in shown(cohort.describe(weights=weights))
+
+
 def test_fine_bins_do_not_show_where_people_are(ward):
     counts = ward(patients(20)).histogram("dose", np.arange(0, 100, 0.25))
     assert counts.isna().all()
