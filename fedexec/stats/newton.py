@@ -13,6 +13,7 @@ from fedexec.policy.rules import refusal
 from fedexec.site_stats.steps import Header
 from fedexec.stats.formulas import INTERCEPT
 from fedexec.stats.notes import people_withheld
+from fedexec.stats.query import OutOfRange
 
 MAX_STEPS = 60
 _MOST_WITHHELD = 15
@@ -109,7 +110,7 @@ def maximise(
         is_still = np.all(np.abs(step) <= 1e-7 * np.abs(best)) or not _ROUNDING < left < before
         if left <= _SETTLED and is_still:
             return best + step, point
-        if _is_usable(tried := at(best + step)) and _is_higher(tried, point, step):
+        if _is_usable(tried := _tried(at, best + step)) and _is_higher(tried, point, step):
             best, point, step = best + step, tried, tried.step()
         else:
             step = step / 2
@@ -121,6 +122,13 @@ def maximise(
         f"The model did not converge in {MAX_STEPS} steps. Look for outliers and nearly collinear "
         "terms, or use fewer terms."
     )
+
+
+def _tried(at: Callable[[np.ndarray], Point], coefficients: np.ndarray) -> Point:
+    try:
+        return at(coefficients)
+    except OutOfRange:
+        return Point(np.nan, np.empty(0), np.empty(0))
 
 
 def _is_higher(tried: Point, point: Point, step: np.ndarray) -> bool:

@@ -68,19 +68,21 @@ def validate(model: Model, cohort: Query) -> Validation:
 
 def _validate(model: Model, query: Query) -> Validation:
     # The whole comes first, since a site withholds least from the first question.
-    overall, own = _figures(model, query), at_each(query, functools.partial(_figures, model))
+    overall = _figures(model, query)
+    own = {} if query.secure else at_each(query, functools.partial(_figures, model))
+    clients = len(query.clients if query.secure else own)
     table = pd.DataFrame([part[0] for part in (*own.values(), overall)], [*own, "overall"])
     table = table.reindex(columns=_COLUMNS if model.family else [_COLUMNS[0], *_COLUMNS[3:7]])
     if table.isna().all(axis=None):
         raise DataError(" ".join(dict.fromkeys(overall[1])))
     table["rows"] = as_counts(rows := table["rows"].to_numpy(), np.isnan(rows))
     is_own = query.has_rows_of(model.query)
-    notes = [_OWN_ROWS] * is_own + [_WITHIN] * (_WITHIN in overall[1] and len(own) > 1)
+    notes = [_OWN_ROWS] * is_own + [_WITHIN] * (_WITHIN in overall[1] and clients > 1)
     said = {name: part[1] for name, part in own.items()}
     if len(own) != 1:
         said.setdefault("overall", []).extend(note for note in overall[1] if note != _WITHIN)
     notes += by_note(said)
-    groups = attempt(query, _in_groups, model, len(own)) if model.family else None
+    groups = attempt(query, _in_groups, model, clients) if model.family else None
     if isinstance(groups, str):
         notes.append(f"There is no calibration curve. {cause_in(groups)}")
         groups = None

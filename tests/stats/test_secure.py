@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
@@ -66,6 +67,7 @@ QUESTIONS = {
     "cox": lambda c: c.cox("age + sex", duration="months", event="died").check_ph(),
     "curves": lambda c: c.kaplan_meier("months", "died", by="sex"),
     "log_rank": lambda c: [c.log_rank("months", "died", by="sex").pvalue],
+    "validation": lambda c: c.glm("ill ~ age", "binomial").validate().loc["overall"],
     "features": lambda c: c.features(["age"], "ill").transform(TRIAL),
 }
 
@@ -80,6 +82,15 @@ def test_answers_are_the_plain_ones(sites, secure, question, rules):
     found = QUESTIONS[question](secure)
     plain = QUESTIONS[question](fedexec.stats.Cohort(CLIENTS, COLUMNS))
     np.testing.assert_allclose(np.array(found, float), np.array(plain, float), rtol=1e-6)
+
+
+def test_a_step_that_overshoots_the_range_is_taken_back(spread):
+    days = np.arange(1, 1201)
+    table = pd.DataFrame({"days": days, "x": np.isin(days, [1, 4]) * 1})
+    cohort = fedexec.stats.Cohort(spread(table)._clients, secure=True)
+    expected = sm.PHReg(days, table[["x"]]).fit(start_params=[6.0]).params
+    found = cohort.cox("x", duration="days", event="days > 0").params
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
 def test_only_masked_parts_arrive(secure, monkeypatch):
