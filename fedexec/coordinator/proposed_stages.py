@@ -20,6 +20,7 @@ from fedexec.language.bound import Bound
 from fedexec.policy.consent.dry_run import DryExecutor, DryStrategy, blank, dry_stack
 from fedexec.policy.consent.scope import Scope, methods
 from fedexec.policy.rules import STATISTICS
+from fedexec.site_stats.request import FEATURES_SERVICE
 from fedexec.transport.connection import ComputeRequest, ValueRequest
 from fedexec.transport.streaming import encoding
 from fedexec.transport.streaming.client import QueueingStub
@@ -44,7 +45,9 @@ class Cohort(Protocol):
 async def add_programs(proposal: Proposal, programs: Any, statistics: Any) -> list[Any]:
     """Returns the blobs that go with the message. Raises `ArgumentError`."""
     encoder, asked = encoding.Encoder(), methods(STATISTICS if statistics is None else statistics)
-    for name, program in _computations(programs, ()):
+    found = list(_computations(programs, ()))
+    _check_deliveries([program for _, program in found if not isinstance(program, Cohort)])
+    for name, program in found:
         if isinstance(program, Cohort):
             columns, where, table = program._asks_for()
             proposal.cohorts.add(name=name, scope=Scope(columns, where, asked, table).to_json())
@@ -60,6 +63,19 @@ async def add_programs(proposal: Proposal, programs: Any, statistics: Any) -> li
             "None of the programs does any work at the clients, so there is nothing to approve."
         )
     return encoder.blobs
+
+
+def _check_deliveries(computations: Sequence[Any]) -> None:
+    """A site would feed such a model its own values, and get nonsense without an error."""
+    if not any(getattr(each, "delivers_unscaled", False) for each in computations):
+        return
+    protos = map(tff.framework.ConcreteComputation.get_proto, computations)
+    if any(FEATURES_SERVICE.encode() in proto.SerializeToString() for proto in protos):
+        raise ArgumentError(
+            "This study trains on Cohort.features, whose numbers are scaled, but would deliver its "
+            "model without that scaling. Pass deliver(..., features=features). If the model has "
+            "other inputs, propose its delivery by itself."
+        )
 
 
 def _computations(programs: Any, path: tuple[str, ...]) -> Iterator[tuple[str, Any]]:

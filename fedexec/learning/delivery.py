@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from fedexec._tff import tf, tff
 from fedexec.coordinator.reports import call_reports
@@ -19,7 +20,7 @@ from fedexec.graphs.site_calls import site_call
 from fedexec.language.delivery import DELIVERY_SERVICE, WEIGHTS_ENTRY, Delivery
 from fedexec.learning.algorithms import attendance
 from fedexec.learning.algorithms.personal_layers import PersonalWeights, stored_version
-from fedexec.learning.keras.adapters import KerasAdapter
+from fedexec.learning.keras.adapters import KerasAdapter, version_of
 from fedexec.learning.keras.models import (
     ModelFn,
     are_personal,
@@ -34,7 +35,9 @@ _CLIENT = collections.OrderedDict(client_id=tf.string, last_round=tf.int64)
 
 
 @freeing_models()
-def deliver(model_fn: ModelFn, weights: Any = ..., clients: Any = ..., *, name: str) -> Any:
+def deliver(
+    model_fn: ModelFn, weights: Any = ..., clients: Any = ..., *, name: str, features: Any = None
+) -> Any:
     """Leaves `models/NAME/CLIENT.keras` under each site's state folder, and returns who got one.
 
     The file has the client's own personal layers. It replaces an earlier one of that name.
@@ -46,15 +49,22 @@ def deliver(model_fn: ModelFn, weights: Any = ..., clients: Any = ..., *, name: 
         model_fn: The function that the process was built from.
         weights: `History.weights` or `best_weights`, or those of `from_keras`.
         clients: Their IDs, or pairs of an ID and metadata.
+        features: Those of `Cohort.features` that it was trained on. The file then takes a dict
+            from their `names` to the site's own values, and scales those itself.
 
     Raises:
         ArgumentError: If the weights do not fit the model, or Keras could not load its file.
         DataError: If the weights have personal layers, and a site lacks a client's.
     """
     Delivery(name=name, most_bytes=1)
+    if features is not None and not hasattr(type(features), "scaling"):
+        raise ArgumentError("features must be what Cohort.features returned.")
     # Not None, which `best_weights` can be: that must not pass for a delivery.
     if weights is ... and clients is ...:
-        return _program(name, _loadable(model_of(model_fn)))
+        scaling = None if features is None else _any_scaling(features.names)
+        program = _program(name, _loadable(model_of(model_fn), scaling))
+        program.delivers_unscaled = features is None  # For `Federation.propose`.
+        return program
     if weights is ... or weights is None or clients is ...:
         raise ArgumentError(
             "deliver needs weights, such as history.weights, and clients. For the program to "
@@ -66,10 +76,10 @@ def deliver(model_fn: ModelFn, weights: Any = ..., clients: Any = ..., *, name: 
         own = PersonalWeights(**weights) if isinstance(weights, Mapping) else weights
         version = stored_version(own).numpy()
         rounds = attendance.last_rounds(own.register, ids, int(own.round)).tolist()
-    model = model_with(model_fn, weights)
-    file = _loadable(model)
+    scaling = None if features is None else features.scaling
+    file = _loadable(model_with(model_fn, weights), scaling)
     if is_personal:
-        places = _places(model_of(model_fn), file)
+        places = _places(model_of(model_fn), scaling, file)
     with call_reports() as calls:
         _program(name, file)(
             (version, np.frombuffer(file, np.uint8), places),
@@ -109,16 +119,47 @@ def _program(name: str, file: bytes) -> tff.Computation:
     return delivery
 
 
-def _saved(model: KerasAdapter, folder: str) -> Path:
-    model.model.save(path := Path(folder, "model.keras"))
+def _any_scaling(names: list[str]) -> pd.DataFrame:
+    """It takes as much room in a file as the real one, which is known only after the approval."""
+    numbers = np.random.default_rng(0).uniform(1, 2, (len(names), 2))
+    return pd.DataFrame(numbers, names, ["mean", "scale"])
+
+
+def _whole(model: KerasAdapter, scaling: pd.DataFrame | None) -> Any:
+    """The Keras model, behind the steps that `Features.transform` takes after its expressions."""
+    if scaling is None:
+        return model.model
+    keras, factors = model.keras, 1 / scaling["scale"]
+    names = [name.replace("/", "%2F") for name in scaling.index]  # Keras takes no slash.
+    inputs = {name: keras.Input([1], dtype="float64", name=name) for name in names}
+    joined = keras.layers.Concatenate(dtype="float64")([inputs[name] for name in names])
+    offsets = -scaling["mean"] * factors
+    x = keras.layers.Rescaling(factors.tolist(), offsets.tolist(), dtype="float64")(joined)
+    # Each version saves only its own kind of op.
+    if version_of(keras) == 2:
+        x = tf.cast(tf.where(tf.math.is_nan(x), tf.zeros_like(x), x), tf.float32)
+    else:
+        x = keras.ops.cast(keras.ops.nan_to_num(x), "float32")
+    try:
+        return keras.Model(inputs, model.model(x))
+    except ValueError as error:
+        raise ArgumentError(
+            f"The model does not take the {len(scaling)} numbers of these features. Pass those "
+            f"that it was trained on. {str(error)[:500]}"
+        ) from error
+
+
+def _saved(whole: Any, folder: str) -> Path:
+    whole.save(path := Path(folder, "model.keras"))
     return path
 
 
-def _loadable(model: KerasAdapter) -> bytes:
+def _loadable(model: KerasAdapter, scaling: pd.DataFrame | None) -> bytes:
     """The model's file, once Keras has read it back as a site would."""
+    whole = _whole(model, scaling)
     with tempfile.TemporaryDirectory() as folder:
         try:
-            model.keras.models.load_model(path := _saved(model, folder))
+            model.keras.models.load_model(path := _saved(whole, folder))
         except Exception as error:  # It runs the user's own classes.
             raise ArgumentError(
                 f"Keras cannot save this model and load it back ({type(error).__name__}), so a "
@@ -128,7 +169,7 @@ def _loadable(model: KerasAdapter) -> bytes:
         return path.read_bytes()
 
 
-def _places(model: KerasAdapter, file: bytes) -> np.ndarray:
+def _places(model: KerasAdapter, scaling: pd.DataFrame | None, file: bytes) -> np.ndarray:
     """A row for each weight that lies in the file as it is: its position, first byte and size.
 
     Keras does not say which array it stores where. So `model` is filled with random bytes, saved,
@@ -140,7 +181,7 @@ def _places(model: KerasAdapter, file: bytes) -> np.ndarray:
         variable.assign(np.frombuffer(mark, variable.dtype.as_numpy_dtype).reshape(variable.shape))
         positions[mark] = -1 if mark in positions else position
     with tempfile.TemporaryDirectory() as folder:
-        marked = _arrays(_saved(model, folder).read_bytes())
+        marked = _arrays(_saved(_whole(model, scaling), folder).read_bytes())
     places = [
         (position, start, len(content))
         for path, (start, content) in _arrays(file).items()

@@ -74,6 +74,12 @@ class Features:
             self._side(target, scaling, held_out) for held_out in (False, True)
         )
 
+    @property
+    def scaling(self) -> pd.DataFrame:
+        """For each of `names`, the `mean` that is taken off, and the `scale` that then divides."""
+        mean, scale = np.split(self._scaling(), 2)
+        return pd.DataFrame({"mean": mean, "scale": scale}, self.names)
+
     def _scaling(self) -> np.ndarray:
         """Each input's centre, and then each one's scale. Once they are known, they stay."""
         if not len(self._known):

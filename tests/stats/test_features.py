@@ -1,5 +1,6 @@
 """Examples to learn from, against scikit-learn's preprocessing."""
 
+import keras as keras_3
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +13,7 @@ from sklearn.preprocessing import StandardScaler
 import fedexec
 from fedexec import ArgumentError, PolicyError
 from fedexec.stats import Cohort
+from tests.consent.sites import command
 from tests.stats.study import CLIENTS, COLUMNS, TRIAL
 
 
@@ -33,16 +35,57 @@ def test_features_are_scaled_by_the_training_side(cohort):
     assert y.tolist() == TRIAL.days[~held_out].astype(np.float32).tolist()
     assert held_out.mean() == pytest.approx(0.3, abs=0.06)
     numbers = TRIAL[["weight", "ill"]].astype(float)
-    scaled = (
-        make_pipeline(SimpleImputer(), StandardScaler()).fit(numbers[~held_out]).transform(numbers)
-    )
+    scaler = make_pipeline(SimpleImputer(), StandardScaler()).fit(numbers[~held_out])
+    scaled = scaler.transform(numbers)
     one_hot = [TRIAL.stage == level for level in ("I", "II", "III", "IV")]
     expected = np.column_stack([scaled[:, 0], *one_hot, scaled[:, 1]])
     np.testing.assert_allclose(x, expected[~held_out], atol=1e-6)
     np.testing.assert_allclose(test_x, expected[held_out], atol=1e-6)
     np.testing.assert_allclose(features.transform(TRIAL), expected, atol=1e-6)
+    of_weight = scaler[1].mean_[0], scaler[1].scale_[0]
+    assert features.scaling.loc["weight"].tolist() == pytest.approx(of_weight)
     with pytest.raises(ArgumentError, match="stage has no level 'V'"):
         features.transform(TRIAL.assign(stage="V"))
+
+
+@pytest.mark.parametrize("keras", [tf.keras, keras_3], ids=["keras2", "keras3"])
+def test_a_delivered_model_takes_a_sites_own_values(cohort, federation, sites, keras):
+    def model_fn():
+        layers = [keras.layers.Dense(3, "relu", name="own"), keras.layers.Dense(1)]
+        return keras.Sequential([keras.Input([4]), *layers])
+
+    features, learning = cohort.features(["weight / 2", "sex", "seen"], "ill"), fedexec.learning
+    process = learning.build_fed_avg(model_fn, data=features.train, loss="mse")
+    with pytest.raises(ArgumentError, match="features=features"):
+        federation.propose([cohort, process, learning.deliver(model_fn, name="m")], title="T")
+    delivery = learning.deliver(model_fn, name="m", features=features)
+    proposal = federation.propose([cohort, process, delivery], title="T")
+    sites[0].rule(approved=[])
+    assert not command("review", "approve", proposal.id, "--state-dir", sites[0].state).code
+
+    weights = learning.train(process, CLIENTS, rounds=1).weights
+    learning.deliver(model_fn, weights, ["ada"], name="m", features=features)
+    delivered = keras.models.load_model(sites[0].state / "models/m/ada.keras")
+    own = pd.get_dummies(TRIAL[["sex"]], prefix_sep="=", dtype=float)
+    own["weight %2F 2"] = TRIAL.weight / 2
+    own["seen"] = (TRIAL.seen - pd.Timestamp(0)).dt.days
+    assert set(delivered.input) == set(own)
+    found = delivered.predict({name: own[name].to_numpy(float) for name in own}, verbose=0)
+    expected = learning.to_keras(model_fn, weights)(features.transform(TRIAL))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+
+    sites[0].rule()
+    process = learning.build_fed_avg(
+        model_fn, data=features.train, loss="mse", local_layers=["own"]
+    )
+    weights = learning.train(process, CLIENTS, rounds=1).weights
+    learning.deliver(model_fn, weights, ["ada"], name="scaled", features=features)
+    learning.deliver(model_fn, weights, ["ada"], name="bare")
+    scaled, bare = (
+        keras.models.load_model(sites[0].state / "models" / name / "ada.keras").get_weights()
+        for name in ("scaled", "bare")
+    )
+    np.testing.assert_equal(scaled, bare)
 
 
 def test_a_category_is_a_label_by_position_and_dates_are_days(cohort):
