@@ -34,7 +34,8 @@ _UNREACHABLE = "The site cannot be reached, so its decision is not known."
 class Proposal:
     """A study that the sites have been asked to approve, as `Federation.propose` returns it.
 
-    A site that cannot keep proposals is left out, and named in a `RuntimeWarning`.
+    A site that cannot keep proposals is left out, and named in a `RuntimeWarning`. Another says
+    at once what a site could not run even if it approved.
 
     Attributes:
         id: What `fedexec review` calls it at every site.
@@ -62,6 +63,9 @@ class Proposal:
         self._latest: dict[str, Decision] = {}
         self._started = time.monotonic()
         self._refresh(stacklevel=4)
+        for name, decision in self._latest.items():
+            if decision.id and decision.status == PENDING and decision.note:
+                warnings.warn(f"At {name}: {_note(decision)}", RuntimeWarning, stacklevel=3)
 
     def status(self) -> dict[str, str]:
         """From each worker's name to "pending", "approved" or "rejected".
@@ -79,7 +83,7 @@ class Proposal:
         return self._column(_note)
 
     def wait(self, timeout: float | None = None) -> dict[str, str]:
-        """Returns `status()` once every site has decided, whichever way.
+        """Returns `status()` once every site has decided. A no is also a `RuntimeWarning`.
 
         Raises:
             DeadlineExceededError: If one is still pending after `timeout` seconds.
@@ -99,6 +103,10 @@ class Proposal:
                 )
             time.sleep(min(left, pause := min(1.5 * pause, _LONGEST_PAUSE)))
             self._refresh(stacklevel=None)
+        for name, decision in self._latest.items():
+            if decision.status == REJECTED:
+                message = f"The study {self.id} will not run at {name}. {_note(decision)}"
+                warnings.warn(message.strip(), RuntimeWarning, stacklevel=2)
         return self._column(_status)
 
     def __repr__(self) -> str:

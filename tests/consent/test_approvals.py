@@ -34,7 +34,8 @@ def test_each_site_decides_for_itself_and_the_researcher_sees_why(sites, connect
     with pytest.raises(DeadlineExceededError, match=r"still pending at south\."):
         proposal.wait(timeout=0)
     south.review("reject", proposal.id, "--note", "Too few patients.")
-    assert proposal.wait(PATIENCE) == {"north": "approved", "south": "rejected"}
+    with pytest.warns(RuntimeWarning, match="will not run at south"):
+        assert proposal.wait(PATIENCE) == {"north": "approved", "south": "rejected"}
     assert proposal.notes() == {"north": "Until 2999-01-31. Ref. 7", "south": "Too few patients."}
     assert total(["ada", "bo"]) == 33
     message = refusal(total, ["di"])

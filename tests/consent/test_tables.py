@@ -146,7 +146,8 @@ def test_both_sides_are_told_what_the_site_lacks(site, tmp_path):
     federation = site.serve("a")
     of_w = Cohort(["north"], {"v": float, "w": float})
     assert told(cohort(), counter("a"), count_b_in_disguise) == []
-    assert told(cohort("a"), counter("b")) == ['The site has no table "b"']
+    with pytest.warns(RuntimeWarning, match='At .*: The site has no table "b"'):
+        assert told(cohort("a"), counter("b")) == ['The site has no table "b"']
     assert told(of_w, of_x) == ['The site\'s table "a" has no column "w", "x"']
     assert told(of_metadata) == ["The site has a dictionary, which hides its clients' metadata"]
     assert len(cohort("a")) == 20
