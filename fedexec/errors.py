@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 
 from fedexec.display import printable
 
@@ -45,7 +46,8 @@ class FedexecError(Exception):
         message, detail, position = self._facts.message, self._facts.detail, self._facts.position
         text = f"{message}\n{detail}" if detail else message
         places = []
-        if self.worker is not None and self.worker not in message:
+        # A site's name may also be an ordinary word, or a part of one.
+        if self.worker and not re.search(rf"[Ww]orker {re.escape(self.worker)}(?![\w-])", message):
             places.append(f"worker {self.worker}")
         if self.client_id is not None:
             if repr(self.client_id) not in message:

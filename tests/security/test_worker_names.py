@@ -63,3 +63,9 @@ def test_workers_that_share_a_certificates_name_are_shown_by_address(nameless, c
         for client_id, address in (("bad1", b), ("bad2", twin)):
             with pytest.raises(fedexec.DataError, match=f"On worker {address}"):
                 total([client_id])
+
+
+@pytest.mark.parametrize("name", ["site", "a", "rule"])
+def test_an_error_names_a_worker_whose_name_is_a_word_of_its_message(name):
+    error = fedexec.PolicyError("The site's rule approved refuses this.", worker=name)
+    assert str(error).startswith(f"On worker {name}: ")
