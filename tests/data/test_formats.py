@@ -1,10 +1,12 @@
 """Parquet, JSON Lines, Excel, npz and TFRecord."""
 
+import contextlib
 import datetime
 import decimal
 import gzip
 import json
 import os
+import sqlite3
 import sys
 import zipfile
 
@@ -274,6 +276,13 @@ def test_a_missing_integer_is_not_advised_to_become_nan(tmp_path):
     with refused('missing="drop"') as caught:
         read_file(write(tmp_path / "c.csv", "v\nNA\n"), {"v": tf.int32})
     assert "nan" not in str(caught.value)
+
+
+def test_a_database_is_pointed_to_a_query(tmp_path):
+    with contextlib.closing(sqlite3.connect(tmp_path / "c.db")) as database:
+        database.execute("CREATE TABLE t (v INT)")
+    with refused("SQLite database.*--dictionary"):
+        read_file(tmp_path / "c.db", {"v": tf.int32})
 
 
 def test_a_table_of_another_program_is_refused_for_its_format(tmp_path):

@@ -76,6 +76,7 @@ _OTHERS = {
     **{".feather": "Feather", ".orc": "ORC", ".avro": "Avro", ".pkl": "pickle", ".pdf": "PDF"},
     **{".npy": "NumPy's .npy", ".mat": "MATLAB's", ".edf": "EDF", ".zip": "ZIP"},
 }
+_SQLITE = "SQLite"
 # DICOM's first 128 bytes are free, and may be those of a TIFF. Old files lack them.
 _SIGNATURES = {
     DICOM: re.compile(
@@ -84,6 +85,7 @@ _SIGNATURES = {
     ),
     NIFTI: re.compile(rb"(?s).{344}n[+i]1\0|.{4}n[+i]2\0\r\n"),
     "HEIF": re.compile(rb"(?s).{4}ftyp(hei[cx]|mif1|avif)"),
+    _SQLITE: re.compile(rb"SQLite format 3\0"),
 }
 # What operating systems, editors, downloads and people leave beside data.
 _STRAY = re.compile(
@@ -157,6 +159,11 @@ def reader_for(path: Path, default: str | None = None) -> str:
         raise Unread(
             f"it is {other}, and no table. Put images in a folder, as in CLIENT/train/LABEL/1.dcm, "
             "or name them in a table."
+        )
+    if other == _SQLITE:
+        raise Unread(
+            'it is an SQLite database. In place of --data, give a --dictionary whose "sql" is a '
+            'query, and whose "database" names a variable that holds sqlite:///PATH.'
         )
     if reader is None:
         raise Unread(

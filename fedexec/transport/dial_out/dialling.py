@@ -102,7 +102,8 @@ def _checked_hub(
 ) -> Certificate | None:
     """Comes before we sign: whoever was dialled must not pass on another hub's challenge."""
     if route.is_hub != bool(challenge.certificate):
-        other = "a coordinator. Join its HOST:PORT" if route.is_hub else "a hub. Join its URL"
+        url = f"a hub. Join its URL, such as wss://{route.address}"
+        other = "a coordinator. Join its HOST:PORT" if route.is_hub else url
         raise DialError(WEBSOCKET, f"{route.text} is {other}", permanent=True)
     if member is None or not route.is_hub:
         return None
