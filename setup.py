@@ -56,7 +56,7 @@ setup(
         "tf-keras==2.21.*",  # Keras 2. TensorFlow itself brings Keras 3.
         "threadpoolctl>=3.5",
         "waitress>=3.0.1",
-        "websockets>=17,<18",
+        "websockets>=17.2,<18",  # Before that, a proxy's login is not unquoted.
         *TFF_REQUIREMENTS,
     ],
     extras_require={
