@@ -1,9 +1,7 @@
-"""Queries on a real MariaDB, where one is installed."""
+"""Queries on a real MariaDB."""
 
 import contextlib
 import getpass
-import os
-import shutil
 import subprocess
 
 import portpicker
@@ -14,9 +12,9 @@ import tensorflow as tf
 from harness.processes import wait_for
 from tests.data.reading import open_site, read, refused
 from tests.data.tables import declare
+from tests.programs import program
 
-SERVER = shutil.which("mariadbd", path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not SERVER, reason="It needs mariadbd.")]
+pytestmark = pytest.mark.slow
 
 
 def execute(port, *statements):
@@ -37,7 +35,7 @@ def port(tmp_path_factory):
     folder, port = tmp_path_factory.mktemp("mariadb"), portpicker.pick_unused_port()
     flags = [f"--datadir={folder}", "--socket=socket", f"--user={getpass.getuser()}"]
     flags += ["--bind-address=127.0.0.1", f"--port={port}", "--skip-grant-tables"]
-    with subprocess.Popen([SERVER, "--no-defaults", *flags]) as server:
+    with subprocess.Popen([program("mariadbd", "/usr/sbin"), "--no-defaults", *flags]) as server:
         try:
             wait_for(lambda: is_up(port), "MariaDB")
             table = "CREATE TABLE t (id INT, v FLOAT)", "INSERT INTO t VALUES (1, 5.7), (2, 8)"
