@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from fedexec.policy.consent.description_text import Finding, quoted
+from fedexec.policy.consent.wording import Finding, quoted
 from fedexec.policy.rules import Policy
 from fedexec.site_stats import words
 from fedexec.site_stats.request import MODELS, OVER_TIME, WEIGHTED

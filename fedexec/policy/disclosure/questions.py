@@ -11,16 +11,14 @@ import numpy as np
 import pandas as pd
 
 from fedexec.policy.disclosure import grouping, outliers
-from fedexec.policy.disclosure.arithmetic import Arithmetic, Number, parts_of
+from fedexec.policy.disclosure.arithmetic import Arithmetic, Number
 from fedexec.policy.disclosure.memory import content_ids
-from fedexec.policy.disclosure.models import Model, term_cells
+from fedexec.policy.disclosure.models import Model
 from fedexec.policy.disclosure.withholding import Cells, Check, TablesOf, Withholding
 from fedexec.site_stats.columns import bin_numbers
 from fedexec.site_stats.request import MODELS, Request
 from fedexec.site_stats.rows import Rows
 from fedexec.site_stats.steps import Header
-
-__all__ = ["Question", "Verdict", "parts_of", "term_cells"]
 
 
 @dataclasses.dataclass

@@ -11,8 +11,10 @@ import numpy as np
 from fedexec.limits import Limits
 from fedexec.policy.counting import people_in, people_in_cells
 from fedexec.policy.disclosure import grouping, outliers
+from fedexec.policy.disclosure.arithmetic import parts_of
 from fedexec.policy.disclosure.memory import Memory, Secret, Sketches, numbered
-from fedexec.policy.disclosure.questions import Question, Verdict, parts_of, term_cells
+from fedexec.policy.disclosure.models import term_cells
+from fedexec.policy.disclosure.questions import Question, Verdict
 from fedexec.policy.disclosure.withholding import Withholding
 from fedexec.policy.rules import refusal
 from fedexec.site_stats import pooling
