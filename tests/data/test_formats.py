@@ -281,7 +281,7 @@ def test_a_missing_integer_is_not_advised_to_become_nan(tmp_path):
 def test_a_database_is_pointed_to_a_query(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "c.db")) as database:
         database.execute("CREATE TABLE t (v INT)")
-    with refused("SQLite database.*--dictionary"):
+    with refused("SQLite database", "--dictionary"):
         read_file(tmp_path / "c.db", {"v": tf.int32})
 
 

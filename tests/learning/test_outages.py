@@ -73,7 +73,7 @@ def test_a_deadline_that_passes_while_a_site_is_away_is_an_outage(
         south.process.kill()
         said = on_announcing(monkeypatch, south.restart)
         assert train(tally, [1, 2], rounds=1, wait=100).state["total"] == 3
-    assert "for south. The call was stopped at its deadline" in said[0]
+    assert "for south. On worker south: The call was stopped at its deadline" in said[0]
 
 
 def test_other_errors_are_not_tried_again(federation, plain, monkeypatch):
