@@ -20,12 +20,14 @@ def running_sites(launcher, tmp_path_factory):
 
 @pytest.fixture
 def sites(running_sites):
-    """North, south and west, with the trial's dictionary, no rules, and no record of requests."""
+    """North, south and west, with the trial's dictionary, and no rules, studies or requests."""
     for site in running_sites:
         site.rule()
         site.declare()
         site.log.unlink(missing_ok=True)
         forget_answers(site.state)
+        for study in site.state.glob("consent/*.*.json"):
+            study.unlink()
     return running_sites
 
 
